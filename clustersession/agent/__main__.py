@@ -1,0 +1,57 @@
+"""python -m clustersession.agent FOLDER, with the link's listening socket as standard input.
+
+This process is the keeper. It forks the agent and does nothing but outlive it, so that however
+the agent ends, even by SIGKILL, none of the node's processes is left behind.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+
+from clustersession.host import processes, roster
+
+
+def main() -> None:
+    folder = sys.argv[1]
+    del sys.path[0]
+    listener = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)  # ranks would inherit an ignored one
+    keeper = processes.look(os.getpid())
+    assert keeper is not None
+    roster.write_roster(folder, [keeper])
+    processes.adopt_orphans()
+    if agent := os.fork():
+        os.close(listener)
+        signal.signal(signal.SIGTERM, lambda *_: os.kill(agent, signal.SIGKILL))
+        wait_for_end(agent)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        roster.clear_out(folder)
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+    else:
+        os.setpgid(0, 0)
+        from clustersession.agent.agent import run
+
+        run(folder, listener, keeper)
+
+
+def wait_for_end(agent: int) -> None:
+    """Until the agent has exited, or has been stopped for more than a moment."""
+    while True:
+        pid, status = os.waitpid(-1, os.WUNTRACED)
+        if pid != agent:
+            continue
+        if not os.WIFSTOPPED(status):
+            return
+        time.sleep(processes.FROZEN_SECONDS)
+        if (found := processes.look(agent)) and found.stopped:
+            print("it had been stopped by a signal", file=sys.stderr, flush=True)
+            return
+
+
+main()

@@ -1,0 +1,178 @@
+"""Makes the node match its orders, and says how it stands."""
+
+import asyncio
+import contextlib
+import json
+import os
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Coroutine
+from typing import Any
+
+from clustersession.agent.family import Family
+from clustersession.agent.launching import Launcher
+from clustersession.agent.network import Ports, Prober, answer_probes
+from clustersession.agent.pump import Pump
+from clustersession.agent.sampling import GpuWatcher
+from clustersession.agent.uplink import Instruction, Uplink
+from clustersession.agent.worker import Worker, Workshop
+from clustersession.host import cpus, trees
+from clustersession.host.gpus import Gpu, visible_gpus
+from clustersession.host.libraries import add_bundled_libraries
+from clustersession.host.processes import Process
+from clustersession.model.orders import AgentConfig, NodeOrders
+from clustersession.model.records import Sample
+from clustersession.model.status import Facts, NodeStatus
+from clustersession.model.words import counted
+from clustersession.wire import codec
+from clustersession.wire.link import JobCode, Shutdown
+
+ABANDONED_SECONDS = 3600.0  # with neither a controller nor a worker
+_NVML_SECONDS = 60.0
+
+
+class Agent:
+    def __init__(self, config: AgentConfig, facts: Facts, gpus: list[Gpu], keeper: Process) -> None:
+        self._facts, self._ready = facts, False
+        self._uplink = Uplink(facts.folder, self._status, self._obey)
+        self._family = Family(facts.folder, keeper)
+        threads = max(1, facts.cpus // (facts.ranks * config.neighbours))
+        pump = Pump()
+        self._launcher = Launcher(self._family, pump, facts.folder, threads, config.warm)
+        self._shop = Workshop(facts.folder, self._family, self._launcher, pump, self._uplink)
+        self._gpus = GpuWatcher(gpus)
+        self._ports = Ports()
+        self._prober = Prober(self._uplink.status_changed)
+        self._workers: dict[int, Worker] = {}
+        self._newest_worker = 0
+        self._code_path: str | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def serve(self, listener: socket.socket) -> None:
+        await asyncio.start_unix_server(self._uplink.serve, sock=listener)
+        self._own(self._warm_up())
+        needed_at = time.monotonic()
+        while time.monotonic() - needed_at < ABANDONED_SECONDS:
+            await asyncio.sleep(1)
+            running = [w for w in self._workers.values() if w.root and not w.root.exit.done()]
+            if running:
+                self._sample(running)
+            if running or self._uplink.linked:
+                needed_at = time.monotonic()
+            self._uplink.heartbeat()
+
+    def _status(self) -> NodeStatus:
+        facts, problem = self._facts, None
+        if 0 < facts.gpus < facts.ranks:
+            problem = (
+                f"its {facts.ranks} ranks need a GPU each, and it has {counted(facts.gpus, 'GPU')}"
+            )
+        workers = tuple(worker.status for worker in self._workers.values())
+        return NodeStatus(
+            facts, self._ready, self._ports.spare, workers, self._prober.answers, problem
+        )
+
+    def _obey(self, instruction: Instruction) -> None:
+        match instruction:
+            case JobCode(job, code):
+                self._keep_code(job, code)
+            case NodeOrders():
+                self._follow(instruction)
+            case Shutdown():
+                self._own(self._shut_down())
+
+    def _keep_code(self, job: int, code: bytes) -> None:
+        path = self._launcher.code_path(job)
+        if path == self._code_path:
+            return
+        with contextlib.suppress(OSError):  # the worker that misses the file will say so
+            if self._code_path:
+                os.unlink(self._code_path)
+            with open(path, "wb") as file:
+                file.write(code)
+            self._code_path = path
+
+    def _follow(self, orders: NodeOrders) -> None:
+        for order in orders.workers:
+            if order.id > self._newest_worker:  # so that stale orders start none twice
+                self._newest_worker = order.id
+                self._workers[order.id] = Worker(self._shop, order)
+                self._own(self._workers[order.id].live())
+            if worker := self._workers.get(order.id):
+                worker.obey(order)
+        for number in self._workers.keys() - {order.id for order in orders.workers}:
+            self._workers.pop(number).stop(within=0)
+        self._prober.obey(orders.probes)
+        if self._ports.replace(orders.used_ports):
+            self._uplink.status_changed()
+        self._gpus.refresh()
+
+    def _sample(self, running: list[Worker]) -> None:
+        census = self._family.census()
+        for worker in running:
+            if tree := census.get(worker.root):
+                load = worker.meter.measure(tree, self._gpus.reading(worker.order.local_rank))
+                self._uplink.spool.add(Sample(time.time(), worker.label, load))
+        self._gpus.refresh()
+
+    async def _warm_up(self) -> None:
+        await self._launcher.warm_up()
+        self._ready = True
+        self._uplink.status_changed()
+
+    async def _shut_down(self) -> None:
+        for tree in self._family.census().values():
+            trees.kill_all(tree, spare_janitors=True)
+        for worker in self._workers.values():
+            worker.hand_in_output()
+        await self._uplink.last_words()
+        os._exit(0)
+
+    def _own(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._task_ended)
+
+    def _task_ended(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            # A node that dies and says why is replaced; one that limps on hangs the job.
+            traceback.print_exception(error)
+            os._exit(1)
+
+
+def run(folder: str, listener: int, keeper: Process) -> None:
+    add_bundled_libraries()
+    with open(f"{folder}/config.json") as file:
+        config: AgentConfig = codec.decode(AgentConfig, json.load(file))
+    os.unlink(file.name)  # it holds the user's environment
+    gpus = _find_gpus()
+
+    async def serve() -> None:
+        facts = Facts(
+            host=socket.gethostname(),
+            address=config.address,
+            probe_port=await answer_probes(config.address),
+            pid=os.getpid(),
+            folder=folder,
+            cpus=cpus.usable_cpus(),
+            cpu_pool=cpus.cpu_pool(),
+            gpus=len(gpus),
+            ranks=config.ranks_per_node or max(1, len(gpus)),
+        )
+        await Agent(config, facts, gpus, keeper).serve(socket.socket(fileno=listener))
+
+    asyncio.run(serve())
+
+
+def _find_gpus() -> list[Gpu]:
+    found: list[Gpu] = []
+    finder = threading.Thread(target=lambda: found.extend(visible_gpus()), daemon=True)
+    finder.start()
+    finder.join(_NVML_SECONDS)
+    if finder.is_alive():
+        sys.exit(f"NVML did not list the GPUs within {_NVML_SECONDS:.0f} s")
+    return found

@@ -1,0 +1,93 @@
+"""Starts a worker's process: forked where that makes no difference, and afresh otherwise."""
+
+import asyncio
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from clustersession.agent.family import Family, Root
+from clustersession.agent.forking import ForkServers, can_fork
+from clustersession.agent.pump import Pump
+from clustersession.model.orders import Label, WorkerOrder
+from clustersession.model.records import result_parcel
+from clustersession.model.specs import Program
+from clustersession.wire import frames, rank
+
+
+class Launcher:
+    def __init__(self, family: Family, pump: Pump, folder: str, threads: int, warm: bool) -> None:
+        self._family, self._folder = family, folder
+        self._env = {"PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **os.environ}
+        self._bundle, _, self._python_path = self._env["PYTHONPATH"].partition(os.pathsep)
+        server_env = {"OMP_NUM_THREADS": str(threads), **self._env}
+        self._servers = (
+            ForkServers(family, pump, folder, server_env) if warm and can_fork() else None
+        )
+
+    def code_path(self, job: int) -> str:
+        return f"{self._folder}/code-{job}"
+
+    async def warm_up(self) -> None:
+        if self._servers:
+            await self._servers.server_for({}).warming
+
+    async def launch(
+        self,
+        order: WorkerOrder,
+        folder: str,
+        streams: Sequence[int],
+        stopped: asyncio.Future[float],
+    ) -> tuple[Root, bool] | None:
+        """The process and whether it was forked, or None if it was stopped before it began."""
+        program = order.program
+        with open(f"{folder}/{rank.LAUNCH}", "wb") as file:
+            launch = rank.Launch(program, self.code_path(order.label.job), result_parcel(order.id))
+            file.write(frames.pack(launch))
+        job_env = self._job_env(program)
+        env = {
+            "OMP_NUM_THREADS": str(order.threads),
+            **self._env,
+            **job_env,
+            **order.env,
+            **_identity(folder, order.label),
+            "PWD": program.folder,
+        }
+        if self._servers and program.warm:
+            server = self._servers.server_for(job_env)
+            await asyncio.wait([server.warming, stopped], return_when=asyncio.FIRST_COMPLETED)
+            if stopped.done():
+                return None
+            if server.matches_a_fresh_start(_import_folder(program)):
+                root = await server.fork(rank.Fork(folder, env), streams)
+                if root:
+                    return root, True
+        if program.kind == "argv":
+            argv, cwd = [program.target, *program.args], program.folder
+        else:  # it changes folder once our modules are imported, so that none is shadowed
+            argv, cwd = [program.python or sys.executable, "-m", "clustersession.worker"], folder
+        stdout, stderr = streams
+        root = self._family.spawn(
+            argv, folder, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, cwd=cwd, env=env
+        )
+        return root, False
+
+    def _job_env(self, program: Program) -> dict[str, str]:
+        """Relative entries of PYTHONPATH mean the job's folder, where no Python of ours starts."""
+        listed = program.env.get("PYTHONPATH", self._python_path)
+        entries = [os.path.join(program.folder, e) for e in listed.split(os.pathsep) if listed]
+        return {**program.env, "PYTHONPATH": os.pathsep.join([self._bundle, *entries])}
+
+
+def _identity(folder: str, label: Label) -> dict[str, str]:
+    return {
+        rank.FOLDER_VARIABLE: folder,
+        "CLUSTERSESSION_JOB": str(label.job),
+        "CLUSTERSESSION_ATTEMPT": str(label.attempt),
+    }
+
+
+def _import_folder(program: Program) -> str:
+    if program.kind == "script":
+        return os.path.dirname(os.path.realpath(program.target))
+    return program.folder

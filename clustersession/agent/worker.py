@@ -1,0 +1,178 @@
+"""One worker, as its agent sees it, from its start until its whole tree is gone."""
+
+import asyncio
+import contextlib
+import functools
+import os
+import shutil
+import signal
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+from clustersession.agent.family import Family, Root
+from clustersession.agent.launching import Launcher
+from clustersession.agent.lines import Lines
+from clustersession.agent.pump import Pump
+from clustersession.agent.sampling import Meter
+from clustersession.agent.uplink import Uplink
+from clustersession.model.errors import ProtocolError
+from clustersession.model.orders import Guidance, Label, WorkerOrder
+from clustersession.model.records import Output, Parcel, Reports, Stream, result_parcel
+from clustersession.model.status import LoopStatus, WorkerStatus
+from clustersession.wire import frames, rank
+
+_TAIL_BYTES = 16 << 10
+_PARCEL_BYTES = 1 << 20
+_LINGER_SECONDS = 1.0  # for a finished rank's children, such as a `tee`
+_CANNOT_START = 127
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """What the workers of a node share."""
+
+    folder: str
+    family: Family
+    launcher: Launcher
+    pump: Pump
+    uplink: Uplink
+
+
+class Worker:
+    def __init__(self, shop: Workshop, order: WorkerOrder) -> None:
+        self.order, self.label = order, order.label
+        self.status = WorkerStatus(order.id)
+        self.root: Root | None = None
+        self.meter = Meter()
+        self._shop = shop
+        self._folder = f"{shop.folder}/w{order.id}"
+        self._lines: dict[Stream, Lines] = {"stdout": Lines(), "stderr": Lines()}
+        self._reports = Lines()
+        self._tail = b""
+        self._stop: asyncio.Future[float] = asyncio.get_running_loop().create_future()
+        self._channel: asyncio.StreamWriter | None = None
+        self._guided: Guidance | None = None
+
+    def obey(self, order: WorkerOrder) -> None:
+        self.order = order
+        if order.stop_within is not None:
+            self.stop(order.stop_within)
+        self._guide()
+
+    def stop(self, within: float) -> None:
+        if not self._stop.done():
+            self._stop.set_result(within)
+
+    async def live(self) -> None:
+        with contextlib.ExitStack() as leftovers:
+            try:
+                started = None if self._stop.done() else await self._start(leftovers)
+            except OSError as error:
+                what = error.filename or self.order.program.target
+                self._output("stderr", os.fsencode(f"Cannot start {what}: {error.strerror}.\n"))
+                started = None
+                self._exited(_CANNOT_START)
+            if started:
+                await self._attend(*started)
+            self.hand_in_output()
+        self._update(gone=True)
+
+    def hand_in_output(self) -> None:
+        self._shop.pump.drain()
+        for stream, lines in self._lines.items():
+            if last := lines.finish():
+                self._shop.uplink.spool.add(
+                    Output(time.time(), self.order.id, self.label, stream, last)
+                )
+
+    async def _start(self, leftovers: contextlib.ExitStack) -> tuple[Root, bool] | None:
+        pump = self._shop.pump
+        os.mkdir(self._folder)
+        leftovers.callback(shutil.rmtree, self._folder, ignore_errors=True)
+        server = await asyncio.start_unix_server(self._serve, f"{self._folder}/{rank.SOCKET}")
+        leftovers.callback(server.close)
+        os.mkfifo(f"{self._folder}/{rank.REPORTS}")
+        reports = os.open(f"{self._folder}/{rank.REPORTS}", os.O_RDWR)  # so that it never ends
+        leftovers.callback(pump.remove, reports)
+        pump.add(reports, self._report)
+        with contextlib.ExitStack() as theirs:
+            streams = []
+            for stream in self._lines:
+                source, sink = os.pipe()
+                leftovers.callback(pump.remove, source)
+                theirs.callback(os.close, sink)
+                pump.add(source, functools.partial(self._output, stream))
+                streams.append(sink)
+            return await self._shop.launcher.launch(self.order, self._folder, streams, self._stop)
+
+    async def _attend(self, root: Root, warm: bool) -> None:
+        self.root = root
+        self._update(pid=root.pid, warm=warm)
+        await asyncio.wait([root.exit, self._stop], return_when=asyncio.FIRST_COMPLETED)
+        if root.exit.done():
+            self._exited(root.exit.result())
+            patience = _LINGER_SECONDS if root.exit.result() == 0 else 0
+        else:
+            deadline = time.monotonic() + self._stop.result()
+            root.signal_group(signal.SIGTERM)
+            await asyncio.wait([root.exit], timeout=self._stop.result())
+            patience = deadline - time.monotonic()
+        await self._shop.family.end_tree(root, max(0, patience))
+
+    def _exited(self, code: int) -> None:
+        self._shop.pump.drain()
+        tail = (self._tail + self._lines["stderr"].unfinished) if code else b""
+        frozen = self.root is not None and self.root.frozen
+        self._update(exit=code, frozen=frozen, tail=tail.decode(errors="backslashreplace"))
+
+    def _output(self, stream: Stream, data: bytes) -> None:
+        lines = self._lines[stream]
+        whole = lines.feed(data)
+        if stream == "stderr":
+            self._tail = (self._tail + whole)[-_TAIL_BYTES:]
+        record = Output(time.time(), self.order.id, self.label, stream, whole, lines.unfinished)
+        self._shop.uplink.spool.add(record)
+
+    def _report(self, data: bytes) -> None:
+        if whole := self._reports.feed(data):
+            self._shop.uplink.spool.add(Reports(self.label, whole))
+
+    async def _serve(self, source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
+        with contextlib.closing(sink), contextlib.suppress(EOFError, OSError, ProtocolError):
+            while True:
+                match await frames.receive(rank.FromWorker, source):
+                    case rank.Raised(traceback):
+                        self._shop.pump.drain()
+                        self._update(raised=traceback)
+                    case rank.Deliver(name):
+                        await self._deliver(name)
+                    case LoopStatus() as loop:
+                        self._loop_status(loop, sink)
+
+    async def _deliver(self, name: str) -> None:
+        with open(f"{self._folder}/{name}", "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            for offset in range(0, size, _PARCEL_BYTES):
+                self._shop.uplink.spool.add(Parcel(name, offset, size, file.read(_PARCEL_BYTES)))
+                await asyncio.sleep(0)
+        os.unlink(file.name)
+        if name == result_parcel(self.order.id):
+            self._update(returned=True)
+
+    def _loop_status(self, loop: LoopStatus, channel: asyncio.StreamWriter) -> None:
+        self._shop.pump.drain()  # what it wrote so far, it wrote under its old rank
+        if loop.attempt:
+            self.label = Label(self.label.job, loop.attempt, loop.rank)
+        self._channel = channel
+        self._update(loop=loop)
+        self._guide()
+
+    def _guide(self) -> None:
+        if self._channel and not self._channel.is_closing() and self.order.guidance != self._guided:
+            self._guided = self.order.guidance
+            self._channel.write(frames.pack(self._guided))
+
+    def _update(self, **changes: Any) -> None:
+        self.status = replace(self.status, **changes)
+        self._shop.uplink.status_changed()

@@ -1,0 +1,113 @@
+"""The same sessions and jobs, for code that does not await."""
+
+import functools
+from collections.abc import Callable, Coroutine
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from clustersession.client import job, session, starting
+from clustersession.client.portal import run_blocking
+from clustersession.model.snapshot import JobState, SessionState
+
+P = ParamSpec("P")
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+def _function(call: Callable[P, Coroutine[Any, Any, T]], wrap: Callable[[T], U]) -> Callable[P, U]:
+    @functools.wraps(call)
+    def blocking(*args: P.args, **kwargs: P.kwargs) -> U:
+        return wrap(run_blocking(call(*args, **kwargs)))
+
+    return blocking
+
+
+def _method_giving(
+    call: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]], wrap: Callable[[T], U]
+) -> Callable[Concatenate[Any, P], U]:
+    @functools.wraps(call)
+    def blocking(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> U:
+        return wrap(run_blocking(call(self._async, *args, **kwargs)))
+
+    return blocking
+
+
+def _method(
+    call: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Any, P], T]:
+    return _method_giving(call, lambda result: result)
+
+
+class Job:
+    """One run of a program on a session's nodes."""
+
+    def __init__(self, wrapped: job.Job) -> None:
+        self._async = wrapped
+        self.id, self.name = wrapped.id, wrapped.name
+
+    def __repr__(self) -> str:
+        return repr(self._async)
+
+    @property
+    def state(self) -> JobState:
+        """pending, running, recovering, waiting, paused, succeeded, failed or cancelled."""
+        return self._async.state
+
+    @property
+    def attempt(self) -> int:
+        """How many memberships the job has had: 0 while it is pending, then 1, 2 and so on."""
+        return self._async.attempt
+
+    @property
+    def step(self) -> int | None:
+        """The latest step that it reported."""
+        return self._async.step
+
+    wait = _method(job.Job.wait)
+    wait_for = _method(job.Job.wait_for)
+    cancel = _method(job.Job.cancel)
+    why = _method(job.Job.why)
+    pause = _method(job.Job.pause)
+    resume = _method(job.Job.resume)
+    eval = _method(job.Job.eval)
+    logs = _method(job.Job.logs)
+    history = _method(job.Job.history)
+
+
+class Session:
+    """A named set of nodes. It outlives this object and this process, until `stop`."""
+
+    def __init__(self, wrapped: session.Session) -> None:
+        self._async = wrapped
+        self.name = wrapped.name
+
+    def __repr__(self) -> str:
+        return repr(self._async)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        run_blocking(self._async.__aexit__(*error))
+
+    @property
+    def state(self) -> SessionState:
+        """starting, ready, changing, stopping or stopped."""
+        return self._async.state
+
+    run = _method_giving(session.Session.run, Job)
+    job = _method_giving(session.Session.job, Job)
+    jobs = _method_giving(session.Session.jobs, lambda jobs: [Job(each) for each in jobs])
+    kill = _method(session.Session.kill)
+    restart = _method(session.Session.restart)
+    scale = _method(session.Session.scale)
+    stop = _method(session.Session.stop)
+    nodes = _method(session.Session.nodes)
+    ranks = _method(session.Session.ranks)
+    metrics = _method(session.Session.metrics)
+    events = _method(session.Session.events)
+    logs = _method(session.Session.logs)
+
+
+start = _function(starting.start, Session)
+attach = _function(starting.attach, Session)
+sessions = _function(starting.sessions, lambda found: [Session(each) for each in found])

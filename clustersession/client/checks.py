@@ -1,0 +1,83 @@
+"""Checks of arguments, each with one sentence for what is wrong."""
+
+import operator
+import os
+import re
+import shutil
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from clustersession.model.errors import BadInput
+
+PathLike = str | os.PathLike[str]
+
+
+def whole_number(value: Any, what: str, least: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool) or number < least:
+        raise BadInput(f"{what} must be a whole number, {least} or more, not {value!r}.")
+    return number
+
+
+def optional_number(value: Any, what: str, least: int) -> int | None:
+    return None if value is None else whole_number(value, what, least)
+
+
+def session_name(name: object) -> str:
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]{0,59}", name):
+        raise BadInput(
+            f"{name!r} cannot be a session's name: use up to 60 letters, digits, '-', '_' and '.', "
+            "beginning with a letter or digit."
+        )
+    return name
+
+
+def words(values: Any, what: str) -> tuple[str, ...]:
+    """An argv. Numbers and paths are welcome, and one string is not, since no shell splits it."""
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        raise BadInput(f"{what} must be a list, such as ['--epochs', '3'], not {values!r}.")
+    return tuple(_text(value, what) for value in values)
+
+
+def environment(env: object) -> dict[str, str]:
+    if env is None:
+        return {}
+    if not isinstance(env, Mapping):
+        raise BadInput(f"env must be a dict of names and values, not a {type(env).__name__}.")
+    for name in env:
+        if not isinstance(name, str) or not name or "=" in name or "\0" in name:
+            raise BadInput(f"{name!r} cannot be the name of an environment variable.")
+    return {name: _text(value, f"env[{name!r}]") for name, value in env.items()}
+
+
+def program_on_path(name: PathLike, what: str, path: str | None = None) -> str:
+    """Not resolved: a virtual environment's interpreter is a link, and must stay one."""
+    found = shutil.which(os.path.expanduser(name), path=path)
+    if found is None:
+        raise BadInput(f"{what} {os.fspath(name)!r} was not found, or is not executable.")
+    return os.path.abspath(found)
+
+
+def folder(path: PathLike, what: str) -> str:
+    absolute = os.path.abspath(os.path.expanduser(path))
+    if not os.path.isdir(absolute):
+        raise BadInput(f"{what} {absolute} is not a folder.")
+    return absolute
+
+
+def pattern(text: str | re.Pattern[str]) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except (re.error, TypeError) as error:
+        raise BadInput(f"{text!r} is not a regular expression: {error}.") from None
+
+
+def _text(value: object, what: str) -> str:
+    if isinstance(value, bytes | os.PathLike):
+        value = os.fsdecode(value)
+    if value is None or isinstance(value, list | tuple | dict | set) or "\0" in str(value):
+        raise BadInput(f"{what} can hold only text, numbers and paths, not {value!r}.")
+    return str(value)

@@ -1,0 +1,117 @@
+"""Reaches a session: its controller while it lives, and its stored history afterwards."""
+
+import asyncio
+import contextlib
+import secrets
+import sqlite3
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from clustersession.history import database, reader
+from clustersession.history.sessions import Owner, SessionFolder
+from clustersession.model.commands import Cancel, Command, Kill, Stop
+from clustersession.model.errors import BadInput, ClusterError, Timeout
+from clustersession.model.snapshot import Snapshot
+from clustersession.wire import frames
+from clustersession.wire.requests import Accepted, Query, Refused, Reply, Request, Submit, Watch
+
+_ANSWER_SECONDS = 60.0
+_REVIVALS = 3
+_POLL_SECONDS = 0.01
+
+
+class Connection:
+    def __init__(self, folder: SessionFolder) -> None:
+        self.folder = folder
+        self.name = folder.charter().spec.name
+        self._owner: Owner | None = None
+
+    async def submit(self, command: Command, code: bytes | None = None) -> Accepted:
+        accepted: Accepted = await self._ask(Submit(secrets.token_hex(8), command, code))
+        return accepted
+
+    async def snapshot(self, watch: Watch | None = None) -> Snapshot:
+        snapshot: Snapshot = await self._ask(watch or Watch())
+        return snapshot
+
+    async def read(self, query: Query) -> Any:
+        return await self._ask(query)
+
+    async def controller_gone(self) -> None:
+        while (owner := self.folder.owner()) and owner.is_alive:
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _ask(self, request: Request) -> Any:
+        try:
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                reply = await self._reach(request)
+        except TimeoutError:
+            raise Timeout(
+                f"The controller of session {self.name!r} has not answered for "
+                f"{_ANSWER_SECONDS:.0f} s; see {self.folder.controller_log}."
+            ) from None
+        if isinstance(reply, Refused):
+            raise (BadInput if reply.bad_input else ClusterError)(reply.message)
+        return reply
+
+    async def _reach(self, request: Request) -> Reply:
+        revivals = 0
+        while True:
+            if self._owner:
+                with contextlib.suppress(EOFError, ConnectionError, FileNotFoundError):
+                    return await _exchange(self._owner.socket, request)
+            # In this order, since a controller records the end before it exits.
+            self._owner = owner = self.folder.owner()
+            alive = owner is not None and owner.is_alive
+            if final := self.folder.final_snapshot():
+                self._owner = None
+                return self._from_history(request, final)
+            if owner and not owner.is_here:
+                raise ClusterError(f"Session {self.name!r} is run from {owner.host}; use it there.")
+            if alive:
+                await asyncio.sleep(_POLL_SECONDS)
+            elif revivals < _REVIVALS:
+                revivals += 1
+                await asyncio.to_thread(self._start_controller, owner.epoch + 1 if owner else 1)
+                self._owner = self.folder.owner()
+            else:
+                log = self.folder.controller_log
+                last = log.read_text(errors="replace").strip().rpartition("\n")[2]
+                raise ClusterError(
+                    f"The controller of {self.name!r} keeps dying: {last} (in {log})."
+                )
+
+    def _start_controller(self, epoch: int) -> None:
+        with self.folder.controller_log.open("ab") as log:
+            subprocess.run(
+                [sys.executable, "-m", "clustersession.controller", self.folder.path, str(epoch)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                cwd=Path(__file__).parents[2],  # so that it runs this very copy of the package
+                start_new_session=True,
+                check=False,
+            )
+
+    def _from_history(self, request: Request, final: Snapshot) -> Reply:
+        if isinstance(request, Watch):
+            return final
+        if isinstance(request, Submit):
+            if isinstance(request.command, Stop | Cancel | Kill):
+                return Accepted(0, final)
+            return Refused(f"Session {self.name!r} has ended and is read-only; start a new one.")
+        try:
+            with contextlib.closing(database.open_for_reading(self.folder.path)) as history:
+                return reader.answer(self.folder.path, history, request)
+        except (OSError, sqlite3.Error) as error:
+            return Refused(f"Cannot read the history in {self.folder.path}: {error}.", False)
+
+
+async def _exchange(address: str, request: Request) -> Reply:
+    source, sink = await asyncio.open_unix_connection(address, limit=1 << 20)
+    with contextlib.closing(sink):
+        sink.write(frames.pack(request))
+        reply: Reply = await frames.receive(Reply, source)
+        return reply

@@ -1,0 +1,239 @@
+"""A job, for async code."""
+
+import asyncio
+import logging
+import pickle
+import time
+from typing import TYPE_CHECKING, Any
+
+from clustersession.client import checks, tables
+from clustersession.client.connection import Connection
+from clustersession.client.logs import LogReader, Nodes, Pattern, Ranks
+from clustersession.client.portal import run_blocking
+from clustersession.client.waiting import Wait
+from clustersession.model.commands import Cancel, Evaluate, Pause
+from clustersession.model.durations import Duration
+from clustersession.model.errors import (
+    BadInput,
+    CellFailed,
+    ClusterError,
+    JobCancelled,
+    JobFailed,
+    Overtaken,
+)
+from clustersession.model.records import edit_parcel
+from clustersession.model.snapshot import ENDED, Diagnosis, JobState, JobView, Snapshot
+from clustersession.wire.requests import ParcelPage, ReadParcel, ReadTable
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+LOG_POLL_SECONDS = 0.05
+_LOOP_SECONDS = 60.0  # for a script that has just started to reach its loop
+_log = logging.getLogger("clustersession")
+
+
+class Job:
+    """One run of a program on a session's nodes."""
+
+    def __init__(self, connection: Connection, id: int, name: str) -> None:
+        self._connection = connection
+        self._warned = ""
+        self.id, self.name = id, name
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id} {self.name!r} of session {self._connection.name!r}: {self.state}>"
+
+    @property
+    def state(self) -> JobState:
+        """pending, running, recovering, waiting, paused, succeeded, failed or cancelled."""
+        return run_blocking(self._view()).state
+
+    @property
+    def attempt(self) -> int:
+        """How many memberships the job has had: 0 while it is pending, then 1, 2 and so on."""
+        return run_blocking(self._view()).attempt
+
+    @property
+    def step(self) -> int | None:
+        """The latest step that it reported."""
+        return run_blocking(self._view()).step
+
+    async def wait(self, timeout: Duration | None = None) -> list[Any]:
+        """Wait for the end, and return each rank's result; for a script, each is None."""
+
+        def obstacle(snapshot: Snapshot) -> str | None:
+            view = self._within(snapshot)
+            return None if view.state in ENDED else view.reason
+
+        wait = Wait(f"job {self.id} to end", timeout)
+        view = self._within(await wait.until(self._connection, obstacle))
+        self._raise_unless_succeeded(view)
+        return [
+            await self._fetch(parcel, f"Rank {rank}'s result") if parcel else None
+            for rank, parcel in enumerate(view.results)
+        ]
+
+    async def wait_for(
+        self, step: int | None = None, log: Pattern | None = None, timeout: Duration | None = None
+    ) -> None:
+        """Wait until the step is reported, or a line matches the regular expression."""
+        if (step is None) == (log is None):
+            raise BadInput("wait_for needs either step= or log=.")
+        if log is not None:
+            await self._wait_for_line(log, timeout)
+            return
+        wanted = checks.whole_number(step, "step", 0)
+
+        def obstacle(snapshot: Snapshot) -> str | None:
+            view = self._within(snapshot)
+            if view.step is not None and view.step >= wanted:
+                return None
+            self._raise_if_ended(view, f"reporting step {wanted}")
+            return view.reason
+
+        await Wait(f"step {wanted} of job {self.id}", timeout).until(
+            self._connection, obstacle, wanted
+        )
+
+    async def cancel(self, *, wait: bool = True, timeout: Duration | None = None) -> None:
+        """End the job. An elastic loop with a checkpoint folder writes a last one."""
+        waiting = Wait(f"job {self.id} to stop", timeout)
+        await self._connection.submit(Cancel(self.id))
+        if wait:
+            await waiting.until(
+                self._connection,
+                lambda s: None if self._within(s).state in ENDED else "Its ranks are ending.",
+            )
+
+    async def why(self) -> Diagnosis | None:
+        """The cause of the job's latest failure, also of one that it recovered from."""
+        return (await self._view()).diagnosis
+
+    async def pause(self, timeout: Duration | None = None) -> None:
+        """Hold every rank of an elastic loop at one step boundary."""
+        await self._set_paused(True, Wait(f"job {self.id} to pause", timeout))
+
+    async def resume(self, timeout: Duration | None = None) -> None:
+        """Let a paused loop go on."""
+        await self._set_paused(False, Wait(f"job {self.id} to go on", timeout))
+
+    async def eval(self, code: str, timeout: Duration | None = None) -> list[Any]:
+        """Run code on every rank of an elastic loop at one step boundary, among the script's own
+        variables, and return each rank's last value. Raises CellFailed if it raises anywhere.
+        """
+        if not isinstance(code, str):
+            raise BadInput(f"eval takes Python source as a string, not a {type(code).__name__}.")
+        wait = Wait(f"job {self.id} to reach a step boundary", timeout)
+        await self._reach_loop(wait)
+        edit = (await self._connection.submit(Evaluate(self.id, code))).answer
+
+        def obstacle(snapshot: Snapshot) -> str | None:
+            view = self._within(snapshot)
+            if view.edit >= edit:
+                return None
+            self._raise_if_ended(view, "running the code")
+            return view.reason
+
+        await wait.until(self._connection, obstacle)
+        outcomes = await self._fetch(edit_parcel(self.id, edit), "The code has run, but its value")
+        if errors := {rank: error for rank, (_, error) in enumerate(outcomes) if error}:
+            raise CellFailed(errors)
+        return [
+            _unpickle(value, f"Rank {rank}'s value") for rank, (value, _) in enumerate(outcomes)
+        ]
+
+    async def logs(
+        self,
+        *,
+        rank: Ranks = None,
+        node: Nodes = None,
+        grep: Pattern | None = None,
+        tail: int | None = None,
+    ) -> "pd.DataFrame":
+        """The job's output, a row a line."""
+        reader = LogReader(self._connection, self.id, rank, node, grep)
+        return tables.logs(await reader.read_all(tail))
+
+    async def history(self) -> "pd.DataFrame":
+        """What the ranks reported, a row a report."""
+        return tables.history(
+            await tables.read_rows(self._connection, ReadTable("reports", self.id))
+        )
+
+    async def _view(self) -> JobView:
+        return (await self._connection.snapshot()).jobs[self.id - 1]
+
+    def _within(self, snapshot: Snapshot) -> JobView:
+        view = snapshot.jobs[self.id - 1]
+        if view.warning != self._warned:
+            self._warned = view.warning
+            _log.warning(view.warning)
+        return view
+
+    def _raise_unless_succeeded(self, view: JobView) -> None:
+        if view.state == "cancelled":
+            raise JobCancelled(f"Job {self.id} ({self.name}) was cancelled.")
+        if view.state == "failed" and view.diagnosis:
+            raise JobFailed(view.diagnosis)
+
+    def _raise_if_ended(self, view: JobView, without: str) -> None:
+        self._raise_unless_succeeded(view)
+        if view.state == "succeeded":
+            raise ClusterError(f"Job {self.id} ({self.name}) finished without {without}.")
+
+    async def _wait_for_line(self, pattern: Pattern, timeout: Duration | None) -> None:
+        reader = LogReader(self._connection, self.id, grep=pattern)
+        wait = Wait(f"a line of job {self.id} that matches {pattern!r}", timeout)
+        view = await self._view()  # before the lines, so that an end comes after its last line
+        found = await reader.read() or reader.unfinished
+        async with wait.deadline():
+            while not found:
+                self._raise_if_ended(view, f"printing a line that matches {pattern!r}")
+                wait.because(view.reason)
+                await asyncio.sleep(LOG_POLL_SECONDS)
+                view = self._within(await self._connection.snapshot())
+                found = await reader.read() or reader.unfinished
+
+    async def _reach_loop(self, wait: Wait) -> None:
+        """Give a job that has only just started the time to show that it has an elastic loop."""
+        give_up = time.monotonic() + _LOOP_SECONDS
+
+        def obstacle(snapshot: Snapshot) -> str | None:
+            view = self._within(snapshot)
+            known = view.elastic or view.step is not None or view.state in ENDED
+            return None if known or time.monotonic() > give_up else "It has not reached a loop yet."
+
+        await wait.until(self._connection, obstacle)
+
+    async def _set_paused(self, paused: bool, wait: Wait) -> None:
+        await self._reach_loop(wait)
+        await self._connection.submit(Pause(self.id, paused))
+
+        def obstacle(snapshot: Snapshot) -> str | None:
+            view = self._within(snapshot)
+            if view.pause_wanted != paused:
+                raise Overtaken(f"Job {self.id} was {'resumed' if paused else 'paused'} meanwhile.")
+            if (view.state == "paused") == paused:
+                return None
+            self._raise_if_ended(view, "pausing")
+            return view.reason
+
+        await wait.until(self._connection, obstacle)
+
+    async def _fetch(self, parcel: str, what: str) -> Any:
+        data = bytearray()
+        while True:
+            page: ParcelPage = await self._connection.read(ReadParcel(parcel, len(data)))
+            if page.data is None:
+                raise ClusterError(f"{what} was lost on its way, with a node or to a full disk.")
+            data += page.data
+            if not page.more:
+                return _unpickle(data, what)
+
+
+def _unpickle(data: bytes | bytearray, what: str) -> Any:
+    try:
+        return pickle.loads(data)
+    except Exception as error:
+        raise ClusterError(f"{what} cannot be loaded in this process: {error!r}.") from error

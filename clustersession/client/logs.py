@@ -1,0 +1,96 @@
+"""Reads stored log lines. Patterns are matched here, so that a slow one cannot stall a session."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from clustersession.client import checks
+from clustersession.client.connection import Connection
+from clustersession.model.errors import BadInput
+from clustersession.model.records import Chunk
+from clustersession.wire.requests import LogPage, ReadLogs
+
+Ranks = int | Iterable[int] | None
+Nodes = str | Iterable[str] | None
+Pattern = str | re.Pattern[str]
+
+
+class Line(NamedTuple):
+    time: float
+    job: int
+    attempt: int
+    node: str
+    rank: int
+    stream: str
+    text: str
+
+
+class LogReader:
+    """Each read goes on where the last one ended."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        job: int | None = None,
+        rank: Ranks = None,
+        node: Nodes = None,
+        grep: Pattern | None = None,
+    ) -> None:
+        self._connection = connection
+        self._query = ReadLogs(job, _ranks(rank), _nodes(node))
+        self._pattern = None if grep is None else checks.pattern(grep)
+        self.unfinished: list[Line] = []  # as of the last read
+
+    async def read(self) -> list[Line]:
+        lines: list[Line] = []
+        while True:
+            page: LogPage = await self._connection.read(self._query)
+            self._query = replace(self._query, cursor=page.cursor)
+            lines += self._lines(page.chunks)
+            if not page.more:
+                self.unfinished = list(self._lines(page.unfinished))
+                return lines
+
+    async def read_last(self, count: int) -> list[Line]:
+        count = checks.whole_number(count, "tail", 0)
+        query = replace(self._query, backwards=True)
+        page: LogPage = await self._connection.read(query)
+        self.unfinished = list(self._lines(page.unfinished))
+        self._query = replace(self._query, cursor=page.chunks[0].id if page.chunks else None)
+        lines = list(self._lines(page.chunks[::-1]))
+        while page.more and len(lines) < count:
+            page = await self._connection.read(replace(query, cursor=page.cursor))
+            lines[:0] = self._lines(page.chunks[::-1])
+        return lines[max(0, len(lines) - count) :]
+
+    async def read_all(self, tail: int | None) -> list[Line]:
+        if tail is None:
+            return await self.read() + self.unfinished
+        lines = await self.read_last(tail) + self.unfinished
+        return lines[max(0, len(lines) - tail) :]
+
+    def _lines(self, chunks: Iterable[Chunk]) -> Iterator[Line]:
+        for chunk in chunks:
+            label = chunk.label
+            origin = (chunk.time, label.job, label.attempt, chunk.node, label.rank, chunk.stream)
+            for text in chunk.lines.decode(errors="backslashreplace").split("\n")[:-1]:
+                if self._pattern is None or self._pattern.search(text):
+                    yield Line(*origin, text)
+
+
+def _ranks(rank: Ranks) -> tuple[int, ...] | None:
+    if rank is None:
+        return None
+    ranks = rank if isinstance(rank, Iterable) and not isinstance(rank, str) else [rank]
+    return tuple(checks.whole_number(each, "rank", 0) for each in ranks)
+
+
+def _nodes(node: Nodes) -> tuple[str, ...] | None:
+    if node is None:
+        return None
+    nodes = tuple(node) if isinstance(node, Iterable) and not isinstance(node, str) else (node,)
+    for name in nodes:
+        if not isinstance(name, str) or not re.fullmatch(r"node-\d+", name):
+            raise BadInput(f"{name!r} is not a node's name, such as 'node-0'.")
+    return nodes

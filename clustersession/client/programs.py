@@ -1,0 +1,163 @@
+"""Turns what `run` was given into a program and its code, or says what is wrong with it."""
+
+import contextlib
+import inspect
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any
+
+from clustersession.client import checks, sources
+from clustersession.client.forkability import is_forkable
+from clustersession.model.errors import BadInput
+from clustersession.model.specs import Code, Program, SessionSpec, Source
+from clustersession.model.words import suggestion
+
+Target = checks.PathLike | Sequence[checks.PathLike] | Callable[..., Any]
+
+# In a function that imports torch itself, these mean that it wants to set them first.
+_IMPORT_SETTINGS = re.compile(rb"(OMP|MKL|OPENBLAS)_NUM_THREADS|CUDA_VISIBLE_DEVICES|_ALLOC_CONF")
+
+
+def prepare(
+    target: Target, args: Any, module: bool, base: Program, session: SessionSpec
+) -> tuple[Program, Code]:
+    """`base` has the settings that do not depend on the target. In the result, `warm` says
+    whether a fork would make no difference.
+    """
+    if callable(target):
+        return _function(target, args, base)
+    args = checks.words(args, "args")
+    # Under another environment, only the node can tell what is there.
+    ours = session.python == sys.executable and not (
+        base.python or session.setup or session.wrapper
+    )
+    if module:
+        return _module(target, replace(base, args=args), {**session.env, **base.env}, ours)
+    if isinstance(target, str | os.PathLike):
+        return _script(target, replace(base, args=args))
+    argv = checks.words(target, "target") + args
+    if not argv:
+        raise BadInput("There is nothing to run: the list of words is empty.")
+    if not session.setup and not session.wrapper:
+        name = os.path.join(base.folder, argv[0]) if "/" in argv[0] else argv[0]
+        checks.program_on_path(name, "The program", {**session.env, **base.env}.get("PATH"))
+    return replace(base, kind="argv", target=argv[0], args=argv[1:]), Code()
+
+
+def _script(target: checks.PathLike, base: Program) -> tuple[Program, Code]:
+    given = Path(target).expanduser()
+    path = Path(base.folder, given)
+    path = Path(os.path.abspath(given if given.exists() and not path.exists() else path))
+    try:
+        script = Source(str(path), path.read_bytes())
+    except FileNotFoundError:
+        near = suggestion(path.name, (other.name for other in path.parent.glob("*.py")))
+        hint = "; its arguments go in args=[...]." if " " in path.name and near == "." else near
+        raise BadInput(f"There is no script {path}{hint}") from None
+    except OSError as error:
+        raise BadInput(f"Cannot read the script {path}: {error.strerror}.") from None
+    if path.suffix in (".sh", ".ipynb") or b"\0" in script.text:
+        raise BadInput(f"{path} is not a Python script; give another program as a list of words.")
+    imported = sources.imports(sources.parse(script.text))
+    code = {**sources.collect(str(path.resolve().parent), imported), "__main__": script}
+    warm = is_forkable(["__main__"], code)
+    return replace(base, kind="script", target=str(path), warm=warm), Code(code)
+
+
+def _module(name: object, base: Program, env: dict[str, str], ours: bool) -> tuple[Program, Code]:
+    if not isinstance(name, str) or not re.fullmatch(r"[\w-]+(\.[\w-]+)*", name):
+        raise BadInput(f"With module=True, give a module's name such as 'pkg.train', not {name!r}.")
+    entries = [name, f"{name}.__main__"]
+    code = sources.collect(base.folder, entries)
+    own = any(entry in code for entry in entries)
+    if not own and ours and "PYTHONPATH" not in env and not _is_installed(name, base.folder):
+        raise BadInput(f"There is no module {name!r}, in {base.folder} or installed.")
+    warm = own and is_forkable(entries, code)
+    return replace(base, kind="module", target=name, warm=warm), Code(code)
+
+
+def _is_installed(name: str, folder: str) -> bool:
+    top = name.partition(".")[0]
+    if PathFinder.find_spec(top, [folder]):
+        return Path(folder, *name.split(".")).is_dir()
+    return any(finder.find_spec(top, None) for finder in sys.meta_path)
+
+
+def _function(function: Callable[..., Any], args: Any, base: Program) -> tuple[Program, Code]:
+    import cloudpickle
+
+    name = getattr(function, "__name__", type(function).__name__)
+    if not isinstance(args, tuple | list):
+        raise BadInput(f"args must be a list of the function's arguments, not {args!r:.80}.")
+    call = (function, tuple(args))
+    try:
+        try:
+            with _by_value(inspect.getmodule(function)):
+                pickled = cloudpickle.dumps(call)
+        except Exception:  # its module holds something like a lock; the ranks can import it
+            pickled = cloudpickle.dumps(call)
+    except Exception as error:
+        raise BadInput(
+            f"{name} cannot be sent to the ranks, for {_culprit(function, args)}: {error}."
+        ) from None
+    path = tuple(os.path.abspath(entry) for entry in sys.path if not _is_library(entry))
+    imported = [module for module in list(sys.modules) if module != "__main__"]
+    own = [m for m in imported if not _is_library(_file_of(m)) and m.encode() in pickled]
+    code = {n: s for folder in path[::-1] for n, s in sources.collect(folder, own).items()}
+    program = replace(base, kind="function", target=name, warm=not _IMPORT_SETTINGS.search(pickled))
+    return program, Code(_without_ours(code), pickled, sys.version_info[:2], path)
+
+
+@contextlib.contextmanager
+def _by_value(module: Any) -> Iterator[None]:
+    """Send a function from the user's own module whole, so that the ranks need not import it."""
+    import cloudpickle
+
+    name = getattr(module, "__name__", "")
+    registered = name in cloudpickle.list_registry_pickle_by_value()
+    if registered or _is_library(_file_of(name)):
+        yield
+        return
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)
+
+
+def _culprit(function: Callable[..., Any], args: Sequence[Any]) -> str:
+    import cloudpickle
+
+    parts = {f"its argument {number}": value for number, value in enumerate(args, start=1)}
+    with contextlib.suppress(TypeError, ValueError):
+        used = inspect.getclosurevars(function)
+        parts.update(
+            (f"its variable `{n}`", v) for n, v in {**used.globals, **used.nonlocals}.items()
+        )
+    for description, value in parts.items():
+        try:
+            cloudpickle.dumps(value)
+        except Exception:
+            return description
+    return "something that it uses"
+
+
+def _without_ours(code: dict[str, Source]) -> dict[str, Source]:
+    return {name: s for name, s in code.items() if name.partition(".")[0] != "clustersession"}
+
+
+def _file_of(module: str) -> str | None:
+    return getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+
+
+def _is_library(path: str | None) -> bool:
+    if path is None:
+        return True
+    standard = sysconfig.get_path("stdlib")
+    return "-packages" in path or path.startswith(standard) or path.endswith(".zip")

@@ -1,0 +1,216 @@
+"""A session, for async code."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from clustersession.client import checks, programs, tables
+from clustersession.client.connection import Connection
+from clustersession.client.job import Job
+from clustersession.client.logs import LogReader, Nodes, Pattern, Ranks
+from clustersession.client.portal import run_blocking
+from clustersession.client.waiting import Wait, unready_nodes
+from clustersession.model.commands import Kill, Restart, Run, Scale, Stop
+from clustersession.model.durations import Duration, seconds
+from clustersession.model.errors import BadInput, ClusterError, Overtaken
+from clustersession.model.snapshot import SessionState, Snapshot
+from clustersession.model.specs import JobSpec, Program
+from clustersession.model.words import counted
+from clustersession.runtimes import find_runtime
+from clustersession.wire import frames
+from clustersession.wire.requests import ReadTable
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Session:
+    """A named set of nodes. It outlives this object and this process, until `stop`."""
+
+    def __init__(self, connection: Connection, created: bool = False) -> None:
+        self._connection, self._created = connection, created
+        self.name = connection.name
+
+    def __repr__(self) -> str:
+        snapshot = run_blocking(self._connection.snapshot())
+        return f"<Session {self.name!r}: {snapshot.state}, {counted(len(snapshot.nodes), 'node')}>"
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._created:
+            await self.stop()
+
+    @property
+    def state(self) -> SessionState:
+        """starting, ready, changing, stopping or stopped."""
+        return run_blocking(self._connection.snapshot()).state
+
+    async def run(
+        self,
+        target: programs.Target,
+        *,
+        args: Sequence[Any] = (),
+        runtime: str = "ddp",
+        module: bool = False,
+        nodes: int | tuple[int, int] | None = None,
+        ranks_per_node: int | None = None,
+        env: Mapping[str, object] | None = None,
+        python: checks.PathLike | None = None,
+        max_restarts: int | None = None,
+        resume_args: Sequence[Any] = (),
+        outputs: Sequence[checks.PathLike] = (),
+        warm: bool | Literal["auto"] = "auto",
+        grace: Duration = 10,
+    ) -> Job:
+        """Start a script, a module, a list of words or a function on every rank. Returns at once."""
+        session = self._connection.folder.charter().spec
+        find_runtime(str(runtime))
+        if warm not in (True, False, "auto"):
+            raise BadInput(f"warm must be True, False or 'auto', not {warm!r}.")
+        if python is not None and not session.setup and not session.wrapper:
+            python = checks.program_on_path(python, "The interpreter")
+        other_python = None if python in (None, session.python) else str(python)
+        folder = session.workdir or os.getcwd()
+        base = Program("argv", "", (), folder, other_python, checks.environment(env))
+        program, code = programs.prepare(target, args, module, base, session)
+        forks = (program.warm if warm == "auto" else warm) and program.kind != "argv"
+        spec = JobSpec(
+            name=Path(program.target).name,
+            program=replace(program, warm=bool(forks) and other_python is None),
+            runtime=runtime,
+            size=_size(nodes),
+            ranks_per_node=checks.optional_number(ranks_per_node, "ranks_per_node", 1),
+            max_restarts=checks.optional_number(max_restarts, "max_restarts", 0),
+            resume_args=checks.words(resume_args, "resume_args"),
+            outputs=checks.words(outputs, "outputs"),
+            grace=seconds(grace, "grace"),
+        )
+        accepted = await self._connection.submit(Run(spec), frames.pack(code))
+        return Job(self._connection, accepted.answer, spec.name)
+
+    async def jobs(self) -> list[Job]:
+        """Every job of the session, oldest first."""
+        snapshot = await self._connection.snapshot()
+        return [Job(self._connection, view.id, view.name) for view in snapshot.jobs]
+
+    async def job(self, id: int | None = None) -> Job:
+        """The job with this id, or the latest."""
+        jobs = await self.jobs()
+        number = len(jobs) if id is None else checks.whole_number(id, "A job's id", 1)
+        if not 1 <= number <= len(jobs):
+            which = "jobs yet" if id is None else f"job {id}; it has had {len(jobs)}"
+            raise BadInput(f"Session {self.name!r} has no {which}.")
+        return jobs[number - 1]
+
+    async def kill(
+        self,
+        node: str,
+        replace: bool = False,
+        *,
+        wait: bool = True,
+        timeout: Duration | None = None,
+    ) -> None:
+        """End a node now and release it. The session wants one fewer, unless `replace`."""
+        waiting = Wait(f"{node} to be released", timeout)
+        await self._connection.submit(Kill(str(node), bool(replace)))
+        if wait:
+            await waiting.until(
+                self._connection,
+                lambda s: (
+                    "Its processes are ending." if any(n.node == node for n in s.nodes) else None
+                ),
+            )
+
+    async def restart(
+        self, node: str, *, wait: bool = True, timeout: Duration | None = None
+    ) -> None:
+        """Give a node new processes on the same allocation, and wait until it is ready."""
+        waiting = Wait(f"{node} to restart", timeout)
+        restarts = (await self._connection.submit(Restart(str(node)))).answer
+
+        def obstacle(snapshot: Snapshot) -> str | None:
+            view = next((n for n in snapshot.nodes if n.node == node), None)
+            if view is None or view.state == "releasing":
+                raise Overtaken(f"{node} was released or lost before it had restarted.")
+            done = view.restarts >= restarts and view.state == "ready"
+            return None if done else f"It is {view.state}."
+
+        if wait:
+            await waiting.until(self._connection, obstacle)
+
+    async def scale(self, n: int, *, wait: bool = True, timeout: Duration | None = None) -> None:
+        """Want `n` nodes, and wait until they are ready. Shrinking is graceful."""
+        wanted = checks.whole_number(n, "The number of nodes", 0)
+        waiting = Wait(counted(wanted, "node"), timeout)
+        await self._connection.submit(Scale(wanted))
+        if wait:
+            await wait_until_ready(self._connection, waiting, wanted)
+
+    async def stop(self, *, wait: bool = True, timeout: Duration | None = None) -> None:
+        """Cancel the jobs and release every node. The history stays readable."""
+        waiting = Wait(f"session {self.name!r} to stop", timeout)
+        await self._connection.submit(Stop())
+        if wait:
+            await wait_until_stopped(self._connection, waiting)
+
+    async def nodes(self) -> "pd.DataFrame":
+        """The current nodes. One that can work is `ready`; `pid` is its agent's."""
+        return tables.nodes(await self._connection.snapshot())
+
+    async def ranks(self) -> "pd.DataFrame":
+        """The live ranks, with their latest step and load."""
+        return tables.ranks(await self._connection.snapshot())
+
+    async def metrics(self) -> "pd.DataFrame":
+        """Each rank's load, once a second."""
+        rows = await tables.read_rows(self._connection, ReadTable("metrics"))
+        return tables.frame(rows, tables.METRICS)
+
+    async def events(self) -> "pd.DataFrame":
+        """The session's timeline."""
+        rows = await tables.read_rows(self._connection, ReadTable("events"))
+        return tables.frame(rows, tables.EVENTS)
+
+    async def logs(
+        self,
+        *,
+        rank: Ranks = None,
+        node: Nodes = None,
+        grep: Pattern | None = None,
+        tail: int | None = None,
+    ) -> "pd.DataFrame":
+        """The output of all jobs, a row a line."""
+        return tables.logs(await LogReader(self._connection, None, rank, node, grep).read_all(tail))
+
+
+async def wait_until_ready(connection: Connection, wait: Wait, wanted: int | None) -> None:
+    def obstacle(snapshot: Snapshot) -> str | None:
+        if snapshot.problem:
+            raise ClusterError(snapshot.problem)
+        if snapshot.state in ("stopping", "stopped"):
+            raise Overtaken(f"Session {snapshot.name!r} was stopped before its nodes were ready.")
+        if wanted not in (None, snapshot.wanted):
+            now = counted(snapshot.wanted, "node")
+            raise Overtaken(f"Another command has asked for {now}, in place of {wanted}.")
+        return None if snapshot.state == "ready" else unready_nodes(snapshot)
+
+    await wait.until(connection, obstacle)
+
+
+async def wait_until_stopped(connection: Connection, wait: Wait) -> None:
+    await wait.until(connection, lambda s: None if s.state == "stopped" else unready_nodes(s))
+    await connection.controller_gone()
+
+
+def _size(nodes: Any) -> tuple[int, int] | None:
+    if nodes is None:
+        return None
+    pair = nodes if isinstance(nodes, tuple | list) and len(nodes) == 2 else (nodes, nodes)
+    fewest, most = (checks.whole_number(number, "nodes", 1) for number in pair)
+    if fewest > most:
+        raise BadInput(f"nodes must run from the fewest to the most, not from {fewest} to {most}.")
+    return fewest, most

@@ -1,0 +1,159 @@
+"""Starts sessions, and finds them again."""
+
+import asyncio
+import dataclasses
+import os
+import secrets
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from clustersession.client import checks
+from clustersession.client.connection import Connection
+from clustersession.client.session import Session, wait_until_ready, wait_until_stopped
+from clustersession.client.waiting import Wait
+from clustersession.history import sessions as stored
+from clustersession.model.durations import Duration, seconds
+from clustersession.model.errors import BadInput
+from clustersession.model.specs import Capacity, SessionSpec
+from clustersession.model.words import counted, suggestion
+from clustersession.providers import ProviderSpec, find_provider
+
+
+async def start(
+    provider: ProviderSpec | str | None = None,
+    *,
+    nodes: int = 1,
+    ranks_per_node: int | None = None,
+    name: str | None = None,
+    python: checks.PathLike | None = None,
+    setup: str | Sequence[str] | None = None,
+    wrapper: Sequence[str] = (),
+    env: Mapping[str, object] | None = None,
+    workdir: checks.PathLike | None = None,
+    idle_timeout: Duration | None = None,
+    auto_replace: bool = True,
+    warm: bool = True,
+    wait: bool = True,
+    timeout: Duration | None = None,
+) -> Session:
+    """Start a session and wait until its nodes are ready, or attach to the live one of that name."""
+    chosen = _provider(provider)
+    commands = setup if setup is None or isinstance(setup, str) else " &&\n".join(setup)
+    if commands or wrapper:  # they decide what an interpreter's name means
+        interpreter = os.fspath(python or "python3")
+    else:
+        interpreter = checks.program_on_path(python or sys.executable, "The interpreter")
+    spec = SessionSpec(
+        name=f"session-{secrets.token_hex(3)}" if name is None else checks.session_name(name),
+        provider=chosen.name,
+        settings=dict(vars(chosen)),
+        nodes=checks.whole_number(nodes, "nodes", 1),
+        python=interpreter,
+        origin=os.getcwd(),
+        ranks_per_node=checks.optional_number(ranks_per_node, "ranks_per_node", 1),
+        setup=commands or None,
+        wrapper=checks.words(wrapper, "wrapper"),
+        env=checks.environment(env),
+        workdir=None if workdir is None else checks.folder(workdir, "workdir"),
+        idle_timeout=None if idle_timeout is None else seconds(idle_timeout, "idle_timeout"),
+        auto_replace=bool(auto_replace),
+        warm=bool(warm),
+    )
+    waiting = Wait(f"session {spec.name!r}", timeout)
+    connection, created = await _create_or_find(spec, chosen, waiting)
+    session = Session(connection, created)
+    try:
+        snapshot = await connection.snapshot()
+        if wait and (created or snapshot.state == "starting"):
+            await wait_until_ready(connection, waiting, None)
+    except BaseException:
+        if created and connection.folder.owner():  # the caller never gets it, so could not stop it
+            await asyncio.shield(session.stop())
+        raise
+    return session
+
+
+async def attach(name: str | None = None) -> Session:
+    """The newest session of that name; one that has ended opens read-only.
+
+    Without a name: the only live session or, if there is none, the last one.
+    """
+    connection = Connection(_default() if name is None else _named(checks.session_name(name)))
+    await connection.snapshot()
+    return Session(connection)
+
+
+async def sessions() -> list[Session]:
+    """The newest session of each name, live or ended."""
+    return [Session(Connection(folder)) for folder in stored.newest_of_each_name()]
+
+
+def live_names() -> list[str]:
+    folders = stored.newest_of_each_name()
+    return [folder.charter().spec.name for folder in folders if not folder.final_snapshot()]
+
+
+def _provider(provider: Any) -> ProviderSpec:
+    if provider is None or isinstance(provider, str):
+        return find_provider(provider or "local")()
+    if isinstance(provider, type) or not dataclasses.is_dataclass(provider):
+        raise BadInput(f"The first argument must be a provider, such as Local(), not {provider!r}.")
+    chosen: Any = provider
+    find_provider(chosen.name)
+    spec: ProviderSpec = chosen
+    return spec
+
+
+async def _create_or_find(
+    spec: SessionSpec, provider: ProviderSpec, wait: Wait
+) -> tuple[Connection, bool]:
+    while True:
+        last = stored.newest(spec.name)
+        if last and not last.final_snapshot():
+            connection = Connection(last)
+            if (await connection.snapshot()).state not in ("stopping", "stopped"):
+                _check_same(last.charter().spec, spec)
+                return connection, False
+            await wait_until_stopped(connection, wait)
+        if folder := stored.create(spec, _capacity(spec, provider), after=last):
+            return Connection(folder), True
+
+
+def _capacity(spec: SessionSpec, provider: ProviderSpec) -> Capacity | None:
+    capacity = provider.capacity(spec)
+    if capacity and spec.nodes > capacity.nodes:
+        raise BadInput(f"Cannot have {counted(spec.nodes, 'node')}: {capacity.reason}.")
+    return capacity
+
+
+def _check_same(live: SessionSpec, asked: SessionSpec) -> None:
+    for field in dataclasses.fields(SessionSpec):
+        theirs, ours = getattr(live, field.name), getattr(asked, field.name)
+        if field.name == "ranks_per_node" and ours is None:
+            continue
+        if field.name not in ("nodes", "origin") and theirs != ours:
+            # Values of `env` can be secrets.
+            values = "" if field.name == "env" else f" ({theirs!r}, not {ours!r})"
+            raise BadInput(
+                f"Session {live.name!r} is running with another {field.name}{values}; "
+                "attach to it, stop it first, or choose another name."
+            )
+
+
+def _named(name: str) -> stored.SessionFolder:
+    if folder := stored.newest(name):
+        return folder
+    names = (folder.charter().spec.name for folder in stored.newest_of_each_name())
+    raise BadInput(f"There is no session {name!r}{suggestion(name, names)}")
+
+
+def _default() -> stored.SessionFolder:
+    live = live_names()
+    if len(live) > 1:
+        raise BadInput(f"Several sessions are live ({', '.join(live)}); name one of them.")
+    if live:
+        return _named(live[0])
+    if folders := stored.newest_of_each_name():
+        return max(folders, key=lambda folder: folder.charter().created)
+    raise BadInput("There is no session yet; start one first.")

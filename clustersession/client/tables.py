@@ -1,0 +1,69 @@
+"""Tables as DataFrames. pandas is imported only when one is made."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
+
+from clustersession.client.connection import Connection
+from clustersession.client.logs import Line
+from clustersession.model.snapshot import Snapshot
+from clustersession.wire.requests import ReadTable, TablePage
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Row = dict[str, Any]
+
+NODES = ("node", "state", "host", "address", "cpus", "gpus", "pid", "restarts")
+_LOAD = ("cpu_percent", "rss_bytes", "gpu_percent", "gpu_memory_bytes", "gpu_memory_scope")
+RANKS = ("job", "attempt", "rank", "node", "pid", "state", "step", "warm", *_LOAD)
+METRICS = ("time", "job", "attempt", "node", "rank", *_LOAD)
+EVENTS = ("time", "kind", "node", "message", "job")
+HISTORY = ("time", "attempt", "step", "rank", "world_size")
+_WHOLE = {*RANKS[:3], "pid", "step", "cpus", "gpus", "world_size", "rss_bytes", "gpu_memory_bytes"}
+
+
+async def read_rows(connection: Connection, query: ReadTable) -> list[Row]:
+    rows: list[Row] = []
+    while True:
+        page: TablePage = await connection.read(query)
+        rows += (dict(zip(page.columns, row, strict=True)) for row in page.rows)
+        if not page.more:
+            return rows
+        query = replace(query, cursor=page.cursor)
+
+
+def nodes(snapshot: Snapshot) -> "pd.DataFrame":
+    return frame(map(asdict, snapshot.nodes), NODES)
+
+
+def ranks(snapshot: Snapshot) -> "pd.DataFrame":
+    return frame(({**asdict(rank), **asdict(rank.load)} for rank in snapshot.ranks), RANKS)
+
+
+def logs(lines: list[Line]) -> "pd.DataFrame":
+    return frame(lines, Line._fields)
+
+
+def history(rows: list[Row]) -> "pd.DataFrame":
+    import pandas as pd
+
+    rows = sorted(rows, key=lambda row: row["time"])
+    reported = pd.DataFrame([json.loads(row["reported"]) for row in rows], dtype=float)
+    reported = reported.rename(columns={name: f"reported_{name}" for name in HISTORY})
+    return pd.concat([frame(rows, HISTORY), reported], axis="columns")
+
+
+def frame(rows: Iterable[Mapping[str, Any] | Line], columns: tuple[str, ...]) -> "pd.DataFrame":
+    import pandas as pd
+
+    table = pd.DataFrame(list(rows), columns=list(columns))
+    for name in columns:
+        if name == "time":
+            table[name] = pd.to_datetime(table[name].astype(float), unit="s", utc=True)
+        elif name in _WHOLE:  # plain integers where it can, which more libraries understand
+            table[name] = table[name].astype("Int64" if table[name].isna().any() else "int64")
+        elif name.endswith("_percent"):
+            table[name] = table[name].astype(float)
+    return table

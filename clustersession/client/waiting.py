@@ -1,0 +1,73 @@
+"""Waits with a deadline, and with a reason that the user sees when they take long."""
+
+import asyncio
+import contextlib
+import sys
+import time
+from collections.abc import AsyncIterator, Callable
+
+from clustersession.client.connection import Connection
+from clustersession.model.durations import Duration, seconds
+from clustersession.model.errors import Timeout
+from clustersession.model.snapshot import Snapshot
+from clustersession.wire.requests import Watch
+
+_QUIET_SECONDS = 2.0
+
+
+class Wait:
+    def __init__(self, goal: str, timeout: Duration | None) -> None:
+        self._goal = goal
+        self._timeout = None if timeout is None else seconds(timeout, "timeout")
+        self._reason = self._shown = ""
+        self._spoke_at = time.monotonic()
+
+    def because(self, reason: str) -> None:
+        """Why it is not over yet; empty when all is going as it should."""
+        self._reason = reason
+        now = time.monotonic()
+        if not reason:
+            self._spoke_at = now
+        elif reason != self._shown and now - self._spoke_at >= _QUIET_SECONDS:
+            self._shown, self._spoke_at = reason, now
+            print(f"Waiting for {self._goal}. {reason}", file=sys.stderr, flush=True)
+
+    @contextlib.asynccontextmanager
+    async def deadline(self) -> AsyncIterator[None]:
+        timer = asyncio.timeout(self._timeout)
+        try:
+            async with timer:
+                yield
+        except TimeoutError:
+            if not timer.expired():
+                raise
+            message = (
+                f"Timed out after {self._timeout:g} s waiting for {self._goal}. {self._reason}"
+            )
+            raise Timeout(message.strip()) from None
+
+    async def until(
+        self,
+        connection: Connection,
+        obstacle: Callable[[Snapshot], str | None],
+        step: int | None = None,
+    ) -> Snapshot:
+        """Until there is no obstacle. It looks once even with a timeout of 0."""
+        snapshot = await connection.snapshot()
+        async with self.deadline():
+            while (reason := obstacle(snapshot)) is not None:
+                self.because(reason)
+                snapshot = await connection.snapshot(Watch(snapshot.version, step, _QUIET_SECONDS))
+        return snapshot
+
+
+def unready_nodes(snapshot: Snapshot) -> str:
+    by_state: dict[str, list[str]] = {}
+    for node in snapshot.nodes:
+        if node.state != "ready":
+            by_state.setdefault(node.state, []).append(node.node)
+    parts = [
+        f"{', '.join(names) if len(names) <= 4 else f'{len(names)} nodes'}: {state}"
+        for state, names in by_state.items()
+    ]
+    return "; ".join(parts) + "." if parts else ""

@@ -1,0 +1,185 @@
+"""Feeds the machine, stores what it decides, and only then acts on it."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from clustersession import machine
+from clustersession.controller.conversation import Switchboard
+from clustersession.controller.dialer import Dialer
+from clustersession.controller.fleet import Fleet
+from clustersession.controller.recorder import Recorder
+from clustersession.history.sessions import Owner, SessionFolder
+from clustersession.history.writer import Writer
+from clustersession.machine.events import Adopted, Event, Tick
+from clustersession.machine.orders import orders_for_nodes
+from clustersession.machine.state import State
+from clustersession.machine.turn import Allocate, Boot, Effect, Release, Turn
+from clustersession.machine.view import snapshot_of
+from clustersession.model.errors import ClusterError
+from clustersession.model.snapshot import Happening, Snapshot
+from clustersession.providers import find_provider
+from clustersession.wire import frames
+from clustersession.wire.requests import Submit
+
+_CATCH_UP_SECONDS = 30.0
+
+
+class Controller:
+    def __init__(self, folder: SessionFolder, owner: Owner) -> None:
+        self._charter = charter = folder.charter()
+        self.writer = Writer(folder.path)
+        self._saved = self.writer.state()
+        self.state: State = (
+            frames.unpack(State, self._saved)
+            if self._saved
+            else State(charter.spec, charter.spec.nodes, charter.capacity)
+        )
+        self.recorder = Recorder(self.writer, self._on_news)
+        self.version = owner.epoch << 32  # never one that an earlier controller gave out
+        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        held = {n.name: n.allocation for n in self.state.nodes.values() if n.allocation}
+        spec = charter.spec
+        provider = find_provider(spec.provider)(**spec.settings).connect(spec, held)
+        dialer = Dialer(charter.id, spec, provider)
+        board = Switchboard(
+            owner.epoch, dialer, self.recorder, self.post, self._code_of, self._step_down
+        )
+        self._fleet = Fleet(board, provider)
+        self._effects: list[Effect] = []
+        self._acting: asyncio.Handle | None = None
+        self._alarm: asyncio.TimerHandle | None = None
+        self._changed = asyncio.Event()
+        self._view = snapshot_of(self.state)
+
+    async def run(self) -> None:
+        """Returns when the session has stopped."""
+        self.post(Adopted() if self._saved else Tick())
+        while not self.ended.done():
+            await asyncio.wait([self.ended], timeout=1.0)
+            self.recorder.commit()
+            self._fleet.keep_time()
+            if job := self.state.current_job:
+                self.recorder.forget_before(job.id, job.attempt)
+        self.ended.result()
+
+    def post(self, event: Event) -> None:
+        try:
+            for each in (*self.recorder.take_progress(), event):
+                self._take(machine.on_event(self.state, each, time.time()))
+        except Exception as error:
+            # The state may be half changed. The stored one is whole, for the next controller.
+            self._die(error)
+
+    def submit(self, request: Submit) -> int:
+        answer = self.writer.answer_to(request.id)
+        if answer is not None:
+            return answer
+        if request.code is not None:
+            self._keep_code(len(self.state.jobs) + 1, request.code)
+        turn = machine.on_command(self.state, request.command, time.time())
+        self._take(turn)
+        with self.recorder.tolerating_full_disk():
+            self.writer.save_answer(request.id, turn.answer)
+        self._act()
+        return turn.answer
+
+    def current_step(self) -> int | None:
+        job = self.state.current_job
+        return self.recorder.latest_step(job.id, job.attempt) if job else None
+
+    def snapshot(self) -> Snapshot:
+        view, jobs = self._view, list(self._view.jobs)
+        job, step = self.state.current_job, self.current_step()
+        if job and step is not None:
+            jobs[job.id - 1] = replace(jobs[job.id - 1], step=step)
+        ranks = tuple(map(self.recorder.with_latest, view.ranks))
+        return replace(view, jobs=tuple(jobs), ranks=ranks, version=self.version)
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self._changed.wait()
+
+    async def caught_up(self) -> None:
+        """Wait for the output and results that came before the last statuses."""
+        if not self._fleet.caught_up:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self.until(lambda: self._fleet.caught_up), _CATCH_UP_SECONDS)
+
+    def _take(self, turn: Turn) -> None:
+        loop = asyncio.get_running_loop()
+        self._effects += turn.effects
+        if self._alarm:
+            self._alarm.cancel()
+        if turn.wake_at is not None:
+            self._alarm = loop.call_later(turn.wake_at - time.time(), self.post, Tick())
+        if self._acting is None:  # once, for all the events that came in together
+            self._acting = loop.call_soon(self._act)
+
+    def _act(self) -> None:
+        if self._acting:
+            self._acting.cancel()
+        effects, self._effects, self._acting = self._effects, [], None
+        if self.ended.done():
+            return
+        try:
+            self._store(effects)
+            for effect in effects:
+                self._start(effect)
+            self._fleet.command(orders_for_nodes(self.state, self._charter.id))
+            self._view = snapshot_of(self.state)
+        except Exception as error:
+            self._die(error)
+        self.version += 1
+        self._announce()
+        if self.state.stopped and not self.ended.done():
+            self.ended.set_result(None)
+
+    def _store(self, effects: list[Effect]) -> None:
+        with self.recorder.tolerating_full_disk():
+            for effect in effects:
+                if isinstance(effect, Happening):
+                    self.writer.add_event(effect)
+            self.writer.save_state(frames.pack(self.state))
+        self.recorder.commit()
+
+    def _start(self, effect: Effect) -> None:
+        match effect:
+            case Allocate(node):
+                self._fleet.allocate(self.state.nodes[node])
+            case Boot(node, boot):
+                self._fleet.boot(self.state.nodes[node], boot)
+            case Release(node):
+                self._fleet.release(self.state.nodes[node])
+
+    def _on_news(self, first_step: bool) -> None:
+        if first_step:
+            self.post(Tick())
+        else:
+            self._announce()
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def _code_path(self, job: int) -> Path:
+        return self.writer.folder / "parcels" / f"code-{job}"
+
+    def _keep_code(self, job: int, code: bytes) -> None:
+        try:
+            self._code_path(job).write_bytes(code)
+        except OSError as error:
+            raise ClusterError(f"Cannot store the job in {self.writer.folder}: {error}.") from None
+
+    def _code_of(self, job: int) -> bytes:
+        return self._code_path(job).read_bytes()
+
+    def _step_down(self) -> None:
+        self._die(ClusterError("A newer controller has taken over the session."))
+
+    def _die(self, error: Exception) -> None:
+        if not self.ended.done():
+            self.ended.set_exception(error)

@@ -1,0 +1,139 @@
+"""The controller's side of one agent's life, across as many links as that takes."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from clustersession.controller.dialer import AgentGone, Dialer, why_ended
+from clustersession.controller.recorder import Recorder
+from clustersession.machine.events import Event, Heard, Observed
+from clustersession.model.errors import ClusterError
+from clustersession.model.orders import NodeOrders
+from clustersession.model.specs import Allocation
+from clustersession.providers import Link
+from clustersession.wire import frames
+from clustersession.wire.link import (
+    Ack,
+    Batch,
+    FromAgent,
+    Hello,
+    JobCode,
+    Shutdown,
+    Superseded,
+    ToAgent,
+    Update,
+)
+
+SILENCE_SECONDS = 3.0  # three heartbeats
+_REDIAL_SECONDS = (0.1, 10.0)
+
+
+@dataclass(frozen=True)
+class Switchboard:
+    """What every conversation needs from the controller."""
+
+    epoch: int
+    dialer: Dialer
+    recorder: Recorder
+    post: Callable[[Event], None]
+    code_of: Callable[[int], bytes]
+    step_down: Callable[[], None]
+
+
+class Conversation:
+    def __init__(self, board: Switchboard, node: str, boot: int, allocation: Allocation) -> None:
+        self._board, self._node, self._boot, self._allocation = board, node, boot, allocation
+        self._agent = f"{node}/{boot}"
+        self._link: Link | None = None
+        self._orders: NodeOrders | None = None
+        self._code_sent: set[int] = set()
+        self._acknowledged = self._announced = 0
+        self._heard_at, self._silent = time.monotonic(), False
+        self._met = False  # this agent has spoken, to us or to an earlier controller
+        self._parting = False
+
+    @property
+    def caught_up(self) -> bool:
+        """Whether all that the ranks wrote before the last status has arrived, or cannot."""
+        received = self._board.recorder.received(self._agent)
+        return received >= self._announced or self._link is None or self._silent
+
+    async def run(self, start: bool) -> None:
+        """Raises ClusterError, with the reason, once the agent is known to be gone."""
+        delay = _REDIAL_SECONDS[0]
+        try:
+            while not self._parting:
+                try:
+                    await self._talk(start)
+                except ClusterError as error:
+                    if isinstance(error, AgentGone) or (start and not self._met):
+                        raise
+                start = False
+                await asyncio.sleep(delay)
+                delay = min(2 * delay, _REDIAL_SECONDS[1]) if self._silent else _REDIAL_SECONDS[0]
+        finally:
+            self._board.recorder.finish_lines(self._node)
+
+    def command(self, orders: NodeOrders) -> None:
+        if orders != self._orders:
+            self._orders = orders
+            self._send_orders()
+
+    def ask_to_end(self) -> bool:
+        """Whether the agent can be expected to hand in its last output and go."""
+        self._parting = True
+        self._send(Shutdown())
+        return self._link is not None and self._met and not self._silent
+
+    def keep_time(self) -> None:
+        stored = self._board.recorder.stored(self._agent)
+        if stored > self._acknowledged:
+            self._acknowledged = stored
+            self._send(Ack(stored))
+        if self._met and time.monotonic() - self._heard_at > SILENCE_SECONDS:
+            self._silent = True
+            self._board.post(Heard(self._node, self._boot, silent=True))
+
+    async def _talk(self, start: bool) -> None:
+        board = self._board
+        self._met |= not start
+        link = await board.dialer.link(self._node, self._allocation, self._boot, start)
+        try:
+            self._link, self._code_sent = link, set()
+            self._send(Hello(board.epoch, board.recorder.received(self._agent)))
+            self._send_orders()
+            while True:
+                self._hear(await frames.receive(FromAgent, link.reader))
+        except EOFError:
+            raise await why_ended(link) from None
+        finally:
+            self._link = None
+            await link.close()
+
+    def _hear(self, message: FromAgent) -> None:
+        board = self._board
+        self._heard_at, self._met = time.monotonic(), True
+        if self._silent:
+            self._silent = False
+            board.post(Heard(self._node, self._boot, silent=False))
+        match message:
+            case Batch():
+                board.recorder.add_batch(self._node, self._agent, message)
+            case Update(status, after):
+                self._announced = after
+                board.post(Observed(self._node, self._boot, status))
+            case Superseded():
+                board.step_down()
+
+    def _send_orders(self) -> None:
+        if self._orders is None or self._link is None:
+            return
+        for job in {worker.label.job for worker in self._orders.workers} - self._code_sent:
+            self._code_sent.add(job)
+            self._send(JobCode(job, self._board.code_of(job)))
+        self._send(self._orders)
+
+    def _send(self, message: ToAgent) -> None:
+        if self._link:
+            self._link.write(frames.pack(message))

@@ -1,0 +1,157 @@
+"""Puts what the ranks produce into history, and keeps the latest of it at hand."""
+
+import json
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+from clustersession.history.writer import StorageError, Writer
+from clustersession.model.errors import ProtocolError
+from clustersession.model.orders import Label
+from clustersession.model.records import Chunk, Output, Parcel, Progress, Report, Reports, Sample
+from clustersession.model.snapshot import Happening, RankView
+from clustersession.model.status import Load
+from clustersession.wire import codec
+from clustersession.wire.link import Batch
+from clustersession.wire.requests import ReadLogs
+
+_log = logging.getLogger(__name__)
+
+
+class Recorder:
+    """A full disk costs records, with a notice, and never stops the controller."""
+
+    def __init__(self, writer: Writer, on_news: Callable[[bool], None]) -> None:
+        """`on_news` is told whether an attempt has just reported its first step."""
+        self._writer, self._on_news = writer, on_news
+        self._stored = writer.cursors()
+        self._received = dict(self._stored)
+        self._unfinished: dict[tuple[int, str], Chunk] = {}
+        self._progress: dict[tuple[int, int], Progress] = {}
+        self._news: set[tuple[int, int]] = set()
+        self._loads: dict[Label, Load] = {}
+        self._reports: dict[Label, Report] = {}
+        self._failing_since: float | None = None
+
+    def received(self, agent: str) -> int:
+        return self._received.get(agent, 0)
+
+    def stored(self, agent: str) -> int:
+        return self._stored.get(agent, 0)
+
+    def add_batch(self, node: str, agent: str, batch: Batch) -> None:
+        if batch.number <= self.received(agent):
+            return
+        self._received[agent] = batch.number
+        attempts = len(self._progress)
+        with self.tolerating_full_disk():
+            self._writer.save_cursor(agent, batch.number)
+        for record in batch.records:
+            with self.tolerating_full_disk():
+                match record:
+                    case Output():
+                        self._add_output(node, record)
+                    case Reports():
+                        self._add_reports(record)
+                    case Sample():
+                        self._loads[record.label] = record.load
+                        self._writer.add_sample(node, record)
+                    case Parcel():
+                        self._writer.add_parcel(record)
+        self._on_news(len(self._progress) > attempts)
+
+    def finish_lines(self, node: str) -> None:
+        """Keep what a lost node's ranks were in the middle of writing."""
+        for key, chunk in list(self._unfinished.items()):
+            if chunk.node == node:
+                del self._unfinished[key]
+                with self.tolerating_full_disk():
+                    self._writer.add_lines(chunk)
+
+    def unfinished_lines(self, query: ReadLogs) -> tuple[Chunk, ...]:
+        return tuple(
+            chunk
+            for chunk in self._unfinished.values()
+            if query.job in (None, chunk.label.job)
+            and (query.ranks is None or chunk.label.rank in query.ranks)
+            and (query.nodes is None or chunk.node in query.nodes)
+        )
+
+    def take_progress(self) -> list[Progress]:
+        news, self._news = sorted(self._news), set()
+        return [self._progress[attempt] for attempt in news]
+
+    def latest_step(self, job: int, attempt: int) -> int | None:
+        progress = self._progress.get((job, attempt))
+        return progress.step if progress else None
+
+    def with_latest(self, rank: RankView) -> RankView:
+        label = Label(rank.job, rank.attempt, rank.rank)
+        rank = replace(rank, load=self._loads.get(label, rank.load))
+        report = self._reports.get(label)
+        return replace(rank, step=report.step, values=report.values) if report else rank
+
+    def forget_before(self, job: int, attempt: int) -> None:
+        for latest in (self._loads, self._reports):
+            for label in [old for old in latest if (old.job, old.attempt) < (job, attempt)]:
+                del latest[label]
+
+    def commit(self) -> None:
+        with self.tolerating_full_disk():
+            changed = self._writer.database.in_transaction
+            self._writer.commit()
+            if changed and self._failing_since is not None:
+                self._note_gap(self._failing_since)
+        self._stored = dict(self._received)
+
+    @contextmanager
+    def tolerating_full_disk(self) -> Iterator[None]:
+        try:
+            yield
+        except StorageError as error:
+            if self._failing_since is None:
+                self._failing_since = time.time()
+                _log.error("Cannot write the history: %s", error)
+
+    def _note_gap(self, since: float) -> None:
+        (self._writer.folder / "probe").write_bytes(bytes(64 << 10))  # is there room again?
+        (self._writer.folder / "probe").unlink()
+        message = (
+            f"The history could not be written for {time.time() - since:.0f} s, most likely for "
+            "a full disk. Logs, metrics and events of that time are missing."
+        )
+        self._writer.add_event(Happening(since, "history_gap", None, message))
+        self._writer.commit()
+        self._failing_since = None
+
+    def _add_output(self, node: str, output: Output) -> None:
+        key = (output.worker, output.stream)
+        chunk = Chunk(0, output.time, output.label, node, output.stream, output.lines)
+        self._unfinished.pop(key, None)
+        if output.unfinished:
+            self._unfinished[key] = replace(chunk, lines=output.unfinished + b"\n")
+        if output.lines:
+            self._writer.add_lines(chunk)
+
+    def _add_reports(self, record: Reports) -> None:
+        job, reports = record.label.job, []
+        for line in record.lines.splitlines():
+            with suppress(ValueError, ProtocolError):  # a rank can die in the middle of a line
+                reports.append(codec.decode(Report, json.loads(line)))
+        for report in reports:
+            self._keep_latest(job, report)
+        self._writer.add_reports(job, reports)
+
+    def _keep_latest(self, job: int, report: Report) -> None:
+        label, attempt = Label(job, report.attempt, report.rank), (job, report.attempt)
+        earlier = self._reports.get(label)
+        if earlier and not earlier.values.keys() <= report.values.keys():
+            report = replace(report, values={**earlier.values, **report.values})
+        self._reports[label] = report
+        known = self._progress.get(attempt)
+        if report.step is not None and (known is None or report.step > known.step):
+            first = (known.first_step, known.first_time) if known else (report.step, report.time)
+            self._progress[attempt] = Progress(*attempt, *first, report.step)
+            self._news.add(attempt)

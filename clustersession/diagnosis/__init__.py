@@ -1,0 +1,1 @@
+"""Rules that tell the first cause of a failure from its echoes. No I/O."""

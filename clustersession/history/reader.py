@@ -1,0 +1,88 @@
+"""Answers queries a page at a time, for the controller and for readers of an ended session."""
+
+import contextlib
+import sqlite3
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from clustersession.history.logfiles import segment_path
+from clustersession.model.orders import Label
+from clustersession.model.records import Chunk
+from clustersession.wire.requests import (
+    LogPage,
+    Page,
+    ParcelPage,
+    Query,
+    ReadLogs,
+    ReadParcel,
+    ReadTable,
+    TablePage,
+)
+
+_PAGE_ROWS = 2000
+_PAGE_BYTES = 4 << 20
+_DROPPED = b"[Earlier lines were dropped, to keep the session's logs under their cap.]\n"
+
+
+def answer(folder: Path, database: sqlite3.Connection, query: Query) -> Page:
+    match query:
+        case ReadTable():
+            return _table(database, query)
+        case ReadLogs():
+            return _logs(folder, database, query)
+        case ReadParcel():
+            return _parcel(folder, query)
+
+
+def _table(database: sqlite3.Connection, query: ReadTable) -> TablePage:
+    of_job = "" if query.job is None else "AND job = :job"
+    found = database.execute(
+        f"SELECT * FROM {query.table} WHERE id > :cursor {of_job} ORDER BY id LIMIT {_PAGE_ROWS}",
+        {"cursor": query.cursor, "job": query.job},
+    )
+    columns = tuple(column[0] for column in found.description[1:])
+    rows = found.fetchall()
+    cursor = rows[-1][0] if rows else query.cursor
+    return TablePage(columns, [row[1:] for row in rows], cursor, len(rows) == _PAGE_ROWS)
+
+
+def _logs(folder: Path, database: sqlite3.Connection, query: ReadLogs) -> LogPage:
+    conditions: list[str] = ["1"]
+    values: list[Any] = []
+    jobs = None if query.job is None else (query.job,)
+    for column, allowed in (("job", jobs), ("rank", query.ranks), ("node", query.nodes)):
+        if allowed is not None:
+            conditions.append(f"{column} IN ({','.join('?' * len(allowed))})")
+            values += allowed
+    if query.cursor is not None:
+        conditions.append("id < ?" if query.backwards else "id > ?")
+        values.append(query.cursor)
+    order = f"id {'DESC' if query.backwards else 'ASC'} LIMIT {_PAGE_ROWS}"
+    rows = database.execute(
+        f"SELECT * FROM chunks WHERE {' AND '.join(conditions)} ORDER BY {order}", values
+    ).fetchall()
+    chunks, total = [], 0
+    with contextlib.ExitStack() as stack:
+        files: dict[int, BinaryIO] = {}
+        for number, time, job, attempt, rank, node, stream, segment, offset, size in rows:
+            if size and segment not in files:
+                files[segment] = stack.enter_context(segment_path(folder, segment).open("rb"))
+            if size:
+                files[segment].seek(offset)
+            lines = files[segment].read(size) if size else _DROPPED
+            chunks.append(Chunk(number, time, Label(job, attempt, rank), node, stream, lines))
+            total += size
+            if total >= _PAGE_BYTES:
+                break
+    more = len(chunks) < len(rows) or len(rows) == _PAGE_ROWS
+    return LogPage(tuple(chunks), chunks[-1].id if chunks else query.cursor, more)
+
+
+def _parcel(folder: Path, query: ReadParcel) -> ParcelPage:
+    try:
+        with (folder / "parcels" / Path(query.name).name).open("rb") as file:
+            file.seek(query.offset)
+            data = file.read(_PAGE_BYTES)
+    except FileNotFoundError:
+        return ParcelPage(None)
+    return ParcelPage(data, more=len(data) == _PAGE_BYTES)

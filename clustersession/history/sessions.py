@@ -1,0 +1,164 @@
+"""Sessions' folders, and which controller owns each.
+
+A folder is `sessions/NAME/NUMBER`. Folders and ownership records appear by an atomic rename or
+link, which is safe on a shared home where locks are not.
+"""
+
+import json
+import os
+import secrets
+import shutil
+import socket
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from clustersession.host import processes
+from clustersession.host.folders import private_folder, runtime_folder
+from clustersession.model.errors import ClusterError
+from clustersession.model.snapshot import Snapshot
+from clustersession.model.specs import Capacity, SessionSpec
+from clustersession.wire import codec
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Charter:
+    """What a session was started with. It never changes."""
+
+    format: int
+    id: str
+    created: float
+    spec: SessionSpec
+    capacity: Capacity | None = None
+
+
+@dataclass(frozen=True)
+class Owner:
+    epoch: int
+    host: str
+    boot_id: str
+    pid: int
+    started: float
+    socket: str
+
+    @property
+    def is_here(self) -> bool:
+        return self.host == socket.gethostname()
+
+    @property
+    def is_alive(self) -> bool:
+        """Only the owner's own host can tell."""
+        same_boot = self.is_here and self.boot_id == _boot_id()
+        return same_boot and processes.is_running(self.pid, self.started)
+
+
+class SessionFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.controller_log = path / "controller.log"
+
+    def charter(self) -> Charter:
+        data = _read_json(self.path / "session.json")
+        if data["format"] > FORMAT:
+            raise ClusterError(f"{self.path} was written by a newer clustersession; upgrade it.")
+        charter: Charter = codec.decode(Charter, data)
+        return charter
+
+    def final_snapshot(self) -> Snapshot | None:
+        """It exists once the session has ended and its history is closed."""
+        path = self.path / "final.json"
+        return codec.decode(Snapshot, _read_json(path)) if path.exists() else None
+
+    def reserve_ending(self) -> None:
+        """Set aside the space for the final snapshot, so that a full disk cannot prevent it."""
+        (self.path / "final.reserved").write_bytes(bytes(256 << 10))
+
+    def end(self, snapshot: Snapshot) -> None:
+        (self.path / "final.reserved").unlink(missing_ok=True)
+        _write_json(self.path / "final.new", snapshot).replace(self.path / "final.json")
+
+    def owner(self) -> Owner | None:
+        epochs = [int(path.stem.removeprefix("owner-")) for path in self.path.glob("owner-*.json")]
+        if not epochs:
+            return None
+        owner: Owner = codec.decode(Owner, _read_json(self.path / f"owner-{max(epochs)}.json"))
+        return owner
+
+    def claim(self, epoch: int) -> Owner | None:
+        """Make this process the controller of that epoch, unless another one was quicker."""
+        me = processes.look(os.getpid())
+        assert me is not None
+        address = runtime_folder() / f"{self.charter().id}.sock"
+        owner = Owner(epoch, socket.gethostname(), _boot_id(), me.pid, me.started, str(address))
+        draft = _write_json(self.path / f"claim-{secrets.token_hex(4)}", owner)
+        try:
+            os.link(draft, self.path / f"owner-{epoch}.json")
+        except FileExistsError:
+            return None
+        finally:
+            draft.unlink()
+        return owner
+
+
+def home() -> Path:
+    if chosen := os.environ.get("CLUSTERSESSION_HOME"):
+        return Path(chosen).expanduser().absolute()
+    import platformdirs
+
+    return platformdirs.user_state_path("clustersession")
+
+
+def newest(name: str) -> SessionFolder | None:
+    folders = _numbered(home() / "sessions" / name)
+    return SessionFolder(folders[-1]) if folders else None
+
+
+def newest_of_each_name() -> list[SessionFolder]:
+    names = sorted(path.name for path in (home() / "sessions").glob("*"))
+    return [folder for name in names if (folder := newest(name))]
+
+
+def create(
+    spec: SessionSpec, capacity: Capacity | None, after: SessionFolder | None
+) -> SessionFolder | None:
+    """The next session of that name, or None if another process has just made it."""
+    parent = private_folder(private_folder(home() / "sessions") / spec.name)
+    charter = Charter(FORMAT, secrets.token_hex(5), time.time(), spec, capacity)
+    draft = private_folder(parent / f"new-{charter.id}")
+    _write_json(draft / "session.json", charter)
+    path = parent / str(int(after.path.name) + 1 if after else 1)
+    try:
+        draft.rename(path)
+    except OSError:
+        shutil.rmtree(draft)
+        if not path.exists():
+            raise
+        return None
+    return SessionFolder(path)
+
+
+def _numbered(parent: Path) -> list[Path]:
+    return sorted((p for p in parent.glob("*") if p.name.isdigit()), key=lambda p: int(p.name))
+
+
+def _boot_id() -> str:
+    path = Path("/proc/sys/kernel/random/boot_id")
+    return path.read_text().strip() if path.exists() else ""
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ClusterError(f"Cannot read {path}: {error}.") from None
+
+
+def _write_json(path: Path, value: object) -> Path:
+    with path.open("w") as file:
+        json.dump(codec.encode(value, []), file)
+        file.flush()
+        os.fsync(file.fileno())
+    return path

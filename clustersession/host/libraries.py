@@ -1,0 +1,12 @@
+"""The libraries that travel in the bundle."""
+
+import os
+import sys
+
+
+def add_bundled_libraries() -> None:
+    """Last on the path, so that a copy of the user's own is preferred."""
+    bundle = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+    libraries = os.path.join(bundle, "_libraries")
+    if os.path.isdir(libraries) and libraries not in sys.path:
+        sys.path.append(libraries)

@@ -1,0 +1,32 @@
+"""The one place that decides. It takes events, changes the state, and returns effects.
+
+There is no I/O and no clock here, so any race can be replayed as a list of events.
+"""
+
+from clustersession.machine import jobs, nodes
+from clustersession.machine.commands import obey
+from clustersession.machine.events import Event
+from clustersession.machine.observations import observe
+from clustersession.machine.state import State
+from clustersession.machine.turn import Turn
+from clustersession.model.commands import Command
+
+
+def on_command(state: State, command: Command, now: float) -> Turn:
+    """Raises BadInput, having changed nothing, if the command is refused."""
+    turn = Turn(state, now)
+    turn.answer = obey(turn, command)
+    return _settle(turn)
+
+
+def on_event(state: State, event: Event, now: float) -> Turn:
+    turn = Turn(state, now)
+    observe(turn, event)
+    return _settle(turn)
+
+
+def _settle(turn: Turn) -> Turn:
+    nodes.reconcile(turn)
+    jobs.reconcile(turn)
+    nodes.finish_drains(turn)
+    return turn

@@ -1,0 +1,185 @@
+"""What both kinds of job share: placing workers, stopping them, and counting restarts."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from clustersession.diagnosis.first_cause import Witness
+from clustersession.machine.state import Disturbance, Elastic, Job, Node, Outcome, State, Worker
+from clustersession.machine.turn import Turn
+from clustersession.model.orders import Placement, Seat
+from clustersession.model.records import result_parcel
+from clustersession.model.snapshot import Diagnosis
+from clustersession.model.status import Facts, WorkerStatus
+from clustersession.model.words import counted
+
+RESTARTS_WITHOUT_PROGRESS = 3
+PROGRESS_SECONDS = 600.0  # for a script that reports no steps, lasting this long is progress
+SETTLE_SECONDS = 0.5  # a failure may yet turn out to be its node's death
+ECHO_SECONDS = 10.0  # the origin can be the last to exit
+_SIGNAL_KINDS = ("killed", "segfault", "frozen")
+
+
+def facts_of(node: Node) -> Facts:
+    assert node.facts is not None, f"{node.name} is not ready"
+    return node.facts
+
+
+def candidates(state: State, job: Job, shunned: Iterable[str] = ()) -> list[Node]:
+    """The nodes that the job would use now, those that it already has first."""
+    own, excluded = {worker.node for worker in state.workers.values()}, set(shunned)
+    usable = [node for node in state.nodes.values() if node.usable and node.name not in excluded]
+    usable.sort(key=lambda node: node.name not in own)
+    return usable[: job.spec.size[1] if job.spec.size else state.wanted]
+
+
+def shortage(state: State, have: int, need: int) -> str:
+    if state.wanted < need:
+        return f"It needs {counted(need, 'node')}, and the session is scaled to {state.wanted}."
+    waiting = f"It needs {counted(need, 'node')} and has {have}."
+    if state.problem:
+        return f"{waiting} {state.problem} Scale the session to ask for nodes again."
+    return waiting
+
+
+def take_port(node: Node) -> int | None:
+    port = next((port for port in node.ports if port not in node.used_ports), None)
+    if port is not None:
+        node.used_ports += (port,)
+    return port
+
+
+def ranks_on(node: Node, job: Job) -> int:
+    return job.spec.ranks_per_node or facts_of(node).ranks
+
+
+def placements(job: Job, nodes: Sequence[Node], port: int) -> list[tuple[Node, Placement]]:
+    """Every rank's place, if the next attempt ran on these nodes."""
+    ranks_by_pool: Counter[str] = Counter()
+    for node in nodes:
+        ranks_by_pool[facts_of(node).cpu_pool] += ranks_on(node, job)
+    world_size = ranks_by_pool.total()
+    placed: list[tuple[Node, Placement]] = []
+    for node_rank, node in enumerate(nodes):
+        facts, ranks = facts_of(node), ranks_on(node, job)
+        threads = max(1, facts.cpus // ranks_by_pool[facts.cpu_pool])
+        for local in range(ranks):
+            seat = Seat(job.attempt + 1, len(placed), world_size, facts_of(nodes[0]).address, port)
+            placed.append((node, Placement(seat, local, ranks, node_rank, len(nodes), threads)))
+    return placed
+
+
+def add_worker(state: State, node: Node, place: Placement) -> Worker:
+    state.workers_made += 1
+    worker = Worker(state.workers_made, node.name, place, WorkerStatus(state.workers_made))
+    state.workers[worker.id] = worker
+    return worker
+
+
+def begin_attempt(turn: Turn, job: Job, seated: Sequence[tuple[Worker, Seat]]) -> None:
+    job.attempt += 1
+    job.attempt_since, job.waiting = turn.now, ""
+    for worker, seat in seated:
+        worker.seat = seat
+        worker.attempts.append(seat.attempt)
+    nodes = list(dict.fromkeys(worker.node for worker, _ in seated))
+    where = ", ".join(nodes) if len(nodes) <= 8 else counted(len(nodes), "node")
+    message = f"Job {job.id}, attempt {job.attempt}: {counted(len(seated), 'rank')} on {where}."
+    turn.note("attempt", message, job=job.id)
+
+
+def stop(workers: Iterable[Worker], within: float) -> None:
+    for worker in workers:
+        if worker.stop_within is None:
+            worker.stop_within = within
+
+
+def lose_worker(turn: Turn, worker: Worker, cause: str) -> None:
+    job = turn.state.current_job
+    if job and worker.stop_within is None and worker.status.exit != 0:
+        worker.lost = True
+        if worker.attempts:
+            disturb(turn, job, cause)
+    worker.status = replace(worker.status, gone=True)
+
+
+def disturb(turn: Turn, job: Job, cause: str) -> None:
+    if job.disturbance and job.disturbance.attempt == job.attempt:
+        return
+    job.disturbance = Disturbance(turn.now, cause, job.attempt)
+
+
+def direct(elastic: Elastic, **changes: Any) -> None:
+    if replace(elastic.directive, **changes) != elastic.directive:
+        serial = elastic.directive.serial + 1
+        elastic.directive = replace(elastic.directive, serial=serial, **changes)
+
+
+def witness(worker: Worker) -> Witness:
+    loop = worker.loop
+    rank = loop.rank if loop and loop.attempt else worker.place.seat.rank
+    return Witness(rank, worker.node, worker.status)
+
+
+def witnesses(workers: Iterable[Worker]) -> list[Witness]:
+    return [witness(w) for w in sorted(workers, key=lambda w: (w.failed_at is None, w.failed_at))]
+
+
+def may_restart(turn: Turn, job: Job, diagnosis: Diagnosis, transient: bool = False) -> bool:
+    if job.spec.max_restarts is not None:
+        return job.restarts.total < job.spec.max_restarts
+    if not transient and diagnosis.kind not in _SIGNAL_KINDS:
+        return False
+    return _progressed(turn, job) or job.restarts.without_progress < RESTARTS_WITHOUT_PROGRESS
+
+
+def charge(turn: Turn, job: Job, diagnosis: Diagnosis) -> None:
+    """Count a restart that is the job's own fault."""
+    restarts = job.restarts
+    if _progressed(turn, job):
+        restarts.without_progress = 0
+    restarts.best_step = max(restarts.best_step, -1 if job.step is None else job.step)
+    restarts.total += 1
+    restarts.without_progress += 1
+    restarts.last_node, restarts.last_time = diagnosis.node or "", turn.now
+    job.diagnosis = diagnosis
+    turn.note("rank_failed", diagnosis.summary, diagnosis.node, job.id)
+    who = "a collective" if diagnosis.rank is None else f"rank {diagnosis.rank}"
+    disturb(turn, job, f"{who} failed")
+
+
+def refund(turn: Turn, job: Job, node: str) -> bool:
+    """A rank that died just before its node did was part of that loss, which costs nothing."""
+    restarts = job.restarts
+    if restarts.last_node != node or turn.now - restarts.last_time > 4 * SETTLE_SECONDS:
+        return False
+    restarts.total -= 1
+    restarts.without_progress -= 1
+    restarts.last_node = ""
+    return True
+
+
+def fail(turn: Turn, job: Job, diagnosis: Diagnosis) -> None:
+    if job.restarts.total:
+        gave_up = f"The job gave up after {counted(job.restarts.total, 'restart')}."
+        diagnosis = replace(diagnosis, advice=f"{gave_up} {diagnosis.advice}".strip())
+    job.diagnosis = diagnosis
+    conclude(turn, job, "failed")
+
+
+def succeed(turn: Turn, job: Job, in_rank_order: Sequence[Worker]) -> None:
+    job.results = tuple(result_parcel(w.id) if w.status.returned else None for w in in_rank_order)
+    conclude(turn, job, "succeeded")
+
+
+def conclude(turn: Turn, job: Job, outcome: Outcome) -> None:
+    if job.outcome is None:
+        job.outcome, job.waiting = outcome, ""
+        job.attempt_since = turn.now
+
+
+def _progressed(turn: Turn, job: Job) -> bool:
+    if job.step is None:
+        return turn.now - job.attempt_since > PROGRESS_SECONDS
+    return job.step > job.restarts.best_step

@@ -1,0 +1,132 @@
+"""Commands change what is wanted. Every check comes before any change."""
+
+from clustersession.machine import attempts, nodes
+from clustersession.machine.state import Drain, Elastic, Job, Node, State
+from clustersession.machine.turn import Turn
+from clustersession.model.commands import (
+    Cancel,
+    Command,
+    Evaluate,
+    Kill,
+    Pause,
+    Restart,
+    Run,
+    Scale,
+    Stop,
+)
+from clustersession.model.errors import BadInput
+from clustersession.model.orders import Edit
+from clustersession.model.specs import JobSpec
+from clustersession.model.words import counted
+
+
+def obey(turn: Turn, command: Command) -> int:
+    state = turn.state
+    if state.stopping and not isinstance(command, Stop | Cancel | Kill):
+        raise BadInput(f"Session {state.spec.name!r} has been stopped; start a new one.")
+    match command:
+        case Scale(wanted):
+            _scale(turn, wanted)
+        case Kill(name, replace):
+            _kill(turn, name, replace)
+        case Restart(name):
+            return _restart(turn, name)
+        case Stop():
+            nodes.stop_session(turn, "The session is stopping, on request.")
+        case Run(spec):
+            return _run(turn, spec)
+        case Cancel(job):
+            attempts.conclude(turn, _job(state, job), "cancelled")
+        case Pause(job, paused):
+            attempts.direct(_loop(state, job), paused=paused)
+            turn.note("pause" if paused else "resume", _pause_message(job, paused), job=job)
+        case Evaluate(job, code):
+            loop = _loop(state, job)
+            loop.edits.append(Edit(loop.edits_done + len(loop.edits) + 1, code))
+            turn.note("eval", f"Job {job} runs this on every rank: {code[:200]}", job=job)
+            return loop.edits[-1].id
+    return 0
+
+
+def _pause_message(job: int, paused: bool) -> str:
+    return f"Job {job} pauses after its current step." if paused else f"Job {job} goes on."
+
+
+def _scale(turn: Turn, wanted: int) -> None:
+    state = turn.state
+    if wanted < 0:
+        raise BadInput(f"A session cannot have {wanted} nodes.")
+    if state.capacity and wanted > state.capacity.nodes:
+        raise BadInput(f"Cannot have {counted(wanted, 'node')}: {state.capacity.reason}.")
+    if wanted != state.wanted:
+        turn.note("scale", f"Scaling from {state.wanted} to {counted(wanted, 'node')}.")
+    state.wanted = wanted
+    state.unreplaced = state.boot_failures = 0
+    state.problem = None
+
+
+def _kill(turn: Turn, name: str, replace: bool) -> None:
+    node = _node(turn.state, name)
+    if node is None or node.phase == "releasing":
+        return
+    if node.staying and not replace:
+        turn.state.wanted -= 1
+    follows = ", and will be replaced" if replace and node.staying else ""
+    turn.note("kill", f"{name} was killed on request{follows}.", name)
+    nodes.release(turn, node, f"{name} was killed")
+
+
+def _restart(turn: Turn, name: str) -> int:
+    node = _node(turn.state, name)
+    if node is None or not node.staying:
+        raise BadInput(
+            f"{name} has been released and cannot be restarted; scale up for a new node."
+        )
+    if node.phase == "requested":
+        return node.boot - 1  # it has no processes yet
+    if node.drain is None:
+        turn.note("restart", f"{name} is restarting, on request.", name)
+        node.drain = Drain("restart", turn.now)
+    return node.boot
+
+
+def _run(turn: Turn, spec: JobSpec) -> int:
+    state = turn.state
+    if spec.size and spec.size[0] > state.wanted:
+        raise BadInput(
+            f"The job needs {counted(spec.size[0], 'node')}, but session {state.spec.name!r} "
+            f"has {state.wanted}; scale it up first."
+        )
+    for node in state.nodes.values():
+        if node.facts and 0 < node.facts.gpus < (spec.ranks_per_node or 0):
+            raise BadInput(
+                f"{spec.ranks_per_node} ranks a node need a GPU each, "
+                f"but {node.name} has {node.facts.gpus}."
+            )
+    job = Job(len(state.jobs) + 1, spec)
+    state.jobs.append(job)
+    turn.note("job_submitted", f"Job {job.id} ({spec.name}) was submitted.", job=job.id)
+    return job.id
+
+
+def _node(state: State, name: str) -> Node | None:
+    """The node, or None if it is gone. A name that never was is refused."""
+    if name not in state.nodes and name not in map(nodes.name_of, range(state.nodes_made)):
+        known = ", ".join(state.nodes) or "none"
+        raise BadInput(f"Session {state.spec.name!r} has no node {name!r}; its nodes are: {known}.")
+    return state.nodes.get(name)
+
+
+def _job(state: State, job: int) -> Job:
+    if not 1 <= job <= len(state.jobs):
+        raise BadInput(f"Session {state.spec.name!r} has no job {job}.")
+    return state.jobs[job - 1]
+
+
+def _loop(state: State, job_id: int) -> Elastic:
+    job = _job(state, job_id)
+    if job.outcome:
+        raise BadInput(f"Job {job.id} has already ended ({job.outcome}).")
+    if job.elastic is None:
+        raise BadInput(f"Job {job.id} is not in an elastic loop, so it has no step boundary.")
+    return job.elastic

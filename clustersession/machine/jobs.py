@@ -1,0 +1,49 @@
+"""Runs the jobs one at a time, in the order of their arrival."""
+
+from clustersession.machine import attempts, regrouping, restarting
+from clustersession.machine.state import Job
+from clustersession.machine.turn import Turn
+
+
+def reconcile(turn: Turn) -> None:
+    state = turn.state
+    for job in state.jobs:
+        if job.outcome and not job.done and job is not state.current_job:
+            _finish(turn, job)  # cancelled while it was queued
+    while current := state.current_job:
+        _forget_stopped(turn)
+        if current.outcome is None and current.elastic:
+            regrouping.advance(turn, current, current.elastic)
+        elif current.outcome is None:
+            restarting.advance(turn, current)
+        if current.outcome is None:
+            return
+        _wind_down(turn, current)
+        _forget_stopped(turn)
+        if state.workers:
+            return
+        _finish(turn, current)
+        turn.wake_at = turn.now  # the idle limit starts here
+
+
+def _wind_down(turn: Turn, job: Job) -> None:
+    if job.outcome == "cancelled" and job.elastic and job.elastic.checkpoints:
+        regrouping.save_and_leave(turn, job, job.elastic)
+    else:
+        attempts.stop(turn.state.crew(), job.spec.grace)
+
+
+def _forget_stopped(turn: Turn) -> None:
+    for worker in list(turn.state.workers.values()):
+        if worker.stop_within is not None and worker.status.gone:
+            del turn.state.workers[worker.id]
+
+
+def _finish(turn: Turn, job: Job) -> None:
+    job.done = True
+    if job.outcome == "failed" and job.diagnosis:
+        message = f"Job {job.id} failed. {job.diagnosis.summary}"
+        turn.note("job_failed", message, job.diagnosis.node, job.id)
+    else:
+        verb = "succeeded" if job.outcome == "succeeded" else "was cancelled"
+        turn.note(f"job_{job.outcome}", f"Job {job.id} {verb}.", job=job.id)

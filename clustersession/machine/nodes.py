@@ -1,0 +1,162 @@
+"""Works toward the wanted number of nodes."""
+
+from clustersession.machine import attempts
+from clustersession.machine.state import Drain, Node, Silence, State, Worker
+from clustersession.machine.turn import Allocate, Boot, Release, Turn
+from clustersession.model.snapshot import Diagnosis
+
+BOOT_SECONDS = 900.0  # setup and imports can be slow on a network file system
+BOOT_TRIES = 3
+PROBE_SECONDS = 2.0
+DRAIN_SECONDS = 30.0  # on top of the job's own grace
+HANDOVER_SECONDS = 600.0
+
+
+def name_of(number: int) -> str:
+    return f"node-{number}"
+
+
+def reconcile(turn: Turn) -> None:
+    state = turn.state
+    for node in list(state.nodes.values()):
+        if node.phase == "booting" and turn.passed(node.since + BOOT_SECONDS):
+            lose(turn, node, f"it was not ready after {BOOT_SECONDS:.0f} s")
+        elif node.phase == "ready" and node.silence:
+            _judge_silence(turn, node, node.silence)
+    _stop_if_idle(turn)
+    staying = [node for node in state.nodes.values() if node.staying]
+    state.unreplaced = min(state.unreplaced, state.wanted)
+    missing = state.wanted - state.unreplaced - len(staying)
+    for _ in range(missing):
+        _request(turn)
+    if missing < 0:
+        for node in _least_missed(state, staying)[:-missing]:
+            node.drain = Drain("release", turn.now)
+    state.started |= missing == 0 and all(node.phase == "ready" for node in staying)
+
+
+def finish_drains(turn: Turn) -> None:
+    """Restart or release the nodes that the job has moved off, or should have by now."""
+    state = turn.state
+    for node in list(state.nodes.values()):
+        if node.drain is None:
+            continue
+        workers = [w for w in state.workers.values() if w.node == node.name and not w.status.gone]
+        if workers and not turn.passed(node.drain.since + _drain_seconds(state, workers)):
+            continue
+        cause = f"{node.name} was ended, its ranks not having stopped in time"
+        if workers:
+            turn.note("drain_forced", f"{cause}.", node.name)
+            turn.wake_at = turn.now
+        if node.drain.then == "release":
+            release(turn, node, cause)
+        else:
+            _lose_workers(turn, node, cause)
+            node.boot += 1
+            boot(turn, node)
+    if state.stopping and not state.nodes and not state.current_job and not state.stopped:
+        state.stopped = True
+        turn.note("stopped", "The session has stopped.")
+
+
+def boot(turn: Turn, node: Node) -> None:
+    node.phase, node.since = "booting", turn.now
+    node.facts = node.drain = node.silence = None
+    node.ports = node.used_ports = ()
+    turn.effects.append(Boot(node.name, node.boot))
+
+
+def release(turn: Turn, node: Node, cause: str) -> None:
+    node.phase = "releasing"
+    node.drain = node.silence = None
+    _lose_workers(turn, node, cause)
+    turn.effects.append(Release(node.name))
+
+
+def lose(turn: Turn, node: Node, reason: str) -> None:
+    """The node died, or never came up, without anyone asking for that."""
+    state, was_ready, was_wanted = turn.state, node.phase == "ready", node.staying
+    cause = f"{node.name} {'was lost' if was_ready else 'could not start'}"
+    message = f"{cause}: {reason.rstrip('.')}."
+    turn.note("node_lost" if was_ready else "node_failed", message, node.name)
+    if (job := state.current_job) and not job.outcome:
+        charged = attempts.refund(turn, job, node.name)
+        ranks = [w.seat.rank for w in state.crew() if w.node == node.name and w.seat]
+        if ranks or charged:
+            job.diagnosis = Diagnosis("node_lost", min(ranks, default=None), node.name, message)
+    release(turn, node, cause)
+    if not was_wanted:
+        return
+    state.boot_failures += not was_ready
+    if state.boot_failures >= BOOT_TRIES or not state.spec.auto_replace:
+        state.unreplaced += 1
+        state.problem = message
+        if not state.started and not was_ready:
+            stop_session(turn, "The session is stopping, since it could not start.")
+
+
+def stop_session(turn: Turn, message: str) -> None:
+    state = turn.state
+    if state.stopping:
+        return
+    turn.note("stop", message)
+    state.stopping, state.wanted = True, 0
+    for job in state.jobs:
+        attempts.conclude(turn, job, "cancelled")
+
+
+def ask_peers(turn: Turn, node: Node) -> None:
+    turn.state.probes_made += 1
+    node.silence = Silence(turn.state.probes_made, turn.now)
+
+
+def _judge_silence(turn: Turn, node: Node, silence: Silence) -> None:
+    peers = [n for n in turn.state.nodes.values() if n.phase == "ready" and n.silence is None]
+    answers = [peer.probed.get(silence.probe) for peer in peers]
+    if peers and all(answer is False for answer in answers):
+        lose(turn, node, "neither the controller nor any other node can reach it")
+    elif None not in answers and turn.passed(silence.asked + PROBE_SECONDS):
+        ask_peers(turn, node)
+        turn.passed(turn.now + PROBE_SECONDS)
+
+
+def _request(turn: Turn) -> None:
+    node = Node(name_of(turn.state.nodes_made), since=turn.now)
+    turn.state.nodes_made += 1
+    turn.state.nodes[node.name] = node
+    turn.note("node_requested", f"{node.name} was requested.", node.name)
+    turn.effects.append(Allocate(node.name))
+
+
+def _least_missed(state: State, nodes: list[Node]) -> list[Node]:
+    """Those that are not ready first, then silent ones, then idle ones, then the newest."""
+    busy = {worker.node for worker in state.crew()}
+    return sorted(
+        reversed(nodes),
+        key=lambda n: (n.usable, n.phase != "requested", n.silence is None, n.name in busy),
+    )
+
+
+def _lose_workers(turn: Turn, node: Node, cause: str) -> None:
+    for worker in list(turn.state.workers.values()):
+        if worker.node == node.name:
+            attempts.lose_worker(turn, worker, cause)
+
+
+def _drain_seconds(state: State, workers: list[Worker]) -> float:
+    held_elsewhere = any(w.holds and state.nodes[w.node].usable for w in state.crew())
+    if not held_elsewhere and any(worker.holds for worker in workers):
+        return HANDOVER_SECONDS
+    job = state.current_job
+    return DRAIN_SECONDS + (job.spec.grace if job else 0)
+
+
+def _stop_if_idle(turn: Turn) -> None:
+    state, limit = turn.state, turn.state.spec.idle_timeout
+    if limit is None or state.current_job or not state.started or state.stopping:
+        state.idle_since = None
+        return
+    if state.idle_since is None:
+        state.idle_since = turn.now
+    if turn.passed(state.idle_since + limit):
+        stop_session(turn, f"The session is stopping, having had no job for {limit:g} s.")

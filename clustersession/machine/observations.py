@@ -1,0 +1,135 @@
+"""Events change what is known."""
+
+from clustersession.machine import nodes
+from clustersession.machine.events import (
+    Adopted,
+    Allocated,
+    Event,
+    Heard,
+    Lost,
+    Observed,
+    Released,
+)
+from clustersession.machine.state import Elastic, Job, Node, Worker
+from clustersession.machine.turn import Allocate, Boot, Release, Turn
+from clustersession.model.records import Progress
+from clustersession.model.status import LoopStatus, NodeStatus, WorkerStatus
+
+
+def observe(turn: Turn, event: Event) -> None:
+    match event:
+        case Adopted():
+            _adopt(turn)
+        case Progress():
+            _progress(turn, turn.state.jobs[event.job - 1], event)
+        case Allocated(name, allocation):
+            node = turn.state.nodes.get(name)
+            if node and node.phase == "requested":
+                node.allocation = allocation
+                nodes.boot(turn, node)
+        case Released(name, problem):
+            if turn.state.nodes.pop(name, None):
+                message = (
+                    f"{name} may not be free: {problem}" if problem else f"{name} is released."
+                )
+                turn.note("release_failed" if problem else "node_released", message, name)
+        case Observed() | Heard() | Lost():
+            node = turn.state.nodes.get(event.node)
+            if node and node.boot == event.boot and node.phase != "releasing":
+                _about_node(turn, node, event)
+
+
+def _about_node(turn: Turn, node: Node, event: Observed | Heard | Lost) -> None:
+    match event:
+        case Lost(reason=reason):
+            nodes.lose(turn, node, reason)
+        case Heard(silent=True) if node.silence is None and node.phase == "ready":
+            turn.note("node_silent", f"{node.name} does not answer; asking its peers.", node.name)
+            nodes.ask_peers(turn, node)
+        case Heard(silent=False) if node.silence:
+            turn.note("node_heard", f"{node.name} answers again.", node.name)
+            node.silence = None
+        case Observed(status=status):
+            _node_status(turn, node, status)
+
+
+def _node_status(turn: Turn, node: Node, status: NodeStatus) -> None:
+    if status.problem:
+        nodes.lose(turn, node, status.problem)
+        return
+    node.facts, node.ports, node.probed = status.facts, status.ports, dict(status.probed)
+    node.used_ports = tuple(port for port in node.used_ports if port in status.ports)
+    if status.ready and node.phase == "booting":
+        node.phase = "ready"
+        turn.state.boot_failures = 0
+        turn.note("node_ready", f"{node.name} is ready.", node.name)
+    for seen in status.workers:
+        worker = turn.state.workers.get(seen.id)
+        if worker and not worker.status.gone:
+            _worker_status(turn, worker, seen)
+
+
+def _worker_status(turn: Turn, worker: Worker, status: WorkerStatus) -> None:
+    before, worker.status = worker.loop, status
+    if worker.failed_at is None and (status.raised is not None or status.exit):
+        worker.failed_at = turn.now
+    job = turn.state.current_job
+    if job and status.loop and status.loop != before:
+        _loop_status(turn, job, worker, status.loop, before)
+
+
+def _loop_status(
+    turn: Turn, job: Job, worker: Worker, now: LoopStatus, before: LoopStatus | None
+) -> None:
+    job.elastic = elastic = job.elastic or Elastic()
+    elastic.trained |= now.holds
+    elastic.checkpoints = now.checkpoints
+    worker.attempts = [attempt for attempt in worker.attempts if attempt >= now.attempt]
+    if now.saved is not None and now.saved != (before and before.saved):
+        elastic.saved = now.saved
+        turn.note(
+            "checkpoint", f"Job {job.id} saved a checkpoint of {now.saved} steps.", job=job.id
+        )
+    if now.resumed is not None and now.rank == 0 and now.resumed != (before and before.resumed):
+        message = f"Job {job.id} resumed from its checkpoint of {now.resumed} steps."
+        turn.note("resumed", message, job=job.id)
+
+
+def _progress(turn: Turn, job: Job, progress: Progress) -> None:
+    if progress.attempt < job.step_attempt:
+        return
+    if progress.attempt > job.step_attempt and job.step is not None:
+        # An elastic loop can repeat a step's number, when only a lost rank had finished it.
+        if progress.first_step < job.step:
+            _went_back(turn, job, progress.first_step)
+    job.step, job.step_attempt = progress.step, progress.attempt
+    if job.disturbance and progress.attempt > job.disturbance.attempt:
+        took = max(0.0, progress.first_time - job.disturbance.time)
+        message = (
+            f"Job {job.id} went on with step {progress.first_step}, "
+            f"{took:.2f} s after {job.disturbance.cause}."
+        )
+        turn.note("recovered", message, job=job.id)
+        job.disturbance = None
+
+
+def _went_back(turn: Turn, job: Job, step: int) -> None:
+    advice = (
+        "Does the script load its own checkpoint? `resume_args` can tell it to."
+        if step <= 1 and not job.elastic
+        else "Work since the last checkpoint is done again."
+    )
+    job.warning = f"Job {job.id}'s steps went backwards, from {job.step} to {step}. {advice}"
+    turn.note("steps_backwards", job.warning, job=job.id)
+
+
+def _adopt(turn: Turn) -> None:
+    turn.note("adopted", "The controller had died; a new one has taken over the session.")
+    for node in turn.state.nodes.values():
+        node.silence, node.since = None, turn.now
+        if node.phase == "requested":
+            turn.effects.append(Allocate(node.name))
+        elif node.phase == "releasing":
+            turn.effects.append(Release(node.name))
+        else:
+            turn.effects.append(Boot(node.name, node.boot))

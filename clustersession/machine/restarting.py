@@ -1,0 +1,78 @@
+"""An ordinary job: after any change of membership, every rank starts again."""
+
+from clustersession.diagnosis.first_cause import first_cause, last_resort
+from clustersession.machine import attempts
+from clustersession.machine.state import Job, Node, State, Worker
+from clustersession.machine.turn import Turn
+
+
+def advance(turn: Turn, job: Job) -> None:
+    state = turn.state
+    if crew := state.crew():
+        _watch(turn, job, crew)
+    # The old ranks go first: they hold the GPUs, and may be writing a checkpoint.
+    if job.outcome is None and all(
+        w.stop_within is not None and w.status.gone for w in state.workers.values()
+    ):
+        _launch(turn, job)
+
+
+def _watch(turn: Turn, job: Job, crew: list[Worker]) -> None:
+    if all(worker.status.exit == 0 for worker in crew):
+        attempts.succeed(turn, job, crew)
+    elif any(worker.lost for worker in crew):
+        attempts.stop(crew, job.spec.grace)
+    elif failures := [w.failed_at for w in crew if w.failed_at is not None]:
+        _judge(turn, job, crew, min(failures))
+    elif all(worker.alive for worker in crew) and _should_move(turn.state, job, crew):
+        attempts.disturb(turn, job, "its nodes changed")
+        attempts.stop(crew, job.spec.grace)
+
+
+def _judge(turn: Turn, job: Job, crew: list[Worker], since: float) -> None:
+    witnesses = attempts.witnesses(crew)
+    diagnosis, transient = first_cause(witnesses), False
+    if diagnosis is None:
+        # The ranks that are still there, or a node that is not, may yet show the cause.
+        patience = attempts.ECHO_SECONDS if any(w.alive for w in crew) else attempts.SETTLE_SECONDS
+        if not turn.passed(since + patience):
+            return
+        diagnosis = last_resort(witnesses)
+        transient = diagnosis.kind == "unknown" and any(w.signal for w in witnesses)
+    if attempts.may_restart(turn, job, diagnosis, transient):
+        attempts.charge(turn, job, diagnosis)
+        attempts.stop(crew, job.spec.grace)
+    elif turn.passed(since + attempts.SETTLE_SECONDS):
+        attempts.fail(turn, job, diagnosis)
+
+
+def _should_move(state: State, job: Job, crew: list[Worker]) -> bool:
+    own = {worker.node for worker in crew}
+    if not all(state.nodes[name].usable for name in own):
+        return True
+    nodes = attempts.candidates(state, job)
+    return len(nodes) != len(own) and _is_whole(state, job, nodes)
+
+
+def _is_whole(state: State, job: Job, nodes: list[Node]) -> bool:
+    """Whether to start on these, where more nodes are moments away and would mean a restart."""
+    if job.spec.size is None:
+        return len(nodes) == state.wanted
+    booting = any(node.phase == "booting" for node in state.nodes.values())
+    return len(nodes) == job.spec.size[1] or not booting
+
+
+def _launch(turn: Turn, job: Job) -> None:
+    state = turn.state
+    nodes = attempts.candidates(state, job)
+    need = job.spec.size[0] if job.spec.size else max(1, state.wanted)
+    if len(nodes) < need:
+        job.waiting = attempts.shortage(state, len(nodes), need)
+    elif job.attempt == 0 and not _is_whole(state, job, nodes):
+        job.waiting = "More of its nodes are about to be ready."
+    elif silent := [node.name for node in nodes if node.silence]:
+        job.waiting = f"{silent[0]} does not answer."
+    elif port := attempts.take_port(nodes[0]):
+        placed = attempts.placements(job, nodes, port)
+        seated = [(attempts.add_worker(state, node, place), place.seat) for node, place in placed]
+        attempts.begin_attempt(turn, job, seated)

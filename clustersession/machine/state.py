@@ -1,0 +1,158 @@
+"""Everything that the machine knows. It is stored before any effect of it runs."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from clustersession.model.orders import Directive, Edit, Placement, Seat
+from clustersession.model.snapshot import Diagnosis
+from clustersession.model.specs import Allocation, Capacity, JobSpec, SessionSpec
+from clustersession.model.status import Facts, LoopStatus, WorkerStatus
+
+Outcome = Literal["succeeded", "failed", "cancelled"]
+
+
+@dataclass
+class Drain:
+    then: Literal["restart", "release"]
+    since: float
+
+
+@dataclass
+class Silence:
+    """The controller has not heard from a node, and asks its peers."""
+
+    probe: int
+    asked: float
+
+
+@dataclass
+class Node:
+    name: str
+    phase: Literal["requested", "booting", "ready", "releasing"] = "requested"
+    boot: int = 1  # each restart is a new boot, with a new agent
+    since: float = 0.0
+    allocation: Allocation | None = None
+    facts: Facts | None = None
+    drain: Drain | None = None
+    silence: Silence | None = None
+    ports: tuple[int, ...] = ()
+    used_ports: tuple[int, ...] = ()
+    probed: dict[int, bool] = field(default_factory=dict)
+
+    @property
+    def staying(self) -> bool:
+        return self.phase != "releasing" and not (self.drain and self.drain.then == "release")
+
+    @property
+    def usable(self) -> bool:
+        return self.phase == "ready" and self.drain is None
+
+
+@dataclass
+class Worker:
+    id: int
+    node: str
+    place: Placement
+    status: WorkerStatus
+    seat: Seat | None = None
+    attempts: list[int] = field(default_factory=list)  # that it sits in, or may still
+    failed_at: float | None = None
+    lost: bool = False  # with its node
+    leaving: float | None = None  # since when its loop has been told to
+    stop_within: float | None = None
+
+    @property
+    def loop(self) -> LoopStatus | None:
+        return self.status.loop
+
+    @property
+    def alive(self) -> bool:
+        return not self.lost and self.status.exit is None and self.failed_at is None
+
+    @property
+    def holds(self) -> bool:
+        return self.alive and self.loop is not None and self.loop.holds
+
+    @property
+    def phase(self) -> str:
+        return self.loop.phase if self.loop else "starting"
+
+
+@dataclass
+class Disturbance:
+    """What interrupted a job, kept until its next step."""
+
+    time: float
+    cause: str
+    attempt: int
+
+
+@dataclass
+class Restarts:
+    total: int = 0
+    without_progress: int = 0
+    best_step: int = -1
+    last_node: str = ""
+    last_time: float = 0.0
+
+
+@dataclass
+class Elastic:
+    directive: Directive = field(default_factory=Directive)
+    broken: list[int] = field(default_factory=list)
+    broken_since: float | None = None  # a member says so, and no loss explains it yet
+    trained: bool = False
+    checkpoints: bool = False
+    saved: int | None = None
+    edits: list[Edit] = field(default_factory=list)
+    edit_serial: int = 0  # of the directive that first carried the current edit
+    edits_done: int = 0
+    failed_joins: dict[str, int] = field(default_factory=dict)  # by node
+    ending_lost: bool = False
+
+
+@dataclass
+class Job:
+    id: int
+    spec: JobSpec
+    attempt: int = 0
+    attempt_since: float = 0.0
+    waiting: str = ""
+    warning: str = ""
+    outcome: Outcome | None = None
+    done: bool = False  # there is an outcome, and every process is gone
+    diagnosis: Diagnosis | None = None
+    disturbance: Disturbance | None = None
+    restarts: Restarts = field(default_factory=Restarts)
+    step: int | None = None
+    step_attempt: int = 0
+    elastic: Elastic | None = None
+    results: tuple[str | None, ...] = ()
+
+
+@dataclass
+class State:
+    spec: SessionSpec
+    wanted: int
+    capacity: Capacity | None = None
+    nodes: dict[str, Node] = field(default_factory=dict)
+    jobs: list[Job] = field(default_factory=list)
+    workers: dict[int, Worker] = field(default_factory=dict)  # all of the current job
+    nodes_made: int = 0
+    workers_made: int = 0
+    probes_made: int = 0
+    unreplaced: int = 0  # wanted nodes that we have given up on
+    boot_failures: int = 0  # in a row
+    problem: str | None = None
+    started: bool = False  # it has been whole once
+    idle_since: float | None = None
+    stopping: bool = False
+    stopped: bool = False
+
+    @property
+    def current_job(self) -> Job | None:
+        return next((job for job in self.jobs if not job.done), None)
+
+    def crew(self) -> list[Worker]:
+        """The workers that have not been told to stop."""
+        return [worker for worker in self.workers.values() if worker.stop_within is None]

@@ -1,0 +1,1 @@
+"""The data that every process shares: specs, orders, statuses, snapshots and errors."""

@@ -1,0 +1,59 @@
+"""Every exception that clustersession raises."""
+
+from clustersession.model.snapshot import Diagnosis
+
+
+class ClusterError(Exception):
+    """The base of all our exceptions."""
+
+
+class BadInput(ClusterError, ValueError):
+    """A request was refused, and changed nothing."""
+
+
+class Timeout(ClusterError, TimeoutError):
+    """A wait ran out. What it waited for goes on."""
+
+
+class Overtaken(ClusterError):
+    """A later command asked for something else while this one waited."""
+
+
+class JobCancelled(ClusterError):
+    """The job was cancelled, or its session was stopped."""
+
+
+class JobFailed(ClusterError):
+    """The job failed; `diagnosis` says why."""
+
+    def __init__(self, diagnosis: Diagnosis) -> None:
+        super().__init__(diagnosis)
+        self.diagnosis = diagnosis
+
+
+class CellFailed(ClusterError):
+    """Code that was sent to the ranks raised on some of them.
+
+    `rank` is the lowest of those, and `errors` maps each of them to its traceback.
+    """
+
+    def __init__(self, errors: dict[int, str]) -> None:
+        super().__init__(errors)
+        self.errors = errors
+        self.rank = min(errors)
+
+    def __str__(self) -> str:
+        ranks_by_error: dict[str, list[str]] = {}
+        for rank, error in sorted(self.errors.items()):
+            ranks_by_error.setdefault(error.rstrip(), []).append(str(rank))
+        return "\n".join(
+            f"On rank {', '.join(ranks)}:\n{error}" for error, ranks in ranks_by_error.items()
+        )
+
+
+class CheckpointError(ClusterError):
+    """A checkpoint is missing, or is not the right one."""
+
+
+class ProtocolError(ClusterError):
+    """A message between our processes was damaged, or comes from another version."""

@@ -1,0 +1,111 @@
+"""What the controller wants of a node.
+
+Orders are the whole wanted state, not a change to it. Sending them again is harmless, so a link
+that was dropped or a controller that was replaced needs no replay.
+"""
+
+from dataclasses import dataclass, field
+
+from clustersession.model.specs import Program
+
+
+@dataclass(frozen=True)
+class Label:
+    """Whose output or load this is."""
+
+    job: int
+    attempt: int
+    rank: int
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A worker's place in one attempt."""
+
+    attempt: int
+    rank: int
+    world_size: int
+    address: str  # of the attempt's store, which rank 0 hosts
+    port: int
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a worker stood when it was started."""
+
+    seat: Seat
+    local_rank: int
+    local_world_size: int
+    node_rank: int
+    nodes: int
+    threads: int
+
+
+@dataclass(frozen=True)
+class Edit:
+    """Code for every rank of an elastic loop to run at one step boundary."""
+
+    id: int
+    code: str
+
+
+@dataclass(frozen=True)
+class Directive:
+    """What all ranks of an elastic loop do together. `serial` grows with every change."""
+
+    serial: int = 0
+    dissolved: int = 0  # attempts up to this one end at their next step boundary
+    save: bool = False  # write a checkpoint first
+    paused: bool = False
+    edit: Edit | None = None
+
+
+@dataclass(frozen=True)
+class Guidance:
+    """What one worker's elastic loop is told."""
+
+    directive: Directive = field(default_factory=Directive)
+    seat: Seat | None = None
+    broken: tuple[int, ...] = ()  # attempts that lost a member
+    addresses: tuple[str, ...] = ()  # of the session's nodes
+    leave: bool = False
+    trained: bool = False  # there was a state once, so starting afresh would lose work
+
+
+@dataclass(frozen=True)
+class WorkerOrder:
+    id: int
+    label: Label
+    program: Program
+    env: dict[str, str]  # the runtime's variables
+    local_rank: int
+    threads: int
+    stop_within: float | None = None  # seconds from SIGTERM to SIGKILL
+    guidance: Guidance | None = None
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A request to find out whether another node's agent answers."""
+
+    id: int
+    address: str
+    port: int
+
+
+@dataclass(frozen=True)
+class NodeOrders:
+    workers: tuple[WorkerOrder, ...] = ()
+    used_ports: tuple[int, ...] = ()
+    probes: tuple[Probe, ...] = ()
+
+
+@dataclass(frozen=True)
+class AgentConfig:
+    """What an agent is started with."""
+
+    ranks_per_node: int | None
+    env: dict[str, str]
+    warm: bool
+    address: str
+    neighbours: int

@@ -1,0 +1,90 @@
+"""What streams from the ranks into history, bypassing the state machine."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from clustersession.model.orders import Label
+from clustersession.model.status import Load
+
+Stream = Literal["stdout", "stderr", "notice"]
+
+
+@dataclass(frozen=True)
+class Output:
+    """Whole lines of one stream, and the unfinished line after them, such as a progress bar."""
+
+    time: float
+    worker: int
+    label: Label
+    stream: Stream
+    lines: bytes
+    unfinished: bytes = b""
+
+
+@dataclass(frozen=True)
+class Reports:
+    """Lines of JSON, each a Report, as the rank wrote them."""
+
+    label: Label
+    lines: bytes
+
+
+@dataclass(frozen=True)
+class Report:
+    time: float
+    attempt: int
+    step: int | None
+    rank: int
+    world_size: int
+    values: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Sample:
+    time: float
+    label: Label
+    load: Load
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A piece of a value on its way from a rank to a client."""
+
+    name: str
+    offset: int
+    size: int  # of the whole value
+    data: bytes
+
+
+Record = Output | Reports | Sample | Parcel
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Stored lines, as a client reads them. An unfinished line has the id 0."""
+
+    id: int
+    time: float
+    label: Label
+    node: str
+    stream: Stream
+    lines: bytes
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The steps that an attempt has reported so far."""
+
+    job: int
+    attempt: int
+    first_step: int
+    first_time: float
+    step: int
+
+
+def result_parcel(worker: int) -> str:
+    return f"result-{worker}"
+
+
+def edit_parcel(job: int, edit: int) -> str:
+    return f"edit-{job}-{edit}"

@@ -1,0 +1,99 @@
+"""The one picture of a session that every front end shows.
+
+An ended session's last snapshot is stored, so a new field needs a default.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from clustersession.model.status import Load
+
+SessionState = Literal["starting", "ready", "changing", "stopping", "stopped"]
+NodeState = Literal["requested", "booting", "ready", "unreachable", "draining", "releasing"]
+JobState = Literal[
+    "pending", "running", "recovering", "waiting", "paused", "succeeded", "failed", "cancelled"
+]
+ENDED: tuple[JobState, ...] = ("succeeded", "failed", "cancelled")
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """The first cause of a failure."""
+
+    kind: str
+    rank: int | None
+    node: str | None
+    summary: str
+    evidence: str = ""
+    advice: str = ""
+    exit_code: int | None = None  # of the rank; negative for a signal
+
+    def __str__(self) -> str:
+        return "\n".join(part for part in (self.summary, self.evidence, self.advice) if part)
+
+
+@dataclass(frozen=True)
+class Happening:
+    """One line of the session's timeline."""
+
+    time: float
+    kind: str
+    node: str | None
+    message: str
+    job: int | None = None
+
+
+@dataclass(frozen=True)
+class NodeView:
+    node: str
+    state: NodeState
+    host: str | None = None
+    address: str | None = None
+    cpus: int | None = None
+    gpus: int | None = None
+    pid: int | None = None
+    restarts: int = 0
+
+
+@dataclass(frozen=True)
+class RankView:
+    job: int
+    attempt: int
+    rank: int
+    node: str
+    pid: int
+    state: str
+    warm: bool
+    step: int | None = None
+    load: Load = field(default_factory=Load)
+    values: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class JobView:
+    id: int
+    name: str
+    state: JobState
+    attempt: int
+    reason: str = ""  # what it waits for
+    warning: str = ""
+    step: int | None = None
+    elastic: bool = False
+    pause_wanted: bool = False
+    checkpoint_step: int | None = None
+    diagnosis: Diagnosis | None = None
+    results: tuple[str | None, ...] = ()  # each rank's parcel; None where it returns nothing
+    edit: int = 0  # the last edit that every rank has run
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    name: str
+    provider: str
+    state: SessionState
+    wanted: int
+    nodes: tuple[NodeView, ...] = ()
+    ranks: tuple[RankView, ...] = ()
+    jobs: tuple[JobView, ...] = ()
+    problem: str | None = None  # why the wanted nodes will not come
+    version: int = 0

@@ -1,0 +1,81 @@
+"""What a node observes. Like orders, a status is always the whole state."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Facts:
+    host: str
+    address: str
+    probe_port: int
+    pid: int
+    folder: str
+    cpus: int
+    cpu_pool: str  # equal for nodes that run on the same CPUs
+    gpus: int
+    ranks: int
+
+
+LoopPhase = Literal[
+    "waiting",  # for a seat
+    "forming",
+    "training",
+    "paused",
+    "broken",  # a collective failed
+    "stuck",  # in a collective of a broken attempt, past the deadline
+    "stopping",  # loop.stop() was called here, but not on every rank
+    "outside",  # the loop is over, and the script goes on
+    "saving",  # a last checkpoint, before it leaves
+    "left",  # on orders; it waits to be stopped
+]
+
+
+@dataclass(frozen=True)
+class LoopStatus:
+    phase: LoopPhase
+    attempt: int = 0
+    rank: int = 0
+    world_size: int = 0
+    holds: bool = False
+    step: int = 0  # the next one, as of the last change of phase
+    serial: int = 0  # of the last directive that it obeyed
+    checkpoints: bool = False  # whether the loop has a folder for them
+    saved: int | None = None  # steps in the newest checkpoint that it wrote
+    resumed: int | None = None  # steps in the checkpoint that this attempt started from
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    id: int
+    pid: int | None = None
+    warm: bool = False
+    raised: str | None = None  # an uncaught exception's traceback, before the process ends
+    returned: bool = False  # its function's result is on its way
+    exit: int | None = None  # negative for a signal
+    frozen: bool = False  # it was found stopped, and so we killed it
+    gone: bool = False  # its whole tree is verified dead
+    tail: str = ""  # the end of its stderr, once it has failed
+    loop: LoopStatus | None = None
+
+
+@dataclass(frozen=True)
+class NodeStatus:
+    facts: Facts
+    ready: bool
+    ports: tuple[int, ...] = ()  # reserved for stores
+    workers: tuple[WorkerStatus, ...] = ()
+    probed: tuple[tuple[int, bool], ...] = ()  # probe id, and whether it was answered
+    problem: str | None = None  # why this node can never be ready
+
+
+@dataclass(frozen=True)
+class Load:
+    """One sample of a rank's whole process tree. None is unknown, never zero."""
+
+    cpu_percent: float | None = None
+    rss_bytes: int | None = None
+    gpu_percent: float | None = None
+    gpu_memory_bytes: int | None = None
+    gpu_memory_scope: Literal["rank", "device"] | None = None

@@ -1,0 +1,1 @@
+"""How typed messages travel between our processes."""

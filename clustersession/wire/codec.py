@@ -1,0 +1,97 @@
+"""Dataclasses to JSON and back, checked against their annotations.
+
+Bytes stay out of the JSON: they travel after it, and the JSON holds their index.
+Unknown fields are ignored and missing ones take their defaults, so fields can be added.
+"""
+
+import dataclasses
+import functools
+import types
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar
+
+from clustersession.model.errors import ProtocolError
+
+T = TypeVar("T")
+_Decoder = Callable[[Any, Sequence[bytes]], Any]
+_TAG = "@"
+_SCALARS = (str, int, float, bool, type(None))
+
+
+def encode(value: Any, blobs: list[bytes]) -> Any:
+    if isinstance(value, _SCALARS):
+        return value
+    if isinstance(value, bytes):
+        blobs.append(value)
+        return len(blobs) - 1
+    if isinstance(value, tuple | list):
+        return [encode(item, blobs) for item in value]
+    if isinstance(value, dict):
+        return {str(key): encode(item, blobs) for key, item in value.items()}
+    fields = {name: encode(item, blobs) for name, item in vars(value).items()}
+    return {_TAG: type(value).__name__, **fields}
+
+
+def decode(kind: Any, data: Any, blobs: Sequence[bytes] = ()) -> Any:
+    try:
+        return _decoder(kind)(data, blobs)
+    except (TypeError, ValueError, LookupError, AttributeError) as error:
+        raise ProtocolError(f"A message is damaged or from another version: {error!r}.") from None
+
+
+@functools.cache
+def _decoder(kind: Any) -> _Decoder:
+    origin, args = typing.get_origin(kind), typing.get_args(kind)
+    if kind is Any:
+        return lambda data, _: data
+    if kind is bytes:
+        return lambda data, blobs: blobs[data]
+    if kind is float:
+        return lambda data, _: float(_checked(data, (int, float)))
+    if kind in _SCALARS:
+        return lambda data, _: _checked(data, kind)
+    if origin is Literal:
+        return lambda data, _: args[args.index(data)]
+    if origin in (typing.Union, types.UnionType):
+        return _union(args)
+    if origin is dict:
+        key, item = args[0], _decoder(args[1])
+        return lambda data, blobs: {key(k): item(v, blobs) for k, v in data.items()}
+    if origin is list or (origin is tuple and args[-1] is ...):
+        item = _decoder(args[0])
+        return lambda data, blobs: origin(item(v, blobs) for v in _checked(data, list))
+    if origin is tuple:
+        items = [_decoder(arg) for arg in args]
+        return lambda data, blobs: tuple(f(v, blobs) for f, v in zip(items, data, strict=True))
+    return _dataclass(kind)
+
+
+def _checked(data: T, kind: type | tuple[type, ...]) -> T:
+    if not isinstance(data, kind):
+        raise TypeError(f"expected {kind}, got {type(data).__name__}")
+    return data
+
+
+def _union(members: tuple[Any, ...]) -> _Decoder:
+    present = [member for member in members if member is not type(None)]
+    optional = len(present) < len(members)
+    tagged = {member.__name__: member for member in present} if len(present) > 1 else None
+
+    def decode_member(data: Any, blobs: Sequence[bytes]) -> Any:
+        if data is None and optional:
+            return None
+        return _decoder(tagged[data[_TAG]] if tagged else present[0])(data, blobs)
+
+    return decode_member
+
+
+def _dataclass(kind: Any) -> _Decoder:
+    hints = typing.get_type_hints(kind)
+    fields = [(field.name, _decoder(hints[field.name])) for field in dataclasses.fields(kind)]
+
+    def decode_fields(data: Any, blobs: Sequence[bytes]) -> Any:
+        _checked(data, dict)
+        return kind(**{name: read(data[name], blobs) for name, read in fields if name in data})
+
+    return decode_fields

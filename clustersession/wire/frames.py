@@ -1,0 +1,81 @@
+"""A frame is one message: a header, its JSON, and then its bytes."""
+
+import json
+import struct
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from clustersession.model.errors import ProtocolError
+from clustersession.wire import codec
+
+if TYPE_CHECKING:  # ranks read frames too, and have no use for asyncio
+    import asyncio
+
+VERSION = 1
+MAX_BYTES = 1 << 30
+_MAGIC = b"cs"
+_HEADER = struct.Struct("!2sHII")  # magic, version, size of the JSON, size of the rest
+
+
+def pack(message: object) -> bytes:
+    blobs: list[bytes] = []
+    data = codec.encode(message, blobs)
+    text = json.dumps([data, [len(blob) for blob in blobs]], separators=(",", ":")).encode()
+    size = sum(map(len, blobs))
+    _check_size(len(text) + size)
+    return b"".join([_HEADER.pack(_MAGIC, VERSION, len(text), size), text, *blobs])
+
+
+def unpack(kind: Any, frame: bytes) -> Any:
+    return _message(kind, frame[: _HEADER.size], frame[_HEADER.size :])
+
+
+def read(kind: Any, file: BinaryIO) -> Any:
+    """The next message from a blocking file. Raises EOFError at its end."""
+    header = _whole(file, _HEADER.size)
+    return _message(kind, header, _whole(file, sum(_sizes(header))))
+
+
+async def receive(kind: Any, reader: "asyncio.StreamReader") -> Any:
+    """The next message from a stream. Raises EOFError at its end."""
+    header = await reader.readexactly(_HEADER.size)
+    return _message(kind, header, await reader.readexactly(sum(_sizes(header))))
+
+
+def _whole(file: BinaryIO, size: int) -> bytes:
+    data = file.read(size)
+    if len(data) < size:
+        raise EOFError
+    return data
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise ProtocolError(f"A message of {size >> 20} MiB is over the limit of 1 GiB.")
+
+
+def _sizes(header: bytes) -> tuple[int, int]:
+    if len(header) != _HEADER.size or not header.startswith(_MAGIC):
+        raise ProtocolError(f"Expected a clustersession message, but got {header!r}.")
+    _, version, text_size, blob_size = _HEADER.unpack(header)
+    if version != VERSION:
+        raise ProtocolError(
+            f"The other side speaks protocol {version} and this clustersession speaks {VERSION}. "
+            "Use the version that started the session."
+        )
+    _check_size(text_size + blob_size)
+    return text_size, blob_size
+
+
+def _message(kind: Any, header: bytes, body: bytes) -> Any:
+    position, _ = _sizes(header)
+    try:
+        data, sizes = json.loads(body[:position])
+        blobs = []
+        for size in sizes:
+            blobs.append(body[position : position + size])
+            position += size
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ProtocolError(f"A message is damaged: {error!r}.") from None
+    if position != len(body):
+        raise ProtocolError("A message is damaged: its parts do not add up.")
+    return codec.decode(kind, data, blobs)

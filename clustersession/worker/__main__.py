@@ -1,0 +1,12 @@
+"""python -m clustersession.worker [--serve]: one rank, or a fork server that becomes each rank."""
+
+import os
+import sys
+
+from clustersession.worker import forkserver, program
+
+if sys.path[0] == os.getcwd():
+    del sys.path[0]
+if "--serve" in sys.argv:
+    forkserver.serve()
+program.run()

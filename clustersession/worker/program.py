@@ -1,0 +1,90 @@
+"""Runs the job's script, module or function as `python` itself would."""
+
+import builtins
+import contextlib
+import multiprocessing
+import os
+import pickle
+import runpy
+import sys
+import traceback
+import types
+from typing import Any
+
+from clustersession.host.libraries import add_bundled_libraries
+from clustersession.model.specs import Code
+from clustersession.wire import frames, rank
+from clustersession.worker import channel, frozen
+
+_TRACEBACK_CHARACTERS = 32_000
+
+
+def run() -> None:
+    folder, pid = os.environ[rank.FOLDER_VARIABLE], os.getpid()
+    # A killed rank cannot remove the sockets of its DataLoader, but the agent can from here.
+    process: Any = multiprocessing.current_process()
+    process._config["tempdir"] = folder
+    try:
+        with open(f"{folder}/{rank.LAUNCH}", "rb") as file:
+            launch: rank.Launch = frames.read(rank.Launch, file)
+        with open(launch.code_path, "rb") as file:
+            code: Code = frames.read(Code, file)
+        _execute(launch, code)
+    except SystemExit:
+        raise
+    except BaseException as error:
+        error = error.with_traceback(_without_our_frames(error.__traceback__))
+        # Told before any clean-up, which can block for ever.
+        if os.getpid() == pid:
+            text = "".join(traceback.format_exception(error))[-_TRACEBACK_CHARACTERS:]
+            with contextlib.suppress(OSError):
+                channel.tell(rank.Raised(text))
+        sys.excepthook(type(error), error, error.__traceback__)
+        sys.exit(1)
+
+
+def _execute(launch: rank.Launch, code: Code) -> None:
+    program = launch.program
+    os.chdir(program.folder)
+    main = types.ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    sys.modules["clustersession.worker.__main__"] = sys.modules["__main__"]  # keeps it alive
+    sys.modules["__main__"] = main
+    if "__mp_main__" in sys.modules:
+        sys.modules["__mp_main__"] = main
+    sys.argv = [program.target, *program.args]
+    frozen.freeze_imports(code.sources)
+    if program.kind == "script":
+        sys.path.insert(0, os.path.dirname(os.path.realpath(program.target)))
+        vars(main).update(__file__=program.target, __cached__=None)
+        exec(frozen.compiled(code.sources["__main__"]), vars(main))
+    elif program.kind == "module":
+        sys.path.insert(0, program.folder)
+        runpy.run_module(program.target, run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = [program.target]
+        sys.path[:0] = [path for path in (*code.path, program.folder) if path not in sys.path]
+        _call(launch, code)
+
+
+def _call(launch: rank.Launch, code: Code) -> None:
+    assert code.function is not None
+    assert code.python_version is not None
+    if code.python_version != sys.version_info[:2]:
+        theirs, ours = ("{}.{}".format(*v[:2]) for v in (code.python_version, sys.version_info))
+        sys.exit(
+            f"The function comes from Python {theirs}, and cannot run under {ours} "
+            f"({sys.executable}). Use the same version on both sides, or run a script."
+        )
+    add_bundled_libraries()
+    function, args = pickle.loads(code.function)
+    result = function(*args, *launch.program.args)
+    if result is not None:
+        channel.deliver(launch.result_parcel, result)
+
+
+def _without_our_frames(frame: types.TracebackType | None) -> types.TracebackType | None:
+    ours = (__name__, frozen.__name__, "runpy")
+    while frame and frame.tb_frame.f_globals.get("__name__") in ours:
+        frame = frame.tb_next
+    return frame

@@ -6,7 +6,8 @@ import pickle
 import time
 from typing import TYPE_CHECKING, Any
 
-from clustersession.client import checks, tables
+from clustersession.client import tables
+from clustersession.model import checks
 from clustersession.client.connection import Connection
 from clustersession.client.logs import LogReader, Nodes, Pattern, Ranks
 from clustersession.client.portal import run_blocking

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from clustersession.client import checks
+from clustersession.model import checks
 from clustersession.client.connection import Connection
 from clustersession.model.errors import BadInput
 from clustersession.model.records import Chunk

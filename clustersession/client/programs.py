@@ -12,7 +12,8 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from clustersession.client import checks, sources
+from clustersession.client import sources
+from clustersession.model import checks
 from clustersession.client.forkability import is_forkable
 from clustersession.model.errors import BadInput
 from clustersession.model.specs import Code, Program, SessionSpec, Source

@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from clustersession.client import checks, programs, tables
+from clustersession.client import programs, tables
+from clustersession.model import checks
 from clustersession.client.connection import Connection
 from clustersession.client.job import Job
 from clustersession.client.logs import LogReader, Nodes, Pattern, Ranks

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from clustersession.client import checks
+from clustersession.model import checks
 from clustersession.client.connection import Connection
 from clustersession.client.session import Session, wait_until_ready, wait_until_stopped
 from clustersession.client.waiting import Wait

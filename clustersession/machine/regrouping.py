@@ -149,7 +149,7 @@ def _obstacle(state: State, job: Job, staying: list[Worker], held: bool) -> str:
 
 
 def _seat(turn: Turn, job: Job, elastic: Elastic, members: list[Worker]) -> None:
-    members.sort(key=lambda w: (not w.holds, w.id))  # oldest first, so survivors keep their order
+    members.sort(key=lambda w: (not w.holds, w.seat.rank if w.seat else len(members), w.id))
     leader = turn.state.nodes[members[0].node]
     port = attempts.take_port(leader)
     if port is None:

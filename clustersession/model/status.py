@@ -38,7 +38,6 @@ class LoopStatus:
     rank: int = 0
     world_size: int = 0
     holds: bool = False
-    step: int = 0  # the next one, as of the last change of phase
     serial: int = 0  # of the last directive that it obeyed
     checkpoints: bool = False  # whether the loop has a folder for them
     saved: int | None = None  # steps in the newest checkpoint that it wrote

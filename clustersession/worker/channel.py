@@ -12,6 +12,10 @@ def worker_folder() -> str | None:
     return os.environ.get(rank.FOLDER_VARIABLE)
 
 
+def job_id() -> int:
+    return int(os.environ["CLUSTERSESSION_JOB"])
+
+
 def connect() -> socket.socket:
     connection = socket.socket(socket.AF_UNIX)
     connection.settimeout(None)  # whatever default the script has set

@@ -1,0 +1,182 @@
+"""Checkpoints: immutable files, written in the background, that appear whole or not at all."""
+
+import contextlib
+import os
+import pickle
+import re
+import secrets
+import sys
+import threading
+import time
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from clustersession.elastic.state import Parts, TrainingState, first_difference
+from clustersession.model.durations import seconds
+from clustersession.model.errors import BadInput, CheckpointError
+
+Resume = Literal["job", "always", "never"]
+Every = int | float | str | timedelta
+
+FORMAT = 1
+KEPT = 3
+_NAME = re.compile(
+    r"job-(?P<job>.+)-attempt-(?P<attempt>\d+)-step-(?P<step>\d+)(-edit-(?P<edit>\d+))?\.pt"
+)
+
+
+@dataclass(frozen=True)
+class _File:
+    path: Path
+    job: str
+    order: tuple[int, int, int]
+
+
+class Checkpoints:
+    def __init__(
+        self, folder: Path, every: Every, resume: Resume, on_saved: Callable[[int], None]
+    ) -> None:
+        if resume not in ("job", "always", "never"):
+            raise BadInput(f"resume must be 'job', 'always' or 'never', not {resume!r}.")
+        self._every_steps = every if isinstance(every, int) else None
+        self._every_seconds = seconds(every, "checkpoint_every")
+        if not self._every_seconds or (isinstance(every, str) and every.strip().isdigit()):
+            raise BadInput(
+                f"checkpoint_every must be a number of steps or a time such as '10m', not {every!r}."
+            )
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise CheckpointError(
+                f"Cannot use {folder} for checkpoints: {error.strerror}."
+            ) from None
+        self.folder, self._resume, self._on_saved = folder, resume, on_saved
+        self.job = ""  # all ranks take it from rank 0
+        self._saved_at = time.monotonic()
+        self._saved: tuple[int, int, int] | None = None
+        self._writer: threading.Thread | None = None
+
+    def is_due(self, step: int) -> bool:
+        if self._every_steps:
+            return step > 0 and step % self._every_steps == 0
+        writing = self._writer is not None and self._writer.is_alive()
+        return not writing and time.monotonic() - self._saved_at >= self._every_seconds
+
+    def save(self, state: TrainingState, attempt: int, data: dict[str, str]) -> None:
+        """Copies the state now, and writes it in the background."""
+        position = state.position
+        if self._saved == (moment := (position.call, position.step, position.edits)):
+            return
+        self.finish()
+        self._saved, self._saved_at = moment, time.monotonic()
+        edit = f"-edit-{position.edits}" if position.edits else ""
+        path = self.folder / f"job-{self.job}-attempt-{attempt}-step-{position.step:08}{edit}.pt"
+        if not path.exists():
+            header = {"format": FORMAT, "job": self.job, "outline": state.outline(), "data": data}
+            job = (path, header, state.take_apart(copy=True), position.step)
+            self._writer = threading.Thread(target=self._write, args=job, name="checkpoint")
+            self._writer.start()
+
+    def finish(self) -> None:
+        if self._writer:
+            self._writer.join()
+
+    def load(self, state: TrainingState) -> dict[str, str] | None:
+        """Restore the newest whole checkpoint that this job may use, and say what its data was."""
+        candidates = self._candidates()
+        for file in candidates:
+            if (content := _read(file.path)) is not None:
+                self._restore(state, file, content)
+                data: dict[str, str] = content["data"]
+                return data
+        if candidates:
+            raise CheckpointError(f"Every checkpoint in {self.folder} is damaged.")
+        return None
+
+    def _candidates(self) -> list[_File]:
+        files = self._files()
+        own = [file for file in files if file.job == self.job]
+        if own or not files or self._resume == "never":
+            return own
+        latest = max(files, key=lambda file: file.path.stat().st_mtime_ns)
+        if self._resume == "job":
+            raise CheckpointError(
+                f"{latest.path} is another job's checkpoint. Pass resume='always' to go on from "
+                "it, resume='never' to start afresh beside it, or choose another folder."
+            )
+        return [file for file in files if file.job == latest.job]
+
+    def _restore(self, state: TrainingState, file: _File, content: dict[str, Any]) -> None:
+        if content["format"] > FORMAT:
+            raise CheckpointError(f"{file.path} was written by a newer clustersession; upgrade it.")
+        if difference := first_difference(content["outline"], state.outline()):
+            raise CheckpointError(f"{file.path} is a checkpoint of another model: {difference}.")
+        if file.job != self.job:
+            content["position"].update(edits=0, stopped=False)
+        state.restore(content)
+
+    def _files(self) -> list[_File]:
+        """Newest first."""
+        files = [
+            _File(
+                path, name["job"], (int(name["step"]), int(name["edit"] or 0), int(name["attempt"]))
+            )
+            for path in self.folder.glob("job-*.pt")
+            if (name := _NAME.fullmatch(path.name))
+        ]
+        return sorted(files, key=lambda file: file.order, reverse=True)
+
+    def _write(self, path: Path, header: dict[str, Any], parts: Parts, step: int) -> None:
+        draft = path.with_name(f".{path.name}.{secrets.token_hex(3)}.part")
+        try:
+            with draft.open("wb") as file:
+                torch.save({**header, **parts.assemble()}, file)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.rename(path)
+        except (OSError, RuntimeError) as error:
+            self._saved = None
+            with contextlib.suppress(OSError):
+                draft.unlink()
+            _warn(f"The checkpoint {path} could not be written, and training goes on: {error}")
+            return
+        self._on_saved(step)
+        self._prune(step)
+
+    def _prune(self, step: int) -> None:
+        """Only this job's own: its older checkpoints, and what its killed ranks left half written."""
+        own = [
+            file.path for file in self._files() if file.job == self.job and file.order[0] <= step
+        ]
+        drafts = [
+            draft
+            for draft in self.folder.glob(".job-*.part")
+            if (name := _NAME.match(draft.name, 1))
+            and name["job"] == self.job
+            and int(name["step"]) <= step
+        ]
+        for path in own[KEPT:] + drafts:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def _read(path: Path) -> dict[str, Any] | None:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if damaged := archive.testzip():  # torch itself does not check the sums
+                raise zipfile.BadZipFile(f"{damaged} has the wrong checksum")
+        content: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=False)
+    except (OSError, RuntimeError, EOFError, zipfile.BadZipFile, pickle.UnpicklingError) as error:
+        _warn(f"The checkpoint {path} is damaged, and is passed over: {error}")
+        return None
+    return content
+
+
+def _warn(message: str) -> None:
+    print(f"clustersession: {message}", file=sys.stderr, flush=True)

@@ -1,0 +1,132 @@
+"""This rank's copy of the model: its DDP wrapper, the weight of its gradients, and their undoing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
+
+from clustersession.elastic import torch_private
+from clustersession.model.errors import BadInput
+
+
+class ElasticDDP(DistributedDataParallel):
+    """One object for all attempts, so that the script's references to it stay good.
+
+    Inside, it is built anew for each. Handing a new group to the old reducer gives wrong weights
+    and no error, because its buckets have been reordered and a newcomer's have not.
+    """
+
+    def __init__(self, module: nn.Module, options: dict[str, Any]) -> None:
+        nn.Module.__init__(self)
+        self.module = module
+        # Our own transfer has already made the ranks equal.
+        self._options = {"gradient_as_bucket_view": True, **options, "init_sync": False}
+        self._hook: tuple[object, Callable[..., Any]] | None = None
+        self._unbound = set(vars(self)) | {"_unbound", "bound", "synchronising"}
+        self.bound = self.synchronising = False
+        self.require_backward_grad_sync = True
+
+    def bind(self) -> None:
+        own = {name: vars(self)[name] for name in self._unbound}  # hooks and mode among them
+        DistributedDataParallel.__init__(self, self.module, **self._options)
+        vars(self).update(own)
+        self.bound = True
+        if self._hook:
+            super().register_comm_hook(*self._hook)
+
+    def unbind(self) -> None:
+        if self.bound:
+            torch_private.detach_reducer(self)
+        for name in vars(self).keys() - self._unbound:
+            del vars(self)[name]
+        self.bound, self.require_backward_grad_sync = False, True
+
+    def forward(self, *inputs: Any, **keywords: Any) -> Any:
+        if not self.bound:
+            return self.module(*inputs, **keywords)
+        if torch.is_grad_enabled():
+            self.synchronising = self.require_backward_grad_sync
+        return super().forward(*inputs, **keywords)
+
+    def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
+        self._hook = (state, hook)
+        if self.bound:
+            super().register_comm_hook(state, hook)
+
+
+class Replica:
+    def __init__(self, module: nn.Module, options: dict[str, Any]) -> None:
+        self.module, self.ddp = module, ElasticDDP(module, options)
+        self._scale = 1.0
+        self._hooks: list[RemovableHandle] = []
+        self._buffers: list[tuple[nn.Module, str, torch.Tensor, torch.Tensor]] = []
+        self._survey()
+
+    def bind(self) -> None:
+        self.unbind()
+        self._survey()
+        self.ddp.bind()
+
+    def unbind(self) -> None:
+        self.scale_gradients(1.0)
+        self.ddp.unbind()
+
+    def begin_step(self) -> None:
+        self.ddp.synchronising = False
+        self._buffers = [
+            (owner, name, buffer, buffer.detach().clone())
+            for owner in self._buffered
+            for name, buffer in owner.named_buffers(recurse=False)
+        ]
+
+    def roll_back(self) -> None:
+        with torch.no_grad():
+            for owner, name, buffer, before in self._buffers:
+                setattr(owner, name, buffer.copy_(before))
+        self.clear_gradients()
+
+    def scale_gradients(self, scale: float) -> None:
+        """Weigh all that backward passes add from now on. Equal shares need no hooks at all."""
+        self._scale = scale
+        if scale == 1:
+            while self._hooks:
+                self._hooks.pop().remove()
+        elif not self._hooks:
+            self._hooks = [
+                p.register_hook(self._scaled) for p in self.parameters if p.requires_grad
+            ]
+
+    def gradients(self) -> list[torch.Tensor]:
+        return [p.grad for p in self.parameters if p.grad is not None]
+
+    def clear_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def confirm_whole(self) -> bool:
+        """Whether there are gradients. Raises unless they are the sum over all ranks."""
+        if not any(parameter.grad is not None for parameter in self.parameters):
+            return False
+        if not self.ddp.synchronising:
+            raise BadInput(
+                "These gradients are this rank's alone. Compute the loss through loop.model(...), "
+                "not the bare model, and run step.microbatches() to its end."
+            )
+        torch_private.check_reduction_finished(self.ddp)
+        if self.device.type == "cuda":  # NCCL returns before it has finished
+            torch.cuda.current_stream(self.device).synchronize()
+        return True
+
+    def _survey(self) -> None:
+        self.parameters = list(self.module.parameters())
+        self.device = self.parameters[0].device
+        self._buffered = [m for m in self.module.modules() if any(True for _ in m.buffers(False))]
+
+    def _scaled(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        if gradient is None:
+            return None
+        # The mean over an empty share is NaN, and zero times that is too.
+        return gradient * self._scale if self._scale else torch.zeros_like(gradient)

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from clustersession.agent.family import Family, Root
 from clustersession.agent.forking import ForkServers, can_fork
@@ -55,7 +56,7 @@ class Launcher:
         }
         if self._servers and program.warm:
             server = self._servers.server_for(job_env)
-            await asyncio.wait([server.warming, stopped], return_when=asyncio.FIRST_COMPLETED)
+            await either(server.warming, stopped)
             if stopped.done():
                 return None
             if server.matches_a_fresh_start(_import_folder(program)):
@@ -77,6 +78,10 @@ class Launcher:
         listed = program.env.get("PYTHONPATH", self._python_path)
         entries = [os.path.join(program.folder, e) for e in listed.split(os.pathsep) if listed]
         return {**program.env, "PYTHONPATH": os.pathsep.join([self._bundle, *entries])}
+
+
+async def either(*futures: asyncio.Future[Any]) -> None:
+    await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
 
 
 def _identity(folder: str, label: Label) -> dict[str, str]:

@@ -21,7 +21,7 @@ class Pump:
         self._selector = selectors.DefaultSelector()
         self._loop = asyncio.get_running_loop()
         self._rest = _REST_SECONDS[0]
-        self._loop.add_reader(self._selector, self._wake)  # type: ignore[arg-type]
+        self._loop.add_reader(self._selector, self._wake)
 
     def add(self, pipe: int, consume: Callable[[bytes], None]) -> None:
         os.set_blocking(pipe, False)
@@ -48,14 +48,14 @@ class Pump:
         return most
 
     def _wake(self) -> None:
-        self._loop.remove_reader(self._selector)  # type: ignore[arg-type]
+        self._loop.remove_reader(self._selector)
         self._work()
 
     def _work(self) -> None:
         most = self.drain()
         if most == 0:
             self._rest = max(_REST_SECONDS[0], self._rest / 2)
-            self._loop.add_reader(self._selector, self._wake)  # type: ignore[arg-type]
+            self._loop.add_reader(self._selector, self._wake)
         elif most >= _FLOOD_BYTES:
             self._rest = _REST_SECONDS[0]
             self._loop.call_soon(self._work)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from clustersession.agent.family import Family, Root
-from clustersession.agent.launching import Launcher
+from clustersession.agent.launching import Launcher, either
 from clustersession.agent.lines import Lines
 from clustersession.agent.pump import Pump
 from clustersession.agent.sampling import Meter
@@ -109,7 +109,7 @@ class Worker:
     async def _attend(self, root: Root, warm: bool) -> None:
         self.root = root
         self._update(pid=root.pid, warm=warm)
-        await asyncio.wait([root.exit, self._stop], return_when=asyncio.FIRST_COMPLETED)
+        await either(root.exit, self._stop)
         if root.exit.done():
             self._exited(root.exit.result())
             patience = _LINGER_SECONDS if root.exit.result() == 0 else 0

@@ -7,11 +7,11 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from clustersession.client import tables
-from clustersession.model import checks
 from clustersession.client.connection import Connection
 from clustersession.client.logs import LogReader, Nodes, Pattern, Ranks
 from clustersession.client.portal import run_blocking
 from clustersession.client.waiting import Wait
+from clustersession.model import checks
 from clustersession.model.commands import Cancel, Evaluate, Pause
 from clustersession.model.durations import Duration
 from clustersession.model.errors import (
@@ -159,7 +159,7 @@ class Job:
     async def history(self) -> "pd.DataFrame":
         """What the ranks reported, a row a report."""
         return tables.history(
-            await tables.read_rows(self._connection, ReadTable("reports", self.id))
+            await tables.RowReader(self._connection, ReadTable("reports", self.id)).read()
         )
 
     async def _view(self) -> JobView:

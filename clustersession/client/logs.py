@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from clustersession.model import checks
 from clustersession.client.connection import Connection
+from clustersession.model import checks
 from clustersession.model.errors import BadInput
 from clustersession.model.records import Chunk
 from clustersession.wire.requests import LogPage, ReadLogs

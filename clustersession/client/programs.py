@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from clustersession.client import sources
-from clustersession.model import checks
 from clustersession.client.forkability import is_forkable
+from clustersession.model import checks
 from clustersession.model.errors import BadInput
 from clustersession.model.specs import Code, Program, SessionSpec, Source
 from clustersession.model.words import suggestion

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from clustersession.client import programs, tables
-from clustersession.model import checks
 from clustersession.client.connection import Connection
 from clustersession.client.job import Job
 from clustersession.client.logs import LogReader, Nodes, Pattern, Ranks
 from clustersession.client.portal import run_blocking
 from clustersession.client.waiting import Wait, unready_nodes
+from clustersession.model import checks
 from clustersession.model.commands import Kill, Restart, Run, Scale, Stop
 from clustersession.model.durations import Duration, seconds
 from clustersession.model.errors import BadInput, ClusterError, Overtaken
@@ -67,7 +67,7 @@ class Session:
         warm: bool | Literal["auto"] = "auto",
         grace: Duration = 10,
     ) -> Job:
-        """Start a script, a module, a list of words or a function on every rank. Returns at once."""
+        """Start a script, a module, an argv or a function on every rank. Returns at once."""
         session = self._connection.folder.charter().spec
         find_runtime(str(runtime))
         if warm not in (True, False, "auto"):
@@ -168,12 +168,12 @@ class Session:
 
     async def metrics(self) -> "pd.DataFrame":
         """Each rank's load, once a second."""
-        rows = await tables.read_rows(self._connection, ReadTable("metrics"))
+        rows = await tables.RowReader(self._connection, ReadTable("metrics")).read()
         return tables.frame(rows, tables.METRICS)
 
     async def events(self) -> "pd.DataFrame":
         """The session's timeline."""
-        rows = await tables.read_rows(self._connection, ReadTable("events"))
+        rows = await tables.RowReader(self._connection, ReadTable("events")).read()
         return tables.frame(rows, tables.EVENTS)
 
     async def logs(

@@ -8,11 +8,11 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from clustersession.model import checks
 from clustersession.client.connection import Connection
 from clustersession.client.session import Session, wait_until_ready, wait_until_stopped
 from clustersession.client.waiting import Wait
 from clustersession.history import sessions as stored
+from clustersession.model import checks
 from clustersession.model.durations import Duration, seconds
 from clustersession.model.errors import BadInput
 from clustersession.model.specs import Capacity, SessionSpec
@@ -37,7 +37,7 @@ async def start(
     wait: bool = True,
     timeout: Duration | None = None,
 ) -> Session:
-    """Start a session and wait until its nodes are ready, or attach to the live one of that name."""
+    """Start a session and wait for its nodes, or attach to the live one of that name."""
     chosen = _provider(provider)
     commands = setup if setup is None or isinstance(setup, str) else " &&\n".join(setup)
     if commands or wrapper:  # they decide what an interpreter's name means

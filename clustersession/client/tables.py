@@ -24,14 +24,20 @@ HISTORY = ("time", "attempt", "step", "rank", "world_size")
 _WHOLE = {*RANKS[:3], "pid", "step", "cpus", "gpus", "world_size", "rss_bytes", "gpu_memory_bytes"}
 
 
-async def read_rows(connection: Connection, query: ReadTable) -> list[Row]:
-    rows: list[Row] = []
-    while True:
-        page: TablePage = await connection.read(query)
-        rows += (dict(zip(page.columns, row, strict=True)) for row in page.rows)
-        if not page.more:
-            return rows
-        query = replace(query, cursor=page.cursor)
+class RowReader:
+    """Each read goes on where the last one ended."""
+
+    def __init__(self, connection: Connection, query: ReadTable) -> None:
+        self._connection, self._query = connection, query
+
+    async def read(self) -> list[Row]:
+        rows: list[Row] = []
+        while True:
+            page: TablePage = await self._connection.read(self._query)
+            rows += (dict(zip(page.columns, row, strict=True)) for row in page.rows)
+            self._query = replace(self._query, cursor=page.cursor)
+            if not page.more:
+                return rows
 
 
 def nodes(snapshot: Snapshot) -> "pd.DataFrame":

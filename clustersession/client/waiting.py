@@ -29,7 +29,7 @@ class Wait:
         if not reason:
             self._spoke_at = now
         elif reason != self._shown and now - self._spoke_at >= _QUIET_SECONDS:
-            self._shown, self._spoke_at = reason, now
+            self._shown, self._spoke_at = reason, now + _QUIET_SECONDS
             print(f"Waiting for {self._goal}. {reason}", file=sys.stderr, flush=True)
 
     @contextlib.asynccontextmanager

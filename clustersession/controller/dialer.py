@@ -18,7 +18,8 @@ from clustersession.wire import codec
 _FIRST_STAGE = (
     "import sys;"
     "sys.version_info<(3,10) and sys.exit("
-    "'%s is Python %d.%d, and a node needs 3.10 or newer'%((sys.executable,)+sys.version_info[:2]));"
+    "'%s is Python %d.%d, and a node needs 3.10 or newer'"
+    "%((sys.executable,)+sys.version_info[:2]));"
     "sys.path[:]=filter(None,sys.path);"
     "stdin=sys.stdin.buffer;"
     "exec(stdin.read(int(stdin.readline())))"

@@ -48,7 +48,7 @@ class Checkpoints:
         self._every_seconds = seconds(every, "checkpoint_every")
         if not self._every_seconds or (isinstance(every, str) and every.strip().isdigit()):
             raise BadInput(
-                f"checkpoint_every must be a number of steps or a time such as '10m', not {every!r}."
+                f"checkpoint_every must be a count of steps or a time such as '10m', not {every!r}."
             )
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -150,7 +150,7 @@ class Checkpoints:
         self._prune(step)
 
     def _prune(self, step: int) -> None:
-        """Only this job's own: its older checkpoints, and what its killed ranks left half written."""
+        """Only this job's own: older checkpoints, and what killed ranks left half written."""
         own = [
             file.path for file in self._files() if file.job == self.job and file.order[0] <= step
         ]

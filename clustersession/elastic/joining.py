@@ -56,7 +56,7 @@ def load_or_begin(
     if data is None and must_resume:
         where = f"in {checkpoints.folder} yet" if checkpoints else "at all"
         raise CheckpointError(
-            f"Every rank that held the training state was lost, and there is no checkpoint {where}. "
+            f"Every rank that held the state was lost, and there is no checkpoint {where}. "
             "The job does not start again from step 0"
         )
     if data and state.position.call == call and (difference := first_difference(data, card.data)):

@@ -110,9 +110,7 @@ class Loop:
         `loader_options`, such as `num_workers`, go to the DataLoader.
         """
         if isinstance(dataset, IterableDataset | DataLoader) or not hasattr(dataset, "__len__"):
-            raise BadInput(
-                f"batches() needs a dataset with a length and an index, not a {type(dataset).__name__}."
-            )
+            raise BadInput(f"batches() needs a map-style dataset, not a {type(dataset).__name__}.")
         if unknown := loader_options.keys() - set(_LOADER_OPTIONS):
             raise BadInput(f"batches() has no option {min(unknown)!r}; the loop draws the batches.")
         schedule = Schedule(

@@ -95,16 +95,16 @@ class Member:
         boss, group = self._supervisor, self.group
         group.check()
         directive, self._agreed = self._agreed, None
-        if directive is None and boss.guidance.directive.serial > boss.status.serial:
-            if group.meets_at(self.state.position.step):
-                directive = _newest(group.exchange(boss.guidance.directive))
+        news = directive is None and boss.guidance.directive.serial > boss.status.serial
+        if news and group.meets_at(self.state.position.step):
+            directive = _newest(group.exchange(boss.guidance.directive))
         while directive:
             directive = self._obey(directive)
 
     def save_if_due(self) -> None:
-        if self._checkpoints and self.group.seat.rank == 0:
-            if self._checkpoints.is_due(self.state.position.step):
-                self._checkpoints.save(self.state, self.group.seat.attempt, self._data)
+        seat, checkpoints = self.group.seat, self._checkpoints
+        if checkpoints and seat.rank == 0 and checkpoints.is_due(self.state.position.step):
+            checkpoints.save(self.state, seat.attempt, self._data)
 
     def finish(self) -> None:
         """Returns once every rank has finished, and the last checkpoint is whole."""

@@ -1,4 +1,4 @@
-"""This rank's copy of the model: its DDP wrapper, the weight of its gradients, and their undoing."""
+"""This rank's copy of the model: its DDP wrapper, its gradients' weight, and their undoing."""
 
 from collections.abc import Callable
 from typing import Any
@@ -49,7 +49,7 @@ class ElasticDDP(DistributedDataParallel):
             return self.module(*inputs, **keywords)
         if torch.is_grad_enabled():
             self.synchronising = self.require_backward_grad_sync
-        return super().forward(*inputs, **keywords)
+        return super().forward(*inputs, **keywords)  # type: ignore[no-untyped-call]
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
         self._hook = (state, hook)

@@ -30,7 +30,7 @@ class Schedule:
         return min(self.batch_size, self.samples - step % self.steps_per_epoch * self.batch_size)
 
     def share(self, step: int, rank: int, world_size: int) -> list[int]:
-        """Shares differ by one sample at most. Low ranks get the larger, so rank 0's is not empty."""
+        """Shares differ by one sample at most. Low ranks get more, so rank 0's is never empty."""
         each, larger = divmod(self.size(step), world_size)
         first = step % self.steps_per_epoch * self.batch_size + rank * each + min(rank, larger)
         last = first + each + (rank < larger)

@@ -35,10 +35,12 @@ def answer(folder: Path, database: sqlite3.Connection, query: Query) -> Page:
 
 
 def _table(database: sqlite3.Connection, query: ReadTable) -> TablePage:
-    of_job = "" if query.job is None else "AND job = :job"
+    conditions = ["id > :cursor"]
+    conditions += (f"{c} = :{c}" for c in ("job", "rank") if getattr(query, c) is not None)
     found = database.execute(
-        f"SELECT * FROM {query.table} WHERE id > :cursor {of_job} ORDER BY id LIMIT {_PAGE_ROWS}",
-        {"cursor": query.cursor, "job": query.job},
+        f"SELECT * FROM {query.table} WHERE {' AND '.join(conditions)} "
+        f"ORDER BY id LIMIT {_PAGE_ROWS}",
+        vars(query),
     )
     columns = tuple(column[0] for column in found.description[1:])
     rows = found.fetchall()

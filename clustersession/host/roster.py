@@ -28,18 +28,17 @@ def end_node(folder: str) -> None:
 
 
 def clear_out(folder: str) -> None:
-    """Kill every process of the node but this one, see that they are gone, and remove its folder."""
-    roots, seen, start = _read_roster(folder), set(), time.monotonic()
+    """Kill every process of the node but this one, see them gone, and remove its folder."""
+    roots, start = _read_roster(folder), time.monotonic()
     while members := _members(roots):
         # A child stays ours after its parent has died and init has adopted it.
         roots.update((member.pid, member.started) for member in members)
-        seen.update(member.pid for member in members)
         waited = time.monotonic() - start
         if waited > _DEADLINE_SECONDS:
             raise SystemExit(f"process {members[0].pid} does not end, even after SIGKILL")
         trees.kill_all(members, spare_janitors=waited < trees.JANITOR_SECONDS)
         time.sleep(_POLL_SECONDS + waited / 4)
-    trees.remove_shared_tensors(seen | roots.keys())
+    trees.remove_shared_tensors(roots)
     shutil.rmtree(folder, ignore_errors=True)
 
 

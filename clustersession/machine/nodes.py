@@ -132,7 +132,7 @@ def _least_missed(state: State, nodes: list[Node]) -> list[Node]:
     """Those that are not ready first, then silent ones, then idle ones, then the newest."""
     busy = {worker.node for worker in state.crew()}
     return sorted(
-        reversed(nodes),
+        nodes[::-1],
         key=lambda n: (n.usable, n.phase != "requested", n.silence is None, n.name in busy),
     )
 

@@ -98,10 +98,9 @@ def _loop_status(
 def _progress(turn: Turn, job: Job, progress: Progress) -> None:
     if progress.attempt < job.step_attempt:
         return
-    if progress.attempt > job.step_attempt and job.step is not None:
-        # An elastic loop can repeat a step's number, when only a lost rank had finished it.
-        if progress.first_step < job.step:
-            _went_back(turn, job, progress.first_step)
+    # An elastic loop can repeat a step's number, when only a lost rank had finished it.
+    if progress.attempt > job.step_attempt and progress.first_step < (job.step or 0):
+        _went_back(turn, job, progress.first_step)
     job.step, job.step_attempt = progress.step, progress.attempt
     if job.disturbance and progress.attempt > job.disturbance.attempt:
         took = max(0.0, progress.first_time - job.disturbance.time)

@@ -70,7 +70,7 @@ def _finishers(crew: list[Worker]) -> list[Worker]:
 
 def _state_is_lost(state: State, elastic: Elastic) -> bool:
     # A rank that is forming may have been given the state since it last spoke.
-    held = any(w.holds or w.phase == "forming" and w.seat for w in state.crew())
+    held = any(w.holds or (w.phase == "forming" and w.seat) for w in state.crew())
     return elastic.trained and not held and not elastic.checkpoints
 
 
@@ -113,24 +113,26 @@ def _choose_members(turn: Turn, job: Job, elastic: Elastic, nodes: list[Node]) -
     over = job.attempt <= elastic.directive.dissolved
     if any(w.phase == "outside" for w in state.crew()) or not (over or is_settled(state, job)):
         return
-    staying = [worker for worker in crew if worker.node in names]
-    going = [worker for worker in crew if worker.node not in names]
+    held = any(worker.holds and worker.node in names for worker in crew)
+    keeper = None if held else _keeper(state, crew)
+    staying = [worker for worker in crew if worker.node in names or worker.node == keeper]
+    going = [worker for worker in crew if worker not in staying]
+    if going:
+        attempts.direct(elastic, dissolved=job.attempt, save=not held and not keeper)
+        attempts.disturb(turn, job, "its nodes changed")
+    for worker in going:
+        worker.leaving, worker.seat = turn.now, None
+    job.waiting = "" if keeper else _obstacle(state, job, staying, held)
     members = [worker for worker in staying if worker.loop]
-    held = any(worker.holds for worker in staying)
-    coming = nodes or any(n.phase == "booting" and n.staying for n in state.nodes.values())
-    if coming and not held and any(worker.holds for worker in going):
-        members += [worker for worker in going if worker.loop]  # until they have handed over
-    else:
-        if going:
-            attempts.direct(elastic, dissolved=job.attempt, save=not held)
-            attempts.disturb(turn, job, "its nodes changed")
-        for worker in going:
-            worker.leaving, worker.seat = turn.now, None
-        job.waiting = _obstacle(state, job, staying, held)
-        if job.waiting:
-            return
-    if going and going[0].leaving is not None or over or len(members) != len(seated(state, job)):
+    if not job.waiting and (going or over or len(members) != len(seated(state, job))):
         _seat(turn, job, elastic, members)
+
+
+def _keeper(state: State, crew: list[Worker]) -> str | None:
+    """When all holders are on their way out, the node that stays until it has handed over."""
+    keeper = next((worker.node for worker in crew if worker.holds), None)
+    others = (node for node in state.nodes.values() if node.name != keeper)
+    return keeper if any(node.staying for node in others) else None
 
 
 def _obstacle(state: State, job: Job, staying: list[Worker], held: bool) -> str:
@@ -166,9 +168,9 @@ def _seat(turn: Turn, job: Job, elastic: Elastic, members: list[Worker]) -> None
 
 
 def _pass_edits(state: State, job: Job, elastic: Elastic) -> None:
-    if elastic.directive.edit and is_settled(state, job):
-        if all(w.loop and w.loop.serial >= elastic.edit_serial for w in seated(state, job)):
-            elastic.edits_done = elastic.edits.pop(0).id
+    obeyed = all(w.loop and w.loop.serial >= elastic.edit_serial for w in seated(state, job))
+    if elastic.directive.edit and obeyed and is_settled(state, job):
+        elastic.edits_done = elastic.edits.pop(0).id
     edit = elastic.edits[0] if elastic.edits else None
     if edit != elastic.directive.edit:
         attempts.direct(elastic, edit=edit)

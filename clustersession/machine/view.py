@@ -93,7 +93,7 @@ def _job_state(state: State, job: Job) -> JobState:
     members = regrouping.seated(state, job)
     if job.elastic is None:
         started = bool(members) and all(worker.status.pid for worker in members)
-        return "running" if started or job.attempt == 1 and members else "recovering"
+        return "running" if started or (job.attempt == 1 and members) else "recovering"
     if job.attempt <= job.elastic.directive.dissolved:
         return "recovering"
     phases = {worker.phase for worker in members}

@@ -37,6 +37,7 @@ class ReadLogs:
 class ReadTable:
     table: Literal["events", "metrics", "reports"]
     job: int | None = None
+    rank: int | None = None
     cursor: int = 0
 
 

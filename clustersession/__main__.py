@@ -1,0 +1,5 @@
+"""python -m clustersession"""
+
+from clustersession.cli.main import main
+
+main()

@@ -1,0 +1,72 @@
+"""Prints log lines and events as they come."""
+
+import asyncio
+import shutil
+import sys
+from collections.abc import Iterable
+
+import click
+
+from clustersession.cli import render
+from clustersession.cli.common import print_json
+from clustersession.client.connection import Connection
+from clustersession.client.job import LOG_POLL_SECONDS
+from clustersession.client.logs import Line, LogReader
+from clustersession.client.tables import RowReader
+from clustersession.model.snapshot import ENDED
+from clustersession.wire.requests import ReadTable
+
+_ROUTINE = ("node_requested", "node_ready", "node_released", "job_submitted", "job_failed")
+
+
+class Printer:
+    """On a terminal, an unfinished line such as a progress bar is redrawn below the others."""
+
+    def __init__(self, as_json: bool) -> None:
+        self._as_json = as_json
+        self._drawn = ""
+
+    def lines(self, lines: Iterable[Line]) -> None:
+        for line in lines:
+            self.draw([])
+            if self._as_json:
+                print_json(line._asdict())
+            else:
+                click.echo(render.label(line) + line.text)
+
+    def notice(self, message: str) -> None:
+        self.draw([])
+        click.secho(message, err=True, dim=True)
+
+    def draw(self, unfinished: list[Line]) -> None:
+        line = min(unfinished, key=lambda each: each.rank, default=None)
+        text = "" if line is None else render.label(line) + click.unstyle(line.text)
+        if text != self._drawn and not self._as_json and sys.stdout.isatty():
+            self._drawn = text
+            click.echo(f"\r\x1b[K{text[: shutil.get_terminal_size().columns - 1]}", nl=False)
+
+
+async def follow(
+    connection: Connection, job: int | None, logs: LogReader, printer: Printer, events: bool = False
+) -> None:
+    """Until the job has ended or, without one, the session."""
+    timeline = RowReader(connection, ReadTable("events"))
+    begun, reason = False, ""
+    try:
+        while True:
+            snapshot = await connection.snapshot()
+            view = snapshot.jobs[job - 1] if job else None
+            printer.lines(await logs.read())
+            for event in await timeline.read() if events else ():
+                begun |= event["job"] == job
+                if begun and event["kind"] not in _ROUTINE and event["job"] in (job, None):
+                    printer.notice(event["message"])
+            if events and view and view.reason not in ("", reason):
+                printer.notice(f"Job {job} is {view.state}. {view.reason}")
+            reason = view.reason if view else ""
+            if view.state in ENDED if view else snapshot.state == "stopped":
+                return
+            printer.draw(logs.unfinished)
+            await asyncio.sleep(LOG_POLL_SECONDS)
+    finally:
+        printer.draw([])

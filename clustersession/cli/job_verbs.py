@@ -1,0 +1,262 @@
+"""Verbs about jobs."""
+
+import asyncio
+import os
+import re
+from typing import Any
+
+import click
+from rich.text import Text
+
+from clustersession.cli import render
+from clustersession.cli.common import (
+    blocking,
+    env_option,
+    job_option,
+    json_option,
+    print_json,
+    session_option,
+    show,
+    timeout_option,
+    variables,
+    words,
+)
+from clustersession.cli.follow import Printer, follow
+from clustersession.client import starting
+from clustersession.client.job import Job
+from clustersession.client.logs import LogReader
+from clustersession.client.session import Session
+from clustersession.host.cpus import usable_cpus
+from clustersession.model.errors import BadInput
+from clustersession.model.snapshot import ENDED
+
+_SPARE_SECONDS = 10  # that a session made for one job waits for another
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("target")
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+@session_option
+@click.option("--module", "-m", is_flag=True, help="TARGET is a module.")
+@click.option("--no-python", "--no_python", is_flag=True, help="TARGET is any program.")
+@click.option("--nodes", "--nnodes", metavar="N|MIN:MAX", help="Default: the session's size.")
+@click.option("--ranks-per-node", "--nproc-per-node", "--nproc_per_node", metavar="N|gpu|cpu|auto")
+@click.option("--max-restarts", "--max_restarts", type=int, help="Covers exceptions too.")
+@click.option("--resume-args", default="", help="Appended on every attempt but the first.")
+@click.option("--output", "outputs", multiple=True, help="A file or folder that the job makes.")
+@click.option("--python", help="Another interpreter for this job.")
+@click.option("--runtime", default="ddp", show_default=True)
+@click.option("--grace", default="10", metavar="TIME", help="From SIGTERM to SIGKILL.")
+@click.option("--warm/--cold", default=None, help="Fork the ranks, or not. Default: where safe.")
+@click.option("--standalone", is_flag=True, hidden=True, expose_value=False)
+@click.option("--detach", "-d", is_flag=True, help="Return at once, and leave the job running.")
+@env_option
+@json_option
+@blocking
+async def run(
+    name: str | None, target: str, no_python: bool, detach: bool, as_json: bool, **options: Any
+) -> None:
+    """Run TARGET on every rank, follow it, and exit with its status.
+
+    Options come before TARGET. With no live session, a local one is started for this job.
+    """
+    size = options["nodes"] = _size(options["nodes"])
+    ranks = options["ranks_per_node"] = _ranks_per_node(options["ranks_per_node"])
+    options["env"] = variables(options["env"])
+    options["resume_args"] = words(options["resume_args"])
+    options["warm"] = "auto" if options["warm"] is None else options["warm"]
+    own = name is None and not starting.live_names()
+    if own:
+        if not (no_python or options["module"] or os.path.exists(target)):
+            raise BadInput(f"There is no script {os.path.abspath(target)}.")
+        nodes = size[1] if size else 1
+        session = await starting.start(
+            nodes=nodes, ranks_per_node=ranks, idle_timeout=_SPARE_SECONDS
+        )
+    else:
+        session = await starting.attach(name)
+    job = await session.run([target] if no_python else target, **options)
+    if detach:
+        click.echo(_how_to_go_on(session, job), err=as_json)
+        if as_json:
+            print_json({"session": session.name, "job": job.id})
+        return
+    try:
+        await _watch(session, job, as_json)
+    finally:
+        if own and (await job._view()).state in ENDED:
+            await session.stop()
+
+
+@click.command()
+@click.argument("named", metavar="[NAME]", required=False)
+@session_option
+@job_option
+@json_option
+@blocking
+async def attach(named: str | None, name: str | None, job_id: int | None, as_json: bool) -> None:
+    """Follow a session's job from its beginning, and exit with its status."""
+    session = await starting.attach(named or name)
+    if job_id or await session.jobs():
+        await _watch(session, await session.job(job_id), as_json)
+    else:
+        snapshot = await session._connection.snapshot()
+        show(snapshot, render.status(snapshot), as_json)
+
+
+@click.command()
+@session_option
+@click.option(
+    "--job", "-j", "job_id", type=int, help="Default: all jobs; with -f, the current one."
+)
+@click.option("--rank", "-r", type=int, multiple=True)
+@click.option("--node", multiple=True)
+@click.option("--grep", metavar="REGEX")
+@click.option("--tail", "-n", type=int, help="Only this many of the last lines.")
+@click.option("--follow", "-f", "following", is_flag=True, help="Go on until the job ends.")
+@json_option
+@blocking
+async def logs(
+    name: str | None,
+    job_id: int | None,
+    tail: int | None,
+    following: bool,
+    as_json: bool,
+    **filters: Any,
+) -> None:
+    """Print the ranks' output. With --json, an object a line."""
+    session = await starting.attach(name)
+    job = await session.job(job_id) if job_id is not None else None
+    if following and job is None and (views := (await session._connection.snapshot()).jobs):
+        job = await session.job(next((v.id for v in views if v.state not in ENDED), None))
+    number = job.id if job else None
+    reader = LogReader(session._connection, number, **{k: v or None for k, v in filters.items()})
+    printer = Printer(as_json)
+    if not following:
+        printer.lines(await reader.read_all(tail))
+        return
+    if tail is not None:
+        printer.lines(await reader.read_last(tail))
+    await follow(session._connection, number, reader, printer)
+
+
+@click.command()
+@click.argument("numbered", metavar="[JOB]", type=int, required=False)
+@session_option
+@job_option
+@timeout_option
+@json_option
+@blocking
+async def cancel(
+    numbered: int | None, name: str | None, job_id: int | None, timeout: str | None, as_json: bool
+) -> None:
+    """End a job. Its nodes stay."""
+    job = await _job(name, job_id if numbered is None else numbered)
+    await job.cancel(timeout=timeout)
+    await _show(job, as_json)
+
+
+@click.command()
+@session_option
+@job_option
+@json_option
+@blocking
+async def why(name: str | None, job_id: int | None, as_json: bool) -> None:
+    """Say what caused a job's latest failure."""
+    job = await _job(name, job_id)
+    diagnosis = await job.why()
+    text = render.job_line(await job._view()) if diagnosis is None else Text(str(diagnosis))
+    show(diagnosis, text, as_json)
+
+
+@click.command()
+@session_option
+@job_option
+@timeout_option
+@json_option
+@blocking
+async def pause(name: str | None, job_id: int | None, timeout: str | None, as_json: bool) -> None:
+    """Hold an elastic loop at its next step boundary."""
+    job = await _job(name, job_id)
+    await job.pause(timeout)
+    await _show(job, as_json)
+
+
+@click.command()
+@session_option
+@job_option
+@timeout_option
+@json_option
+@blocking
+async def resume(name: str | None, job_id: int | None, timeout: str | None, as_json: bool) -> None:
+    """Let a paused loop go on."""
+    job = await _job(name, job_id)
+    await job.resume(timeout)
+    await _show(job, as_json)
+
+
+@click.command("eval")
+@click.argument("code")
+@session_option
+@job_option
+@timeout_option
+@json_option
+@blocking
+async def evaluate(
+    code: str, name: str | None, job_id: int | None, timeout: str | None, as_json: bool
+) -> None:
+    """Run CODE on every rank of an elastic loop, and print each rank's value."""
+    values = [repr(value) for value in await (await _job(name, job_id)).eval(code, timeout)]
+    show(values, Text("\n".join(f"[{r}] {value}" for r, value in enumerate(values))), as_json)
+
+
+async def _job(name: str | None, job_id: int | None) -> Job:
+    return await (await starting.attach(name)).job(job_id)
+
+
+async def _show(job: Job, as_json: bool) -> None:
+    view = await job._view()
+    show(view, render.job_line(view), as_json)
+
+
+async def _watch(session: Session, job: Job, as_json: bool) -> None:
+    connection = session._connection
+    try:
+        await follow(
+            connection, job.id, LogReader(connection, job.id), Printer(as_json), events=True
+        )
+    except asyncio.CancelledError:
+        click.echo(f"\n{_how_to_go_on(session, job)}", err=True)
+        raise
+    view = await job._view()
+    if as_json:
+        print_json(view)
+    job._raise_unless_succeeded(view)
+
+
+def _how_to_go_on(session: Session, job: Job) -> str:
+    which = f"--session {session.name} --job {job.id}"
+    return (
+        f"Job {job.id} is left running.\n"
+        f"  To follow it:  clustersession attach {which}\n"
+        f"  To cancel it:  clustersession cancel {which}"
+    )
+
+
+def _size(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"(\d+)(?::(\d+))?", text)):
+        raise BadInput(f"--nnodes takes a number or a range such as 1:4, not {text!r}.")
+    return int(found[1]), int(found[2] or found[1])
+
+
+def _ranks_per_node(text: str | None) -> int | None:
+    if text is None or text in ("gpu", "auto"):
+        return None
+    if text != "cpu" and not text.isdigit():
+        raise BadInput(f"--nproc-per-node takes a number, 'gpu', 'cpu' or 'auto', not {text!r}.")
+    return usable_cpus() if text == "cpu" else int(text)
+
+
+VERBS = (run, attach, logs, cancel, why, pause, resume, evaluate)

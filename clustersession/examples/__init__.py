@@ -1,0 +1,1 @@
+"""Training scripts that run in a session, under torchrun, or under plain python."""

@@ -1,0 +1,56 @@
+import contextlib
+import os
+import signal
+import textwrap
+from pathlib import Path
+
+from tests.isolation import until
+
+PROGRAMS = Path(__file__).parents[1] / "programs"
+FOREVER = ["sleep", "600"]
+PATIENCE = 120
+
+
+def write(name, text):
+    path = Path(name)
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(textwrap.dedent(text))
+    return path
+
+
+def ranks_when(session, count, attempt=1):
+    """The ranks, once that many are at work in that attempt or a later one."""
+
+    def at_work():
+        ranks = session.ranks()
+        whole = len(ranks) == count and (ranks.attempt >= attempt).all()
+        return [ranks] if whole and (ranks.state == "running").all() else None
+
+    return until(at_work)[0]
+
+
+def hit_node(session, node, number=signal.SIGKILL):
+    """Signal a node's agent and ranks behind the session's back."""
+    nodes, ranks = session.nodes(), session.ranks()
+    for pid in (*nodes[nodes.node == node].pid.dropna(), *ranks[ranks.node == node].pid):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(int(pid), number)
+
+
+def node_of(session, rank):
+    return session.ranks().set_index("rank").node[rank]
+
+
+def messages(session, kind, job=None):
+    events = session.events()
+    events = events if job is None else events[events.job == job.id]
+    return list(events[events.kind == kind].message)
+
+
+def printed(job, **filters):
+    logs = job.logs(**filters)
+    return list(logs[logs.stream == "stdout"].text)
+
+
+def controller_pid(session):
+    return session._async._connection.folder.owner().pid

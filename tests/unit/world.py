@@ -1,0 +1,184 @@
+"""Make-believe providers, agents and ranks around the real machine, each moving only when told."""
+
+import itertools
+from dataclasses import dataclass, field, replace
+
+from clustersession import machine
+from clustersession.machine.events import Adopted, Allocated, Heard, Lost, Observed, Released, Tick
+from clustersession.machine.orders import orders_for_nodes
+from clustersession.machine.state import State
+from clustersession.machine.turn import Allocate, Boot, Release
+from clustersession.machine.view import snapshot_of
+from clustersession.model.commands import Run
+from clustersession.model.snapshot import Happening
+from clustersession.model.specs import Allocation, JobSpec, Program, SessionSpec
+from clustersession.model.status import Facts, LoopStatus, NodeStatus, WorkerStatus
+from clustersession.wire import frames
+
+BUG = 'Traceback (most recent call last):\n  File "train.py", line 1\nKeyError: 7\n'
+ECHO = (
+    'Traceback (most recent call last):\n  File "train.py", line 1\n'
+    "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer\n"
+)
+
+
+@dataclass
+class Agent:
+    boot: int
+    ports: list
+    workers: dict = field(default_factory=dict)
+    dead: bool = False
+    cut: bool = False
+    probed: tuple = ()
+
+
+class World:
+    def __init__(self, nodes, ranks=1, **settings):
+        self.state = State(SessionSpec("test", "local", {}, nodes, "python", **settings), nodes)
+        self.now, self.wake_at, self.ranks = 1000.0, None, ranks
+        self.pending = {}  # each node's effect that has not finished
+        self.agents, self.allocated, self.happenings = {}, set(), []
+        self.arrived = {}  # the workers that have reached each attempt
+        self._ports = itertools.count(20000)
+        self.event(Tick())
+
+    @property
+    def view(self):
+        return snapshot_of(self.state)
+
+    @property
+    def job(self):
+        return self.view.jobs[-1]
+
+    def kinds(self):
+        return [happening.kind for happening in self.happenings]
+
+    def command(self, command):
+        return self._take(machine.on_command(self.state, command, self.now))
+
+    def event(self, event):
+        self._take(machine.on_event(self.state, event, self.now))
+
+    def run(self, kind="ordinary", **settings):
+        return self.command(Run(JobSpec(kind, Program("script", kind), **settings)))
+
+    def wait(self, seconds):
+        end = self.now + seconds
+        while self.wake_at is not None and self.wake_at <= end:
+            self.now = max(self.now, self.wake_at) + 1e-6
+            self.event(Tick())
+        self.now = max(self.now, end)
+
+    def replace_controller(self):
+        self.state = frames.unpack(State, frames.pack(self.state))
+        self.event(Adopted())
+
+    def settle(self, seconds=0):
+        """Let everything that can move do so, and time pass in between."""
+        for pause in (0, *[seconds / 8] * 8) if seconds else (0,):
+            self.wait(pause)
+            for _ in range(200):
+                before = frames.pack(self.state), dict(self.pending)
+                for name in list(self.state.nodes):
+                    self.move(name)
+                self.wait(0)
+                if before == (frames.pack(self.state), self.pending):
+                    break
+            else:
+                raise AssertionError("the session never comes to rest")
+
+    def move(self, name):
+        match self.pending.pop(name, None):
+            case Allocate():
+                self.allocated.add(name)
+                self.event(Allocated(name, Allocation(name, "127.0.0.1")))
+            case Boot(boot=boot):
+                if name not in self.agents or self.agents[name].boot != boot:
+                    self.agents[name] = Agent(boot, [])
+            case Release():
+                self.allocated.discard(name)
+                self.agents.pop(name, None)
+                self.event(Released(name))
+        if name not in self.pending and name in self.agents:
+            self._move_agent(name, self.agents[name])
+
+    def live_workers(self):
+        return [
+            (name, worker)
+            for name, agent in self.agents.items()
+            for worker in agent.workers.values()
+            if not agent.dead and worker.exit is None and not worker.gone
+        ]
+
+    def end_worker(self, name, worker, exit, raised=None):
+        self.agents[name].workers[worker.id] = replace(worker, exit=exit, raised=raised, gone=True)
+
+    def finish_job(self):
+        for name, worker in self.live_workers():
+            if worker.loop is None or worker.loop.phase == "training":
+                loop = worker.loop and replace(worker.loop, phase="outside")
+                self.end_worker(name, replace(worker, loop=loop), 0)
+
+    def _take(self, turn):
+        self.wake_at = turn.wake_at
+        for effect in turn.effects:
+            if isinstance(effect, Happening):
+                self.happenings.append(effect)
+            else:
+                self.pending[effect.node] = effect
+        return turn.answer
+
+    def _move_agent(self, name, agent):
+        if agent.dead:
+            self.event(Lost(name, agent.boot, "its agent ended"))
+            return
+        self.event(Heard(name, agent.boot, silent=agent.cut))
+        if agent.cut:
+            return
+        if orders := orders_for_nodes(self.state, "id").get(name):
+            agent.ports = [port for port in agent.ports if port not in orders.used_ports]
+            agent.workers = {o.id: self._follow(agent.workers.get(o.id), o) for o in orders.workers}
+            cut = {
+                n.silence.probe for n in self.state.nodes.values() if n.silence and self._is_cut(n)
+            }
+            agent.probed = tuple((probe.id, probe.id not in cut) for probe in orders.probes)
+        agent.ports += itertools.islice(self._ports, 2 - len(agent.ports))
+        facts = Facts(name, "127.0.0.1", 1, 1, "/tmp", 8, name, 0, self.ranks)
+        status = NodeStatus(
+            facts, True, tuple(agent.ports), tuple(agent.workers.values()), agent.probed
+        )
+        self.event(Observed(name, agent.boot, status))
+
+    def _is_cut(self, node):
+        return node.name in self.agents and self.agents[node.name].cut
+
+    def _follow(self, worker, order):
+        if order.stop_within is not None:
+            return replace(worker or WorkerStatus(order.id), gone=True)
+        if worker is None:
+            return WorkerStatus(order.id, pid=order.id)
+        if worker.gone or order.program.target == "ordinary":
+            return worker
+        if worker.loop is None or order.guidance is None:
+            loop = LoopStatus("waiting", checkpoints=order.program.target == "checkpointing")
+            return replace(worker, loop=worker.loop or loop)
+        return replace(worker, loop=self._loop(order, worker.loop))
+
+    def _loop(self, order, loop):
+        guidance, seat = order.guidance, order.guidance.seat
+        if loop.phase in ("training", "paused", "forming") and loop.attempt in guidance.broken:
+            return replace(loop, phase="broken")
+        if loop.phase in ("training", "paused", "forming"):
+            if len(self.arrived[order.label.job, loop.attempt]) < loop.world_size:
+                return loop
+            if guidance.directive.dissolved >= loop.attempt:
+                return replace(loop, phase="waiting", holds=True)
+            phase = "paused" if guidance.directive.paused else "training"
+            return replace(loop, phase=phase, holds=True, serial=guidance.directive.serial)
+        if guidance.leave:
+            return replace(loop, phase="left")
+        if seat and seat.attempt > loop.attempt and seat.attempt not in guidance.broken:
+            self.arrived.setdefault((order.label.job, seat.attempt), set()).add(order.id)
+            place = {"attempt": seat.attempt, "rank": seat.rank, "world_size": seat.world_size}
+            return replace(loop, phase="forming", **place)
+        return loop

@@ -1,12 +1,9 @@
 """Turns what `run` was given into a program and its code, or says what is wrong with it."""
 
-import contextlib
-import inspect
 import os
 import re
 import sys
-import sysconfig
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -91,74 +88,14 @@ def _is_installed(name: str, folder: str) -> bool:
 
 
 def _function(function: Callable[..., Any], args: Any, base: Program) -> tuple[Program, Code]:
-    import cloudpickle
+    from clustersession.client import pickling
 
     name = getattr(function, "__name__", type(function).__name__)
     if not isinstance(args, tuple | list):
         raise BadInput(f"args must be a list of the function's arguments, not {args!r:.80}.")
-    call = (function, tuple(args))
-    try:
-        try:
-            with _by_value(inspect.getmodule(function)):
-                pickled = cloudpickle.dumps(call)
-        except Exception:  # its module holds something like a lock; the ranks can import it
-            pickled = cloudpickle.dumps(call)
-    except Exception as error:
-        raise BadInput(
-            f"{name} cannot be sent to the ranks, for {_culprit(function, args)}: {error}."
-        ) from None
-    path = tuple(os.path.abspath(entry) for entry in sys.path if not _is_library(entry))
-    imported = [module for module in list(sys.modules) if module != "__main__"]
-    own = [m for m in imported if not _is_library(_file_of(m)) and m.encode() in pickled]
-    code = {n: s for folder in path[::-1] for n, s in sources.collect(folder, own).items()}
-    program = replace(base, kind="function", target=name, warm=not _IMPORT_SETTINGS.search(pickled))
-    return program, Code(_without_ours(code), pickled, sys.version_info[:2], path)
-
-
-@contextlib.contextmanager
-def _by_value(module: Any) -> Iterator[None]:
-    """Send a function from the user's own module whole, so that the ranks need not import it."""
-    import cloudpickle
-
-    name = getattr(module, "__name__", "")
-    registered = name in cloudpickle.list_registry_pickle_by_value()
-    if registered or _is_library(_file_of(name)):
-        yield
-        return
-    cloudpickle.register_pickle_by_value(module)
-    try:
-        yield
-    finally:
-        cloudpickle.unregister_pickle_by_value(module)
-
-
-def _culprit(function: Callable[..., Any], args: Sequence[Any]) -> str:
-    import cloudpickle
-
     parts = {f"its argument {number}": value for number, value in enumerate(args, start=1)}
-    with contextlib.suppress(TypeError, ValueError):
-        used = inspect.getclosurevars(function)
-        parts.update(
-            (f"its variable `{n}`", v) for n, v in {**used.globals, **used.nonlocals}.items()
-        )
-    for description, value in parts.items():
-        try:
-            cloudpickle.dumps(value)
-        except Exception:
-            return description
-    return "something that it uses"
-
-
-def _without_ours(code: dict[str, Source]) -> dict[str, Source]:
-    return {name: s for name, s in code.items() if name.partition(".")[0] != "clustersession"}
-
-
-def _file_of(module: str) -> str | None:
-    return getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
-
-
-def _is_library(path: str | None) -> bool:
-    if path is None:
-        return True
-    standard = sysconfig.get_path("stdlib")
-    return "-packages" in path or path.startswith(standard) or path.endswith(".zip")
+    code = pickling.pack(
+        (function, tuple(args)), name, {**parts, **pickling.variables(function)}, function
+    )
+    warm = not _IMPORT_SETTINGS.search(code.function or b"")
+    return replace(base, kind="function", target=name, warm=warm), code

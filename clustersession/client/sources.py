@@ -15,7 +15,7 @@ def collect(folder: str, names: Iterable[str]) -> dict[str, Source]:
     wanted, seen = list(names), set()
     while wanted:
         name = wanted.pop()
-        if name and name not in seen:
+        if name and name not in seen and name.partition(".")[0] != "clustersession":
             seen.add(name)
             wanted.append(name.rpartition(".")[0])
             if source := _find(folder, name):

@@ -35,6 +35,7 @@ async def control(folder: SessionFolder, owner: Owner) -> None:
     with contextlib.suppress(*StorageError):
         controller.writer.close()
     folder.end(controller.snapshot())
+    os._exit(0)  # clients that are cut off by this go on with the stored history
 
 
 def main() -> None:

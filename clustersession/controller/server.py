@@ -24,8 +24,7 @@ from clustersession.wire.requests import (
 async def serve(
     controller: Controller, source: asyncio.StreamReader, sink: asyncio.StreamWriter
 ) -> None:
-    # A client that is cut off by our exit goes on with the stored history.
-    with contextlib.closing(sink), contextlib.suppress(EOFError, OSError, asyncio.CancelledError):
+    with contextlib.closing(sink), contextlib.suppress(EOFError, OSError):
         try:
             reply = await _answer(controller, await frames.receive(Request, source))
         except ClusterError as error:

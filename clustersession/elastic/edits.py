@@ -2,7 +2,6 @@
 
 import ast
 import ctypes
-import linecache
 import sys
 import traceback
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from typing import Any
 
 from clustersession.model.orders import Edit
 from clustersession.worker.channel import pickled
+from clustersession.worker.frozen import list_in_tracebacks
 
 Outcome = tuple[bytes, str]  # the pickled value, or else a traceback
 
@@ -40,7 +40,7 @@ def run_edit(
 
 def _last_value(edit: Edit, names: dict[str, Any]) -> Any:
     file = f"<eval {edit.id}>"
-    linecache.cache[file] = (len(edit.code), None, edit.code.splitlines(keepends=True), file)
+    list_in_tracebacks(file, edit.code)
     tree = ast.parse(edit.code, file)
     last = tree.body[-1] if tree.body else None
     if not isinstance(last, ast.Expr):

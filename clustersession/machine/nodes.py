@@ -23,6 +23,8 @@ def reconcile(turn: Turn) -> None:
             lose(turn, node, f"it was not ready after {BOOT_SECONDS:.0f} s")
         elif node.phase == "ready" and node.silence:
             _judge_silence(turn, node, node.silence)
+    ready = sum(node.usable for node in state.nodes.values())
+    state.started |= ready >= state.wanted - state.unreplaced
     _stop_if_idle(turn)
     staying = [node for node in state.nodes.values() if node.staying]
     state.unreplaced = min(state.unreplaced, state.wanted)
@@ -32,7 +34,6 @@ def reconcile(turn: Turn) -> None:
     if missing < 0:
         for node in _least_missed(state, staying)[:-missing]:
             node.drain = Drain("release", turn.now)
-    state.started |= missing == 0 and all(node.phase == "ready" for node in staying)
 
 
 def finish_drains(turn: Turn) -> None:
@@ -131,10 +132,11 @@ def _request(turn: Turn) -> None:
 def _least_missed(state: State, nodes: list[Node]) -> list[Node]:
     """Those that are not ready first, then silent ones, then idle ones, then the newest."""
     busy = {worker.node for worker in state.crew()}
-    return sorted(
-        nodes[::-1],
-        key=lambda n: (n.usable, n.phase != "requested", n.silence is None, n.name in busy),
+    newest_first = nodes[::-1]
+    newest_first.sort(
+        key=lambda n: (n.usable, n.phase != "requested", not n.silence, n.name in busy)
     )
+    return newest_first
 
 
 def _lose_workers(turn: Turn, node: Node, cause: str) -> None:

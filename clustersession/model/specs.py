@@ -78,3 +78,4 @@ class Code:
     function: bytes | None = None
     python_version: tuple[int, int] | None = None  # that pickled the function
     path: tuple[str, ...] = ()  # where the function's own imports are
+    listings: dict[str, str] = field(default_factory=dict)  # its files and cells, for tracebacks

@@ -1,6 +1,7 @@
 """Imports the job's own modules as they were when it started, whatever has been edited since."""
 
 import importlib.util
+import io
 import linecache
 import os
 import sys
@@ -12,9 +13,13 @@ from clustersession.model.specs import Source
 
 
 def compiled(source: Source) -> types.CodeType:
-    lines = importlib.util.decode_source(source.text).splitlines(keepends=True)
-    linecache.cache[source.path] = (len(source.text), None, lines, source.path)  # for tracebacks
-    return compile(source.text, source.path, "exec", dont_inherit=True)
+    code = compile(source.text, source.path, "exec", dont_inherit=True)
+    list_in_tracebacks(source.path, importlib.util.decode_source(source.text))
+    return code
+
+
+def list_in_tracebacks(path: str, text: str) -> None:
+    linecache.cache[path] = (len(text), None, io.StringIO(text).readlines(), path)
 
 
 def freeze_imports(sources: dict[str, Source]) -> None:

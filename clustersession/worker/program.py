@@ -77,6 +77,8 @@ def _call(launch: rank.Launch, code: Code) -> None:
             f"({sys.executable}). Use the same version on both sides, or run a script."
         )
     add_bundled_libraries()
+    for path, text in code.listings.items():
+        frozen.list_in_tracebacks(path, text)
     function, args = pickle.loads(code.function)
     result = function(*args, *launch.program.args)
     if result is not None:

@@ -4,7 +4,10 @@ import signal
 import textwrap
 from pathlib import Path
 
+import pytest
+
 from tests.isolation import until
+from tests.programs.training import plain
 
 PROGRAMS = Path(__file__).parents[1] / "programs"
 FOREVER = ["sleep", "600"]
@@ -54,3 +57,18 @@ def printed(job, **filters):
 
 def controller_pid(session):
     return session._async._connection.folder.owner().pid
+
+
+def finish_with_the_plain_weights(job):
+    Path("stop").touch()
+    results = job.wait(PATIENCE)
+    steps = results[0]["steps"]
+    expected = plain(steps)
+    for result in results:
+        assert result["weights"] == pytest.approx(expected, abs=1e-9, rel=0)
+        assert result["evaluations"] == list(range(10, steps + 1, 10))
+    return results
+
+
+def train_on(job, steps=5):
+    job.wait_for(step=(job.step or 0) + steps, timeout=PATIENCE)

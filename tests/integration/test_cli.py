@@ -71,10 +71,10 @@ def test_run_exits_with_the_jobs_status(session, code, status):
 
 def test_ctrl_c_leaves_the_job_running_and_says_how_to_cancel(session):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    interruptible = ["env", "--default-signal=INT"]  # a test run in the background ignores it
     with subprocess.Popen(
-        [*COMMAND, "run", write("wait.py", WAIT)], preexec_fn=restore, **pipes
-    ) as run:  # noqa: PLW1509
+        [*interruptible, *COMMAND, "run", write("wait.py", WAIT)], **pipes
+    ) as run:
         assert "waiting" in run.stdout.readline()
         run.send_signal(signal.SIGINT)
         advice = run.communicate(timeout=PATIENCE)[1]

@@ -79,7 +79,7 @@ def test_a_bug_fails_the_job_with_the_culprits_traceback(trio):
         finally:
             rank = dist.get_rank()
             dist.destroy_process_group()
-            while rank == 1 and (os.path.exists(f"/proc/{peers[0]}") or os.path.exists(f"/proc/{peers[2]}")):
+            while rank == 1 and any(os.path.exists(f"/proc/{pid}") for pid in peers[::2]):
                 time.sleep(0.01)  # the victims fail, and exit, first
         """,
     )

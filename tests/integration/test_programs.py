@@ -162,7 +162,7 @@ def test_a_function_from_main_runs_with_its_helpers(trio):
 def test_what_cannot_be_pickled_is_named(light):
     lock = threading.Lock()
     with pytest.raises(cs.BadInput, match="its variable `lock`"):
-        light.run(lambda: lock.locked())
+        light.run(lambda: not lock.locked())
 
 
 def test_a_jobs_code_is_fixed_when_it_starts(light):

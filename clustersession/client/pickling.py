@@ -1,0 +1,98 @@
+"""Packs a function or other values for the ranks, with the user's own modules that they need."""
+
+import contextlib
+import inspect
+import io
+import linecache
+import marshal
+import os
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+import cloudpickle
+
+from clustersession.client import sources
+from clustersession.model.errors import BadInput
+from clustersession.model.specs import Code
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Keeps the file names that cloudpickle blanks, and their text, so that tracebacks read."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.listings: dict[str, str] = {}
+
+    def reducer_override(self, value: object) -> Any:
+        if not isinstance(value, CodeType):
+            return super().reducer_override(value)
+        self.listings[value.co_filename] = "".join(linecache.getlines(value.co_filename))
+        return marshal.loads, (marshal.dumps(value),)
+
+
+def pack(value: object, name: str, parts: dict[str, object], whole: object = None) -> Code:
+    """`parts` describe what the value holds, to name the one at fault. The module of `whole`
+    travels by value, so that the ranks need not import it.
+    """
+    try:
+        try:
+            with _by_value(inspect.getmodule(whole)):
+                pickled, listings = _dump(value)
+        except Exception:  # that module holds something like a lock; the ranks can import it
+            pickled, listings = _dump(value)
+    except Exception as error:
+        raise BadInput(f"{name} cannot be sent to the ranks{_culprit(parts)}: {error}.") from None
+    path = tuple(os.path.abspath(entry) for entry in sys.path if not _is_library(entry))
+    own = [m for m in list(sys.modules) if _is_own(m) and m.encode() in pickled]
+    found = {n: s for folder in path[::-1] for n, s in sources.collect(folder, own).items()}
+    return Code(found, pickled, sys.version_info[:2], path, listings)
+
+
+def variables(function: Callable[..., Any]) -> dict[str, object]:
+    try:
+        used = inspect.getclosurevars(function)
+    except (TypeError, ValueError):
+        return {}
+    return {f"its variable `{n}`": value for n, value in {**used.globals, **used.nonlocals}.items()}
+
+
+def _dump(value: object) -> tuple[bytes, dict[str, str]]:
+    file = io.BytesIO()
+    pickler = _Pickler(file)
+    pickler.dump(value)
+    return file.getvalue(), pickler.listings
+
+
+@contextlib.contextmanager
+def _by_value(module: Any) -> Iterator[None]:
+    name = getattr(module, "__name__", "")
+    if name in cloudpickle.list_registry_pickle_by_value() or not _is_own(name):
+        yield
+        return
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)
+
+
+def _culprit(parts: dict[str, object]) -> str:
+    for description, value in parts.items():
+        try:
+            _dump(value)
+        except Exception:
+            return f", for {description}"
+    return ""
+
+
+def _is_own(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+    return module != "__main__" and isinstance(file, str) and not _is_library(file)
+
+
+def _is_library(path: str) -> bool:
+    standard = sysconfig.get_path("stdlib")
+    return "-packages" in path or path.startswith(standard) or path.endswith(".zip")

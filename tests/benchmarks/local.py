@@ -1,0 +1,163 @@
+"""Recovery, start-up and overhead on local nodes."""
+
+import itertools
+import math
+import os
+import random
+import statistics
+import time
+from contextlib import closing
+
+import psutil
+
+from tests.benchmarks.launchers import Ours, Torchft, Torchrun
+
+ROUNDS = int(os.environ.get("ROUNDS", "5"))
+PAIRS = int(os.environ.get("PAIRS", "12"))
+
+
+def say(name, values, unit="s"):
+    spread = f"{min(values):.3f} to {max(values):.3f}, n={len(values)}"
+    print(f"{name:<58}{statistics.median(values):8.3f} {unit}  ({spread})", flush=True)
+    return statistics.median(values)
+
+
+def verdict(name, met):
+    print(f"  {'met   ' if met else 'MISSED'}  {name}", flush=True)
+
+
+def gaps(run, after):
+    """The times between steps, of the rank that has lived longest."""
+    oldest = run.steps()[0][1]
+    times = [when for when, pid, _ in run.steps(after) if pid == oldest]
+    return [later - earlier for earlier, later in itertools.pairwise(times)]
+
+
+def kill(run):
+    run.trains_at(3, 30 if run.args[-1] == "small" else 8)
+    time.sleep(random.random())  # at any point of a step
+    killed = run.kill_node()
+    return run.trains_at(2, 1, after=killed) - killed
+
+
+def pause_on_add(run):
+    run.trains_at(3, 30)
+    added = time.time()
+    run.add_node()
+    run.trains_at(4, 10, after=added)
+    return max(gaps(run, added))
+
+
+def rounds(measure, *launchers):
+    """Each launcher's results, taken in turns."""
+    results = [[] for _ in launchers]
+    for _ in range(ROUNDS):
+        for launch, found in zip(launchers, results, strict=True):
+            with closing(launch()) as run:
+                found.append(measure(run))
+    return results
+
+
+def recovery(session):
+    def start_and_kill(run):
+        return run.trains_at(3, 1) - run.began, kill(run)
+
+    launchers = (lambda: Ours(session, "ddp"), lambda: Ours(session, "elastic"), Torchrun, Torchft)
+    names = ("an unchanged script", "the elastic loop", "torchrun", "torchft")
+    results = dict(zip(names, rounds(start_and_kill, *launchers), strict=True))
+    starts = [say(f"Start to first step: {n}", [r[0] for r in rs]) for n, rs in results.items()]
+    verdict(
+        f"{starts[2] / starts[0]:.0f} times faster than torchrun (15)", starts[2] >= 15 * starts[0]
+    )
+    script, loop, torchrun, torchft = (
+        say(f"SIGKILL to next step: {name}", [r[1] for r in found])
+        for name, found in results.items()
+    )
+    verdict(
+        f"script: {torchrun / script:.0f} times faster than torchrun (15)", torchrun >= 15 * script
+    )
+    verdict(f"loop: {torchrun / loop:.0f} times faster than torchrun (70)", torchrun >= 70 * loop)
+    verdict(f"loop: {torchft / loop:.1f} times faster than torchft (1)", loop < torchft)
+
+
+def growth(session):
+    ours, torchft = rounds(pause_on_add, lambda: Ours(session, "elastic"), Torchft)
+    label = "Longest step while a node is added:"
+    ratio = say(f"{label} the elastic loop", ours) / say(f"{label} torchft", torchft)
+    verdict(f"{ratio:.1f} times torchft's (at most 2)", ratio <= 2)
+
+
+def large(session):
+    def steps_lost(run):
+        run.trains_at(3, 8)
+        step = statistics.median(gaps(run, 0)[2:])
+        return step, kill(run) / step
+
+    [results] = rounds(steps_lost, lambda: Ours(session, "elastic", size="large"))
+    say("25M parameters: a step", [result[0] for result in results])
+    cost = say("25M parameters: SIGKILL to next step", [result[1] for result in results], "steps")
+    verdict("at most two steps' time", cost <= 2)
+
+
+def step_time(launch):
+    with closing(launch()) as run:
+        run.wait()
+        whole = [(when, pid) for when, pid, size in run.steps() if size == 3]
+        times = [when for when, pid in whole if pid == whole[-1][1]][20:]
+        return (times[-1] - times[0]) / (len(times) - 1)
+
+
+def compare_step_times(name, ours, theirs):
+    ratios = []
+    for pair in range(PAIRS):
+        order = (ours, theirs) if pair % 2 else (theirs, ours)
+        times = {launch: step_time(launch) for launch in order}
+        ratios.append(100 * (times[ours] / times[theirs] - 1))
+    mean = statistics.mean(ratios)
+    # Student's t at 95%, by the first term of its expansion.
+    margin = (1.96 + 2.6 / (PAIRS - 1)) * statistics.stdev(ratios) / math.sqrt(PAIRS)
+    print(f"Step time, {name}: {mean:+.1f}% ± {margin:.1f} ({PAIRS} pairs)", flush=True)
+    verdict(
+        "within 2%" + (", but the interval reaches past it" if mean + margin > 2 >= mean else ""),
+        mean <= 2,
+    )
+
+
+def script_overhead(session):
+    compare_step_times(
+        "a script against torchrun", lambda: Ours(session, "ddp", 300), lambda: Torchrun(300)
+    )
+
+
+def loop_overhead(session):
+    compare_step_times(
+        "the loop against plain DDP",
+        lambda: Ours(session, "elastic", 300),
+        lambda: Ours(session, "ddp", 300),
+    )
+
+
+def agent(session):
+    with closing(Ours(session, "elastic")) as run:
+        run.trains_at(3, 50)
+        agents = [psutil.Process(int(pid)) for pid in session.nodes().pid]
+        for each in agents:
+            each.cpu_percent()
+        time.sleep(30)
+        cpu = say(
+            "An agent's CPU, with a line and a report a step",
+            [a.cpu_percent() for a in agents],
+            "%",
+        )
+        memory = say(
+            "An agent's resident memory", [a.memory_info().rss / 1e6 for a in agents], "MB"
+        )
+        say(
+            "Its keeper's own memory",
+            [a.parent().memory_full_info().uss / 1e6 for a in agents],
+            "MB",
+        )
+    verdict("at most 1% of a core and 40 MB", cpu <= 1 and memory <= 40)
+
+
+BENCHMARKS = (recovery, growth, large, script_overhead, loop_overhead, agent)

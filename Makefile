@@ -13,7 +13,8 @@ setup: .venv/installed
 # A peer for the benchmarks. Its pins clash with Ray's, so it has an environment of its own.
 .venv-torchft/installed: constraints.txt
 	$(PYTHON) -m venv .venv-torchft
-	.venv-torchft/bin/pip install --quiet --constraint constraints.txt torchft==0.2.0 numpy
+	.venv-torchft/bin/pip install --quiet --constraint constraints.txt \
+		torchft==0.2.0 numpy opentelemetry-sdk==1.39.0
 	touch $@
 
 demo: setup

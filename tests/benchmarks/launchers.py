@@ -20,10 +20,10 @@ ENDLESS = 10**7
 
 
 class Run:
-    def __init__(self, mode, steps, size):
+    def __init__(self, mode, size):
         self.log = Path(f"{secrets.token_hex(4)}.steps").absolute()
         self.log.touch()
-        self.args = [mode, str(self.log), str(steps), size]
+        self.args = [mode, str(self.log), str(ENDLESS), size]
         self.began = time.time()
 
     def steps(self, after=0.0):
@@ -51,9 +51,9 @@ class Run:
 
 
 class Ours(Run):
-    def __init__(self, session, mode, steps=ENDLESS, size="small"):
+    def __init__(self, session, mode, size="small"):
         session.scale(3)
-        super().__init__(mode, steps, size)
+        super().__init__(mode, size)
         self.session = session
         self.job = session.run(WORKLOAD, args=self.args, nodes=(1, 4))
 
@@ -64,16 +64,13 @@ class Ours(Run):
     def add_node(self):
         self.session.scale(len(self.session.nodes()) + 1, wait=False)
 
-    def wait(self):
-        self.job.wait()
-
     def close(self):
         self.job.cancel()
 
 
 class Peer(Run):
-    def __init__(self, mode, steps):
-        super().__init__(mode, steps, "small")
+    def __init__(self, mode):
+        super().__init__(mode, "small")
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         self.processes = []
@@ -89,9 +86,6 @@ class Peer(Run):
         node = self.processes.pop()
         return [node.pid, *(child.pid for child in node.children(recursive=True))]
 
-    def wait(self):
-        psutil.wait_procs(self.processes)
-
     def close(self):
         for process in self.processes:
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -101,8 +95,8 @@ class Peer(Run):
 
 
 class Torchrun(Peer):
-    def __init__(self, steps=ENDLESS):
-        super().__init__("ddp", steps)
+    def __init__(self):
+        super().__init__("ddp")
         for _ in range(3):
             self.add_node()
 
@@ -120,7 +114,7 @@ class Torchrun(Peer):
 
 class Torchft(Peer):
     def __init__(self):
-        super().__init__("torchft", ENDLESS)
+        super().__init__("torchft")
         self.start(
             *(TORCHFT / "torchft_lighthouse", f"--bind=127.0.0.1:{self.port}", "--min_replicas=1"),
             *("--join_timeout_ms=100", "--quorum_tick_ms=10", "--heartbeat_timeout_ms=500"),

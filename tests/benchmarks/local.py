@@ -101,7 +101,7 @@ def large(session):
 
 def step_time(launch):
     with closing(launch()) as run:
-        run.wait()
+        run.trains_at(3, 300)
         whole = [(when, pid) for when, pid, size in run.steps() if size == 3]
         times = [when for when, pid in whole if pid == whole[-1][1]][20:]
         return (times[-1] - times[0]) / (len(times) - 1)
@@ -125,15 +125,15 @@ def compare_step_times(name, ours, theirs):
 
 def script_overhead(session):
     compare_step_times(
-        "a script against torchrun", lambda: Ours(session, "ddp", 300), lambda: Torchrun(300)
+        "a script against torchrun", lambda: Ours(session, "ddp"), Torchrun
     )
 
 
 def loop_overhead(session):
     compare_step_times(
         "the loop against plain DDP",
-        lambda: Ours(session, "elastic", 300),
-        lambda: Ours(session, "ddp", 300),
+        lambda: Ours(session, "elastic"),
+        lambda: Ours(session, "ddp"),
     )
 
 

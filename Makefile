@@ -27,7 +27,9 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --ignore tests/cluster
+	tests/cluster/in-bed $(BIN)/pytest tests/cluster
 
 bench: setup .venv-torchft/installed
 	$(BIN)/python -m tests.benchmarks $(ONLY)
+	tests/cluster/in-bed $(BIN)/python -m tests.benchmarks $(ONLY)

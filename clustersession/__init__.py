@@ -18,17 +18,23 @@ if TYPE_CHECKING:
         JobFailed,
         Overtaken,
         Timeout,
+        Unreachable,
     )
     from clustersession.model.snapshot import Diagnosis
+    from clustersession.providers.command import Command
     from clustersession.providers.local import Local
+    from clustersession.providers.slurm import Slurm
+    from clustersession.providers.ssh import SSH
     from clustersession.worker.reporting import report
 
 __version__ = "0.1.0"
 __all__ = [
+    "SSH",
     "BadInput",
     "CellFailed",
     "CheckpointError",
     "ClusterError",
+    "Command",
     "Diagnosis",
     "Job",
     "JobCancelled",
@@ -36,7 +42,9 @@ __all__ = [
     "Local",
     "Overtaken",
     "Session",
+    "Slurm",
     "Timeout",
+    "Unreachable",
     "aio",
     "attach",
     "elastic",
@@ -48,7 +56,7 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("Job", "Session", "attach", "sessions", "start"), "client.blocking"),
     "Diagnosis": "model.snapshot",
-    "Local": "providers.local",
+    **{name: f"providers.{name.lower()}" for name in ("Command", "Local", "Slurm", "SSH")},
     "report": "worker.reporting",
 }
 

@@ -19,7 +19,7 @@ from clustersession.agent.pump import Pump
 from clustersession.agent.sampling import GpuWatcher
 from clustersession.agent.uplink import Instruction, Uplink
 from clustersession.agent.worker import Worker, Workshop
-from clustersession.host import cpus, trees
+from clustersession.host import cpus, interfaces, trees
 from clustersession.host.gpus import Gpu, visible_gpus
 from clustersession.host.libraries import add_bundled_libraries
 from clustersession.host.processes import Process
@@ -39,7 +39,7 @@ class Agent:
         self._facts, self._ready = facts, False
         self._uplink = Uplink(facts.folder, self._status, self._obey)
         self._family = Family(facts.folder, keeper)
-        threads = max(1, facts.cpus // (facts.ranks * config.neighbours))
+        threads = max(1, facts.cpus // (facts.ranks * config.allocation.neighbours))
         pump = Pump()
         self._launcher = Launcher(self._family, pump, facts.folder, threads, config.warm)
         self._shop = Workshop(facts.folder, self._family, self._launcher, pump, self._uplink)
@@ -72,7 +72,7 @@ class Agent:
             )
         workers = tuple(worker.status for worker in self._workers.values())
         return NodeStatus(
-            facts, self._ready, self._ports.spare, workers, self._prober.answers, problem
+            facts, self._ready, self._ports.spare, workers, self._prober.reach, problem
         )
 
     def _obey(self, instruction: Instruction) -> None:
@@ -105,7 +105,7 @@ class Agent:
                 worker.obey(order)
         for number in self._workers.keys() - {order.id for order in orders.workers}:
             self._workers.pop(number).stop(within=0)
-        self._prober.obey(orders.probes)
+        self._prober.obey(orders.peers)
         if self._ports.replace(orders.used_ports):
             self._uplink.status_changed()
         self._gpus.refresh()
@@ -148,20 +148,21 @@ def run(folder: str, listener: int, keeper: Process) -> None:
     add_bundled_libraries()
     with open(f"{folder}/config.json") as file:
         config: AgentConfig = codec.decode(AgentConfig, json.load(file))
-    os.unlink(file.name)  # it holds the user's environment
-    gpus = _find_gpus()
+    gpus, given, identity = _find_gpus(), config.allocation, os.path.basename(folder)
+    gpu_count = len(gpus) if given.gpus is None else given.gpus
 
     async def serve() -> None:
         facts = Facts(
             host=socket.gethostname(),
-            address=config.address,
-            probe_port=await answer_probes(config.address),
+            identity=identity,
+            interfaces=interfaces.candidates(given.address, config.network),
+            probe_port=await answer_probes(given.address, identity),
             pid=os.getpid(),
             folder=folder,
-            cpus=cpus.usable_cpus(),
-            cpu_pool=cpus.cpu_pool(),
-            gpus=len(gpus),
-            ranks=config.ranks_per_node or max(1, len(gpus)),
+            cpus=given.cpus or cpus.usable_cpus(),
+            cpu_pool=identity if given.cpus else cpus.cpu_pool(),
+            gpus=gpu_count,
+            ranks=config.ranks_per_node or max(1, gpu_count),
         )
         await Agent(config, facts, gpus, keeper).serve(socket.socket(fileno=listener))
 

@@ -23,10 +23,12 @@ class Root:
         self.frozen = False
         self.pids_seen = {pid}
 
-    def signal_group(self, number: int) -> None:
+    def ask_to_end(self, number: int) -> None:
+        """A signal of the script's own choice would kill its children, which do not handle it."""
+        send = os.killpg if number == signal.SIGTERM else os.kill
         if not self.exit.done():  # until it is reaped, its pid cannot be another's
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.pid, number)
+                send(self.pid, number)
 
 
 class Family:

@@ -10,6 +10,7 @@ from typing import Any
 from clustersession.agent.family import Family, Root
 from clustersession.agent.forking import ForkServers, can_fork
 from clustersession.agent.pump import Pump
+from clustersession.host.interfaces import INTERFACE_VARIABLES
 from clustersession.model.orders import Label, WorkerOrder
 from clustersession.model.records import result_parcel
 from clustersession.model.specs import Program
@@ -48,6 +49,10 @@ class Launcher:
         job_env = self._job_env(program)
         env = {
             "OMP_NUM_THREADS": str(order.threads),
+            **dict.fromkeys(INTERFACE_VARIABLES, order.interface),
+            rank.OURS_VARIABLE: " ".join(
+                name for name in INTERFACE_VARIABLES if name not in {**self._env, **job_env}
+            ),
             **self._env,
             **job_env,
             **order.env,
@@ -94,5 +99,5 @@ def _identity(folder: str, label: Label) -> dict[str, str]:
 
 def _import_folder(program: Program) -> str:
     if program.kind == "script":
-        return os.path.dirname(os.path.realpath(program.target))
+        return os.path.dirname(os.path.realpath(program.locate(program.target)))
     return program.folder

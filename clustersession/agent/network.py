@@ -6,12 +6,12 @@ import socket
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from clustersession.model.orders import Probe
+from clustersession.model.orders import Peer
 
 _SPARE_PORTS = 3
 _HELD_PORTS = 4  # after use, until their rank 0 has surely bound them
 _PROBE_SECONDS = 2.0
-_GREETING = b"clustersession\n"
+_PAUSE_SECONDS = 1.0
 
 
 class Ports:
@@ -43,30 +43,41 @@ class Ports:
 
 
 class Prober:
-    def __init__(self, on_answer: Callable[[], None]) -> None:
-        self._on_answer = on_answer
-        self._probes: dict[int, asyncio.Task[bool]] = {}
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self.reach: dict[str, dict[str, bool]] = {}
+        self._on_change = on_change
+        self._watches: dict[Peer, asyncio.Task[None]] = {}
 
-    @property
-    def answers(self) -> tuple[tuple[int, bool], ...]:
-        return tuple(
-            (number, task.result()) for number, task in self._probes.items() if task.done()
-        )
+    def obey(self, peers: tuple[Peer, ...]) -> None:
+        for peer in self._watches.keys() - set(peers):
+            self._watches.pop(peer).cancel()
+        for peer in set(peers) - self._watches.keys():
+            self._watches[peer] = asyncio.create_task(self._watch(peer))
+        listed = {peer.identity for peer in peers}
+        self._publish({name: found for name, found in self.reach.items() if name in listed})
 
-    def obey(self, probes: Iterable[Probe]) -> None:
-        self._probes = {p.id: self._probes.get(p.id) or self._start(p) for p in probes}
+    async def _watch(self, peer: Peer) -> None:
+        """The other addresses are tried only when the one in use fails, and that gets two tries."""
+        while True:
+            if await _answers(peer, peer.addresses[0]):
+                found = {**self.reach.get(peer.identity, {}), peer.addresses[0]: True}
+            else:
+                answers = await asyncio.gather(*(_answers(peer, a) for a in peer.addresses))
+                found = dict(zip(peer.addresses, answers, strict=True))
+            self._publish({**self.reach, peer.identity: found})
+            await asyncio.sleep(_PAUSE_SECONDS)
 
-    def _start(self, probe: Probe) -> asyncio.Task[bool]:
-        task = asyncio.create_task(_is_answered(probe))
-        task.add_done_callback(lambda _: self._on_answer())
-        return task
+    def _publish(self, reach: dict[str, dict[str, bool]]) -> None:
+        if reach != self.reach:
+            self.reach = reach
+            self._on_change()
 
 
-async def answer_probes(address: str) -> int:
+async def answer_probes(address: str, identity: str) -> int:
     """Start answering, and return the port. Nothing is ever read from it."""
 
     def greet(_: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
-        sink.write(_GREETING)
+        sink.write(f"{identity}\n".encode())
         sink.close()
 
     server = await asyncio.start_server(greet, sock=socket.create_server((address, 0)))
@@ -74,13 +85,16 @@ async def answer_probes(address: str) -> int:
     return port
 
 
-async def _is_answered(probe: Probe) -> bool:
+async def _answers(peer: Peer, address: str) -> bool:
+    """It must say who it is, since a bridge's address can be the same on every host."""
+    greeting = f"{peer.identity}\n".encode()
+
     async def ask() -> bytes:
-        source, sink = await asyncio.open_connection(probe.address, probe.port)
+        source, sink = await asyncio.open_connection(address, peer.port)
         with contextlib.closing(sink):
-            return await source.read(len(_GREETING))
+            return await source.readexactly(len(greeting))
 
     try:
-        return await asyncio.wait_for(ask(), _PROBE_SECONDS) == _GREETING
-    except (OSError, asyncio.TimeoutError):
+        return await asyncio.wait_for(ask(), _PROBE_SECONDS) == greeting
+    except (OSError, EOFError, asyncio.TimeoutError):
         return False

@@ -51,6 +51,7 @@ class Worker:
         self._reports = Lines()
         self._tail = b""
         self._stop: asyncio.Future[float] = asyncio.get_running_loop().create_future()
+        self._staged: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._channel: asyncio.StreamWriter | None = None
         self._guided: Guidance | None = None
 
@@ -58,6 +59,8 @@ class Worker:
         self.order = order
         if order.stop_within is not None:
             self.stop(order.stop_within)
+        if not order.staging and not self._staged.done():
+            self._staged.set_result(None)
         self._guide()
 
     def stop(self, within: float) -> None:
@@ -65,14 +68,16 @@ class Worker:
             self._stop.set_result(within)
 
     async def live(self) -> None:
+        await either(self._staged, self._stop)
         with contextlib.ExitStack() as leftovers:
+            started, refusal = None, self.order.refusal
             try:
-                started = None if self._stop.done() else await self._start(leftovers)
+                if not refusal and not self._stop.done():
+                    started = await self._start(leftovers)
             except OSError as error:
-                what = error.filename or self.order.program.target
-                self._output("stderr", os.fsencode(f"Cannot start {what}: {error.strerror}.\n"))
-                started = None
-                self._exited(_CANNOT_START)
+                refusal = f"{error.filename or self.order.program.target}: {error.strerror}"
+            if refusal:
+                self._update(exit=_CANNOT_START, refusal=refusal)
             if started:
                 await self._attend(*started)
             self.hand_in_output()
@@ -115,7 +120,7 @@ class Worker:
             patience = _LINGER_SECONDS if root.exit.result() == 0 else 0
         else:
             deadline = time.monotonic() + self._stop.result()
-            root.signal_group(signal.SIGTERM)
+            root.ask_to_end(signal.Signals[self.order.signal])
             await asyncio.wait([root.exit], timeout=self._stop.result())
             patience = deadline - time.monotonic()
         await self._shop.family.end_tree(root, max(0, patience))

@@ -10,9 +10,10 @@ import click
 from clustersession.cli import render
 from clustersession.cli.common import print_json
 from clustersession.client.connection import Connection
-from clustersession.client.job import LOG_POLL_SECONDS
+from clustersession.client.job import GLANCE_WHILE_WAITING, LOG_POLL_SECONDS
 from clustersession.client.logs import Line, LogReader
 from clustersession.client.tables import RowReader
+from clustersession.client.waiting import Wait
 from clustersession.model.snapshot import ENDED
 from clustersession.wire.requests import ReadTable
 
@@ -51,13 +52,13 @@ async def follow(
 ) -> None:
     """Until the job has ended or, without one, the session."""
     timeline = RowReader(connection, ReadTable("events"))
-    begun, reason = False, ""
+    begun, reason, wait = False, "", Wait("more output", None)
     try:
         while True:
-            snapshot = await connection.snapshot()
+            snapshot = await wait.despite_outages(lambda: connection.snapshot(GLANCE_WHILE_WAITING))
             view = snapshot.jobs[job - 1] if job else None
-            printer.lines(await logs.read())
-            for event in await timeline.read() if events else ():
+            printer.lines(await wait.despite_outages(logs.read))
+            for event in await wait.despite_outages(timeline.read) if events else ():
                 begun |= event["job"] == job
                 if begun and event["kind"] not in _ROUTINE and event["job"] in (job, None):
                     printer.notice(event["message"])

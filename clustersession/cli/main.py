@@ -5,7 +5,7 @@ import sys
 import click
 
 from clustersession import __version__
-from clustersession.cli import demo, job_verbs, session_verbs, top
+from clustersession.cli import demo, job_verbs, node_verbs, session_verbs, top
 from clustersession.cli.common import exit_status
 from clustersession.model.errors import ClusterError
 
@@ -16,7 +16,7 @@ def verbs() -> None:
     """Get nodes, train on them, and kill, restart or rescale them while training runs."""
 
 
-for verb in (*session_verbs.VERBS, *job_verbs.VERBS, top.top, demo.demo):
+for verb in (*session_verbs.VERBS, *job_verbs.VERBS, *node_verbs.VERBS, top.top, demo.demo):
     verbs.add_command(verb)
 
 

@@ -10,8 +10,10 @@ from rich.table import Table
 from rich.text import Text
 
 from clustersession.client.logs import Line
-from clustersession.model.snapshot import JobView, RankView, Snapshot
-from clustersession.model.words import counted
+from clustersession.model.checkup import NodeReport
+from clustersession.model.sizes import size_in_words
+from clustersession.model.snapshot import JobView, NodeView, RankView, Snapshot
+from clustersession.model.words import counted, length_in_words
 
 _COLOURS = {
     **dict.fromkeys(("ready", "running", "succeeded", "recovered"), "green"),
@@ -38,13 +40,45 @@ def state(word: str) -> Text:
 def status(snapshot: Snapshot) -> RenderableType:
     parts: list[RenderableType] = [headline(snapshot)]
     if snapshot.nodes:
-        rows = ((n.node, state(n.state), n.host, n.cpus, n.gpus, n.pid) for n in snapshot.nodes)
-        parts += ["", table(("node", "state", "host", "CPUs", "GPUs", "pid"), rows)]
+        parts += ["", nodes(snapshot.nodes)]
     if snapshot.jobs:
         parts += ["", *map(job_line, snapshot.jobs[-5:])]
     if snapshot.ranks:
         parts += ["", ranks(snapshot.ranks)]
     return Group(*parts)
+
+
+def nodes(views: Sequence[NodeView]) -> Table:
+    timed = any(view.ends_at for view in views)
+    rows = (
+        (
+            *(n.node, state(n.state), n.host, n.cpus, n.gpus, n.pid),
+            *[n.ends_at and length_in_words(n.ends_at - time.time())] * timed,
+            n.detail,
+        )
+        for n in views
+    )
+    return table(("node", "state", "host", "CPUs", "GPUs", "pid", *["time left"] * timed, ""), rows)
+
+
+def checkup(reports: Sequence[NodeReport]) -> RenderableType:
+    """A row for each fact, with the nodes that agree on it together."""
+    by_fact: dict[str, dict[str, list[str]]] = {}
+    for report in reports:
+        for fact, value in _facts(report).items():
+            by_fact.setdefault(fact, {}).setdefault(value, []).append(report.node)
+    rows = (
+        (
+            fact if place == 0 else "",
+            value,
+            "all" if len(names) == len(reports) else ", ".join(names),
+        )
+        for fact, values in by_fact.items()
+        for place, (value, names) in enumerate(values.items())
+    )
+    problems = [Text(problem, "red") for report in reports for problem in report.problems]
+    verdict = problems or [Text(f"No problem on {counted(len(reports), 'node')}.", "green")]
+    return Group(table(("", "", "nodes"), rows), "", *verdict)
 
 
 def headline(snapshot: Snapshot) -> Text:
@@ -93,6 +127,26 @@ def sparkline(values: Sequence[float], width: int) -> str:
     heights = list(map(math.log, means)) if min(means) > 0 else means
     low, span = min(heights), (max(heights) - min(heights)) or 1
     return "".join(_BARS[round((height - low) / span * (len(_BARS) - 1))] for height in heights)
+
+
+def _facts(report: NodeReport) -> dict[str, str]:
+    facts = {
+        "host": f"{report.host}, {report.address} on {report.interface}",
+        "CPUs": str(report.cpus),
+        "GPUs": str(report.gpus),
+        "cannot reach": ", ".join(report.unreachable) or "-",
+    }
+    if seen := report.surroundings:
+        locked = seen.locked_memory
+        facts |= {
+            "Python": f"{seen.python} ({seen.interpreter})",
+            **seen.packages,
+            "shared memory": size_in_words(seen.shared_memory),
+            "open files": str(seen.open_files or "unlimited"),
+            "locked memory": "unlimited" if locked is None else size_in_words(locked),
+            "clock": f"{round(seen.clock):+} s",
+        }
+    return facts
 
 
 def _rank_row(view: RankView, gpus: bool) -> list[object]:

@@ -17,42 +17,60 @@ from clustersession.cli.common import (
     wait_option,
     words,
 )
-from clustersession.client import starting
+from clustersession.client import profiles, starting
 from clustersession.client.session import Session
+from clustersession.client.specs import with_given
 from clustersession.client.tables import RowReader
-from clustersession.providers.local import Local
 from clustersession.wire.requests import ReadTable
+
+_SETTINGS = (
+    *("hosts", "login", "config", "partition", "account", "time", "renew", "job_id"),
+    *("cpus", "gpus", "memory", "options"),
+)
 
 
 @click.command()
-@click.argument("provider", required=False)
+@click.argument("provider", metavar="[PROFILE|PROVIDER]", required=False)
 @click.option("--name", "-s", "--session", default="default", show_default=True)
-@click.option("--nodes", "-n", "--nnodes", type=int, default=1, show_default=True)
+@click.option("--nodes", "-n", "--nnodes", type=int, help="Default: 1.")
 @click.option("--ranks-per-node", "--nproc-per-node", type=int, help="Default: one a GPU, else 1.")
-@click.option("--gpus", type=int, help="GPUs for each node.")
+@click.option("--hosts", help="For SSH: a hostlist such as n[1-4], or a host file.")
+@click.option("--login", metavar="HOST", help="Run the session from this host, through SSH.")
+@click.option("--config", metavar="FILE", help="An ssh_config to use in place of your own.")
+@click.option("--partition", "-p", help="For Slurm.")
+@click.option("--account", "-A", help="For Slurm.")
+@click.option("--time", "-t", help="For Slurm: the time limit, such as 2h.")
+@click.option("--renew", is_flag=True, default=None, help="Move to a new allocation in time.")
+@click.option("--job-id", help="A Slurm job of yours to use.")
+@click.option("--cpus", type=int, help="CPUs for each node.")
+@click.option("--gpus", help="GPUs for each node.")
+@click.option("--memory", help="Memory for each node, such as 64G.")
+@click.option("--option", "-o", "options", multiple=True, help="For sbatch. May be repeated.")
+@click.option("--network", help="The interface or subnet for the ranks' traffic.")
+@click.option("--sync-limit", metavar="SIZE", help="The most of the workdir to copy to nodes.")
 @click.option("--python", help="The nodes' interpreter.")
 @click.option("--setup", help="Shell commands that come first, such as 'conda activate ml'.")
-@click.option("--wrapper", default="", help="A command that each node runs inside.")
+@click.option("--wrapper", help="A command that each node runs inside.")
 @click.option("--workdir", help="Where ranks run. Default: where `run` is called.")
 @click.option("--idle-timeout", metavar="TIME", help="Stop after this long without a job.")
-@click.option("--auto-replace/--no-auto-replace", default=True, help="Renew nodes that die.")
-@click.option("--warm/--no-warm", default=True, help="Keep torch imported on each node.")
+@click.option("--auto-replace/--no-auto-replace", default=None, help="Renew nodes that die.")
+@click.option("--warm/--no-warm", default=None, help="Keep torch imported on each node.")
 @env_option
 @wait_option
 @timeout_option
 @json_option
 @blocking
-async def up(
-    provider: str | None,
-    gpus: int | None,
-    env: list[str],
-    wrapper: str,
-    as_json: bool,
-    **options: Any,
-) -> None:
-    """Start a session, or attach to the live one of that name."""
-    chosen = provider if gpus is None else Local(gpus)
-    session = await starting.start(chosen, env=variables(env), wrapper=words(wrapper), **options)
+async def up(provider: str | None, as_json: bool, **given: Any) -> None:
+    """Start a session, or attach to the live one of that name.
+
+    The argument is a profile in clustersession.toml, or local, ssh or slurm.
+    """
+    given["env"], given["wrapper"] = variables(given["env"]), words(given["wrapper"] or "") or None
+    given["gpus"] = int(given["gpus"]) if (given["gpus"] or "").isdigit() else given["gpus"]
+    settings = {key: value for key in _SETTINGS if (value := given.pop(key)) not in (None, ())}
+    implied = "ssh" if "hosts" in settings else "slurm" if "partition" in settings else "local"
+    chosen, profile = profiles.resolve(provider or implied, settings)
+    session = await starting.start(chosen, **with_given(profile, given))
     await _show(session, as_json)
 
 

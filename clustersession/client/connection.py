@@ -6,16 +6,32 @@ import secrets
 import sqlite3
 import subprocess
 import sys
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
 
+from clustersession.client.prompts import ask_person
 from clustersession.history import database, reader
 from clustersession.history.sessions import Owner, SessionFolder
 from clustersession.model.commands import Cancel, Command, Kill, Stop
-from clustersession.model.errors import BadInput, ClusterError, Timeout
+from clustersession.model.errors import BadInput, ClusterError, Timeout, Unreachable
 from clustersession.model.snapshot import Snapshot
 from clustersession.wire import frames
-from clustersession.wire.requests import Accepted, Query, Refused, Reply, Request, Submit, Watch
+from clustersession.wire.requests import (
+    Accepted,
+    Answer,
+    Query,
+    Question,
+    Refused,
+    Reply,
+    Request,
+    Submit,
+    Watch,
+    Working,
+)
+
+Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+_Keeper = Callable[[Streams], None]
 
 _ANSWER_SECONDS = 60.0
 _REVIVALS = 3
@@ -25,7 +41,8 @@ _POLL_SECONDS = 0.01
 class Connection:
     def __init__(self, folder: SessionFolder) -> None:
         self.folder = folder
-        self.name = folder.charter().spec.name
+        self.spec = folder.charter().spec
+        self.name = self.spec.name
         self._owner: Owner | None = None
 
     async def submit(self, command: Command, code: bytes | None = None) -> Accepted:
@@ -36,32 +53,39 @@ class Connection:
         snapshot: Snapshot = await self._ask(watch or Watch())
         return snapshot
 
-    async def read(self, query: Query) -> Any:
-        return await self._ask(query)
+    async def read(self, request: Request) -> Any:
+        return await self._ask(request)
 
     async def controller_gone(self) -> None:
         while (owner := self.folder.owner()) and owner.is_alive:
             await asyncio.sleep(_POLL_SECONDS)
 
+    @contextlib.asynccontextmanager
+    async def stream(self, request: Request) -> AsyncIterator[Streams]:
+        """The connection itself, after the reply."""
+        kept: list[Streams] = []
+        _unless_refused(await self._reach(request, kept.append))
+        with contextlib.closing(kept[0][1]):
+            yield kept[0]
+
     async def _ask(self, request: Request) -> Any:
+        return _unless_refused(await self._reach(request))
+
+    async def _reach(self, request: Request, keep: _Keeper | None = None) -> Reply:
         try:
-            async with asyncio.timeout(_ANSWER_SECONDS):
-                reply = await self._reach(request)
-        except TimeoutError:
+            return await self._insist(request, keep)
+        except asyncio.TimeoutError:
             raise Timeout(
                 f"The controller of session {self.name!r} has not answered for "
                 f"{_ANSWER_SECONDS:.0f} s; see {self.folder.controller_log}."
             ) from None
-        if isinstance(reply, Refused):
-            raise (BadInput if reply.bad_input else ClusterError)(reply.message)
-        return reply
 
-    async def _reach(self, request: Request) -> Reply:
-        revivals = 0
+    async def _insist(self, request: Request, keep: _Keeper | None) -> Reply:
+        revivals = polls = 0
         while True:
             if self._owner:
                 with contextlib.suppress(EOFError, ConnectionError, FileNotFoundError):
-                    return await _exchange(self._owner.socket, request)
+                    return await _exchange(self._owner.socket, request, keep)
             # In this order, since a controller records the end before it exits.
             self._owner = owner = self.folder.owner()
             alive = owner is not None and owner.is_alive
@@ -71,6 +95,9 @@ class Connection:
             if owner and not owner.is_here:
                 raise ClusterError(f"Session {self.name!r} is run from {owner.host}; use it there.")
             if alive:
+                polls += 1
+                if polls * _POLL_SECONDS > _ANSWER_SECONDS:
+                    raise asyncio.TimeoutError
                 await asyncio.sleep(_POLL_SECONDS)
             elif revivals < _REVIVALS:
                 revivals += 1
@@ -84,9 +111,10 @@ class Connection:
                 )
 
     def _start_controller(self, epoch: int) -> None:
+        program = "clustersession.gateway" if self.spec.login else "clustersession.controller"
         with self.folder.controller_log.open("ab") as log:
             subprocess.run(
-                [sys.executable, "-m", "clustersession.controller", self.folder.path, str(epoch)],
+                [sys.executable, "-m", program, self.folder.path, str(epoch)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -98,9 +126,9 @@ class Connection:
     def _from_history(self, request: Request, final: Snapshot) -> Reply:
         if isinstance(request, Watch):
             return final
-        if isinstance(request, Submit):
-            if isinstance(request.command, Stop | Cancel | Kill):
-                return Accepted(0, final)
+        if isinstance(request, Submit) and isinstance(request.command, Stop | Cancel | Kill):
+            return Accepted(0, final)
+        if not isinstance(request, Query):
             return Refused(f"Session {self.name!r} has ended and is read-only; start a new one.")
         try:
             with contextlib.closing(database.open_for_reading(self.folder.path)) as history:
@@ -109,9 +137,25 @@ class Connection:
             return Refused(f"Cannot read the history in {self.folder.path}: {error}.", False)
 
 
-async def _exchange(address: str, request: Request) -> Reply:
+async def _exchange(address: str, request: Request, keep: _Keeper | None) -> Reply:
     source, sink = await asyncio.open_unix_connection(address, limit=1 << 20)
-    with contextlib.closing(sink):
+    with contextlib.ExitStack() as closing:
+        closing.callback(sink.close)
         sink.write(frames.pack(request))
-        reply: Reply = await frames.receive(Reply, source)
-        return reply
+        while True:
+            next_word = frames.receive(Reply | Question | Working, source)
+            said: Reply | Question | Working = await asyncio.wait_for(next_word, _ANSWER_SECONDS)
+            if isinstance(said, Question):
+                sink.write(frames.pack(Answer(await ask_person(said.prompt))))
+            elif not isinstance(said, Working):
+                if keep and not isinstance(said, Refused):
+                    closing.pop_all()
+                    keep((source, sink))
+                return said
+
+
+def _unless_refused(reply: Reply) -> Reply:
+    if isinstance(reply, Refused):
+        kind = Unreachable if reply.unreachable else BadInput if reply.bad_input else ClusterError
+        raise kind(reply.message)
+    return reply

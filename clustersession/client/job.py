@@ -24,12 +24,13 @@ from clustersession.model.errors import (
 )
 from clustersession.model.records import edit_parcel
 from clustersession.model.snapshot import ENDED, Diagnosis, JobState, JobView, Snapshot
-from clustersession.wire.requests import ParcelPage, ReadParcel, ReadTable
+from clustersession.wire.requests import ParcelPage, ReadParcel, ReadTable, Watch
 
 if TYPE_CHECKING:
     import pandas as pd
 
 LOG_POLL_SECONDS = 0.05
+GLANCE_WHILE_WAITING = Watch(seconds=1)  # answered at once, and may bring a login's prompt
 _LOOP_SECONDS = 60.0  # for a script that has just started to reach its loop
 _log = logging.getLogger("clustersession")
 
@@ -186,15 +187,19 @@ class Job:
     async def _wait_for_line(self, pattern: Pattern, timeout: Duration | None) -> None:
         reader = LogReader(self._connection, self.id, grep=pattern)
         wait = Wait(f"a line of job {self.id} that matches {pattern!r}", timeout)
-        view = await self._view()  # before the lines, so that an end comes after its last line
-        found = await reader.read() or reader.unfinished
+
+        async def look() -> JobView | None:
+            """None once it is found. The view comes first, so that an end follows its last line."""
+            view = self._within(await self._connection.snapshot(GLANCE_WHILE_WAITING))
+            return None if await reader.read() or reader.unfinished else view
+
+        view = await wait.despite_outages(look)
         async with wait.deadline():
-            while not found:
+            while view:
                 self._raise_if_ended(view, f"printing a line that matches {pattern!r}")
                 wait.because(view.reason)
                 await asyncio.sleep(LOG_POLL_SECONDS)
-                view = self._within(await self._connection.snapshot())
-                found = await reader.read() or reader.unfinished
+                view = await wait.despite_outages(look)
 
     async def _reach_loop(self, wait: Wait) -> None:
         """Give a job that has only just started the time to show that it has an elastic loop."""

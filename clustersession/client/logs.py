@@ -44,11 +44,13 @@ class LogReader:
 
     async def read(self) -> list[Line]:
         lines: list[Line] = []
+        query = self._query
         while True:
-            page: LogPage = await self._connection.read(self._query)
-            self._query = replace(self._query, cursor=page.cursor)
+            page: LogPage = await self._connection.read(query)
+            query = replace(query, cursor=page.cursor)
             lines += self._lines(page.chunks)
             if not page.more:
+                self._query = query  # only now, so that a read that fails loses nothing
                 self.unfinished = list(self._lines(page.unfinished))
                 return lines
 

@@ -1,29 +1,38 @@
 """Runs our coroutines for blocking callers, on a loop of our own, so theirs can be running."""
 
 import asyncio
+import concurrent.futures
+import contextvars
 import functools
 import os
+import queue
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from clustersession.model.errors import ClusterError
 
 T = TypeVar("T")
 _UNDO_SECONDS = 30.0
+_Calls = queue.SimpleQueue[Callable[[], None] | None]
+_calls: contextvars.ContextVar[_Calls] = contextvars.ContextVar("calls")
 
 
 def run_blocking(work: Coroutine[Any, Any, T]) -> T:
-    finished = threading.Event()
+    finished, calls = threading.Event(), _Calls()
 
     async def watched() -> T:
+        _calls.set(calls)
         try:
             return await work
         finally:
             finished.set()
 
     future = asyncio.run_coroutine_threadsafe(watched(), _loop(os.getpid()))
+    future.add_done_callback(lambda _: calls.put(None))
     try:
+        while call := calls.get():
+            call()
         return future.result()
     except ClusterError as error:
         raise error.with_traceback(None) from error.__cause__  # our frames would tell nothing
@@ -31,6 +40,21 @@ def run_blocking(work: Coroutine[Any, Any, T]) -> T:
         if future.cancel():  # interrupted: let it undo what it had begun
             finished.wait(_UNDO_SECONDS)
         raise
+
+
+async def on_callers_thread(function: Callable[[], T]) -> T:
+    """For prompts, which a notebook shows and Ctrl-C interrupts only there."""
+    calls = _calls.get(None)
+    if calls is None:
+        return await asyncio.to_thread(function)
+    result: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def call() -> None:
+        if result.set_running_or_notify_cancel():
+            result.set_result(function())
+
+    calls.put(call)
+    return await asyncio.wrap_future(result)
 
 
 @functools.cache

@@ -32,17 +32,18 @@ def prepare(
         return _function(target, args, base)
     args = checks.words(args, "args")
     # Under another environment, only the node can tell what is there.
-    ours = session.python == sys.executable and not (
-        base.python or session.setup or session.wrapper
-    )
+    ours = session.python == sys.executable and not (base.python or session.setup or session.remote)
     if module:
         return _module(target, replace(base, args=args), {**session.env, **base.env}, ours)
     if isinstance(target, str | os.PathLike):
+        if not os.path.isdir(base.folder) and not os.path.exists(target):  # only the nodes have it
+            path = os.path.join(base.folder, target)
+            return replace(base, kind="script", target=path, args=args), Code()
         return _script(target, replace(base, args=args))
     argv = checks.words(target, "target") + args
     if not argv:
         raise BadInput("There is nothing to run: the list of words is empty.")
-    if not session.setup and not session.wrapper:
+    if not session.setup and not session.remote:
         name = os.path.join(base.folder, argv[0]) if "/" in argv[0] else argv[0]
         checks.program_on_path(name, "The program", {**session.env, **base.env}.get("PATH"))
     return replace(base, kind="argv", target=argv[0], args=argv[1:]), Code()

@@ -11,6 +11,7 @@ from clustersession.client.connection import Connection
 from clustersession.client.job import Job
 from clustersession.client.logs import LogReader, Nodes, Pattern, Ranks
 from clustersession.client.portal import run_blocking
+from clustersession.client.terminal import run_shell
 from clustersession.client.waiting import Wait, unready_nodes
 from clustersession.model import checks
 from clustersession.model.commands import Kill, Restart, Run, Scale, Stop
@@ -21,7 +22,7 @@ from clustersession.model.specs import JobSpec, Program
 from clustersession.model.words import counted
 from clustersession.runtimes import find_runtime
 from clustersession.wire import frames
-from clustersession.wire.requests import ReadTable
+from clustersession.wire.requests import Checkup, Doctor, Done, Download, ReadTable, Upload
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -66,17 +67,18 @@ class Session:
         outputs: Sequence[checks.PathLike] = (),
         warm: bool | Literal["auto"] = "auto",
         grace: Duration = 10,
+        signal: str | int = "SIGTERM",
     ) -> Job:
         """Start a script, a module, an argv or a function on every rank. Returns at once."""
-        session = self._connection.folder.charter().spec
+        session = self._connection.spec
         find_runtime(str(runtime))
         if warm not in (True, False, "auto"):
             raise BadInput(f"warm must be True, False or 'auto', not {warm!r}.")
-        if python is not None and not session.setup and not session.wrapper:
+        if python is not None and not session.setup and not session.remote:
             python = checks.program_on_path(python, "The interpreter")
         other_python = None if python in (None, session.python) else str(python)
-        folder = session.workdir or os.getcwd()
-        base = Program("argv", "", (), folder, other_python, checks.environment(env))
+        folder = self._folder()
+        base = Program("argv", "", (), folder, other_python, checks.environment(env), home=folder)
         program, code = programs.prepare(target, args, module, base, session)
         forks = (program.warm if warm == "auto" else warm) and program.kind != "argv"
         spec = JobSpec(
@@ -87,7 +89,8 @@ class Session:
             ranks_per_node=checks.optional_number(ranks_per_node, "ranks_per_node", 1),
             max_restarts=checks.optional_number(max_restarts, "max_restarts", 0),
             resume_args=checks.words(resume_args, "resume_args"),
-            outputs=checks.words(outputs, "outputs"),
+            outputs=tuple(_within(folder, path) for path in checks.words(outputs, "outputs")),
+            signal=checks.signal_name(signal),
             grace=seconds(grace, "grace"),
         )
         accepted = await self._connection.submit(Run(spec), frames.pack(code))
@@ -158,6 +161,40 @@ class Session:
         if wait:
             await wait_until_stopped(self._connection, waiting)
 
+    async def upload(
+        self, path: checks.PathLike, to: checks.PathLike | None = None, *, node: str | None = None
+    ) -> None:
+        """Copy a file or a folder to every node, those that come later included, or to one.
+
+        A relative `to` lies in the folder where ranks run. By default it keeps its name.
+        """
+        source = os.path.abspath(os.path.expanduser(path))
+        if not os.path.exists(source):
+            raise BadInput(f"There is no {source} to upload.")
+        await self._connection.read(Upload(source, _named(to, source), self._folder(), node))
+
+    async def download(
+        self, path: checks.PathLike, to: checks.PathLike | None = None, *, node: str | None = None
+    ) -> Path:
+        """Copy a file or a folder to this machine, by default from the first node with it."""
+        source = os.fspath(path)
+        target = os.path.abspath(os.path.expanduser(_named(to, source)))
+        done: Done = await self._connection.read(Download(source, target, self._folder(), node))
+        return Path(done.path)
+
+    async def shell(self, node: str, argv: Sequence[Any] = ()) -> int:
+        """Open a shell on a node, or run a command there, in the ranks' folder and environment.
+
+        It uses this process's terminal, and returns the exit status.
+        """
+        words = checks.words(argv, "argv")
+        return await run_shell(self._connection, str(node), self._folder(), words)
+
+    async def doctor(self) -> "pd.DataFrame":
+        """Each node's interpreter, packages, limits, clock and network, and its `problems`."""
+        checkup: Checkup = await self._connection.read(Doctor())
+        return tables.checkup(checkup.reports)
+
     async def nodes(self) -> "pd.DataFrame":
         """The current nodes. One that can work is `ready`; `pid` is its agent's."""
         return tables.nodes(await self._connection.snapshot())
@@ -187,6 +224,9 @@ class Session:
         """The output of all jobs, a row a line."""
         return tables.logs(await LogReader(self._connection, None, rank, node, grep).read_all(tail))
 
+    def _folder(self) -> str:
+        return self._connection.spec.workdir or os.getcwd()
+
 
 async def wait_until_ready(connection: Connection, wait: Wait, wanted: int | None) -> None:
     def obstacle(snapshot: Snapshot) -> str | None:
@@ -205,6 +245,17 @@ async def wait_until_ready(connection: Connection, wait: Wait, wanted: int | Non
 async def wait_until_stopped(connection: Connection, wait: Wait) -> None:
     await wait.until(connection, lambda s: None if s.state == "stopped" else unready_nodes(s))
     await connection.controller_gone()
+
+
+def _within(folder: str, path: str) -> str:
+    """Relative, if it lies in the folder, since that may be elsewhere on a node."""
+    return os.path.relpath(path, folder) if Path(path).is_relative_to(folder) else path
+
+
+def _named(target: checks.PathLike | None, source: str) -> str:
+    """With a slash at its end, a target is the folder to put it in."""
+    given, name = os.fspath(target or ""), os.path.basename(os.path.normpath(source))
+    return given + name if given.endswith("/") or not given else given
 
 
 def _size(nodes: Any) -> tuple[int, int] | None:

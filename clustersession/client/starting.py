@@ -2,64 +2,54 @@
 
 import asyncio
 import dataclasses
-import os
-import secrets
-import sys
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from clustersession.client import profiles
 from clustersession.client.connection import Connection
 from clustersession.client.session import Session, wait_until_ready, wait_until_stopped
+from clustersession.client.specs import session_spec, with_given
 from clustersession.client.waiting import Wait
 from clustersession.history import sessions as stored
 from clustersession.model import checks
-from clustersession.model.durations import Duration, seconds
+from clustersession.model.durations import Duration
 from clustersession.model.errors import BadInput
 from clustersession.model.specs import Capacity, SessionSpec
 from clustersession.model.words import counted, suggestion
 from clustersession.providers import ProviderSpec, find_provider
+from clustersession.wire.requests import Doctor
+
+_log = logging.getLogger("clustersession")
 
 
 async def start(
     provider: ProviderSpec | str | None = None,
     *,
-    nodes: int = 1,
+    nodes: int | None = None,
     ranks_per_node: int | None = None,
     name: str | None = None,
     python: checks.PathLike | None = None,
     setup: str | Sequence[str] | None = None,
-    wrapper: Sequence[str] = (),
+    wrapper: Sequence[str] | None = None,
     env: Mapping[str, object] | None = None,
     workdir: checks.PathLike | None = None,
+    network: str | None = None,
+    sync_limit: int | str | None = None,
     idle_timeout: Duration | None = None,
-    auto_replace: bool = True,
-    warm: bool = True,
+    auto_replace: bool | None = None,
+    warm: bool | None = None,
     wait: bool = True,
     timeout: Duration | None = None,
 ) -> Session:
-    """Start a session and wait for its nodes, or attach to the live one of that name."""
-    chosen = _provider(provider)
-    commands = setup if setup is None or isinstance(setup, str) else " &&\n".join(setup)
-    if commands or wrapper:  # they decide what an interpreter's name means
-        interpreter = os.fspath(python or "python3")
-    else:
-        interpreter = checks.program_on_path(python or sys.executable, "The interpreter")
-    spec = SessionSpec(
-        name=f"session-{secrets.token_hex(3)}" if name is None else checks.session_name(name),
-        provider=chosen.name,
-        settings=dict(vars(chosen)),
-        nodes=checks.whole_number(nodes, "nodes", 1),
-        python=interpreter,
-        origin=os.getcwd(),
-        ranks_per_node=checks.optional_number(ranks_per_node, "ranks_per_node", 1),
-        setup=commands or None,
-        wrapper=checks.words(wrapper, "wrapper"),
-        env=checks.environment(env),
-        workdir=None if workdir is None else checks.folder(workdir, "workdir"),
-        idle_timeout=None if idle_timeout is None else seconds(idle_timeout, "idle_timeout"),
-        auto_replace=bool(auto_replace),
-        warm=bool(warm),
-    )
+    """Start a session and wait for its nodes, or attach to the live one of that name.
+
+    What is not given comes from the profile, if `provider` names one. Failing that, there is one
+    node, and `auto_replace` and `warm` are on.
+    """
+    given = {key: value for key, value in locals().items() if key in profiles.SESSION_KEYS}
+    chosen, profile = _provider(provider)
+    spec = session_spec(chosen, name, with_given(profile, given))
     waiting = Wait(f"session {spec.name!r}", timeout)
     connection, created = await _create_or_find(spec, chosen, waiting)
     session = Session(connection, created)
@@ -67,6 +57,10 @@ async def start(
         snapshot = await connection.snapshot()
         if wait and (created or snapshot.state == "starting"):
             await wait_until_ready(connection, waiting, None)
+        if wait and created and spec.remote:
+            for report in (await connection.read(Doctor(record=True))).reports:
+                for problem in report.problems:
+                    _log.warning(problem)
     except BaseException:
         if created and connection.folder.owner():  # the caller never gets it, so could not stop it
             await asyncio.shield(session.stop())
@@ -94,15 +88,17 @@ def live_names() -> list[str]:
     return [folder.charter().spec.name for folder in folders if not folder.final_snapshot()]
 
 
-def _provider(provider: Any) -> ProviderSpec:
-    if provider is None or isinstance(provider, str):
-        return find_provider(provider or "local")()
+def _provider(provider: Any) -> tuple[ProviderSpec, dict[str, Any]]:
+    if provider is None:
+        return find_provider("local")(), {}
+    if isinstance(provider, str):
+        return profiles.resolve(provider, {})
     if isinstance(provider, type) or not dataclasses.is_dataclass(provider):
         raise BadInput(f"The first argument must be a provider, such as Local(), not {provider!r}.")
     chosen: Any = provider
     find_provider(chosen.name)
     spec: ProviderSpec = chosen
-    return spec
+    return spec, {}
 
 
 async def _create_or_find(
@@ -132,7 +128,7 @@ def _check_same(live: SessionSpec, asked: SessionSpec) -> None:
         theirs, ours = getattr(live, field.name), getattr(asked, field.name)
         if field.name == "ranks_per_node" and ours is None:
             continue
-        if field.name not in ("nodes", "origin") and theirs != ours:
+        if field.name not in ("nodes", "origin", "python_given") and theirs != ours:
             # Values of `env` can be secrets.
             values = "" if field.name == "env" else f" ({theirs!r}, not {ours!r})"
             raise BadInput(

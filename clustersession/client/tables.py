@@ -1,12 +1,14 @@
 """Tables as DataFrames. pandas is imported only when one is made."""
 
 import json
+import time
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 from clustersession.client.connection import Connection
 from clustersession.client.logs import Line
+from clustersession.model.checkup import NodeReport
 from clustersession.model.snapshot import Snapshot
 from clustersession.wire.requests import ReadTable, TablePage
 
@@ -15,7 +17,7 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]
 
-NODES = ("node", "state", "host", "address", "cpus", "gpus", "pid", "restarts")
+NODES = ("node", "state", "host", "address", "cpus", "gpus", "pid", "restarts", "detail")
 _LOAD = ("cpu_percent", "rss_bytes", "gpu_percent", "gpu_memory_bytes", "gpu_memory_scope")
 RANKS = ("job", "attempt", "rank", "node", "pid", "state", "step", "warm", *_LOAD)
 METRICS = ("time", "job", "attempt", "node", "rank", *_LOAD)
@@ -41,7 +43,24 @@ class RowReader:
 
 
 def nodes(snapshot: Snapshot) -> "pd.DataFrame":
-    return frame(map(asdict, snapshot.nodes), NODES)
+    import pandas as pd
+
+    table = frame(map(asdict, snapshot.nodes), NODES)
+    left = [node.ends_at and max(0, round(node.ends_at - time.time())) for node in snapshot.nodes]
+    return table.assign(time_left=pd.to_timedelta(pd.Series(left, dtype=float), unit="s"))
+
+
+def checkup(reports: Iterable[NodeReport]) -> "pd.DataFrame":
+    import pandas as pd
+
+    rows = []
+    for row in map(asdict, reports):
+        seen = row.pop("surroundings") or {}
+        problems, packages = row.pop("problems"), seen.pop("packages", {})
+        del row["failure"]  # it is among the problems
+        seen.pop("logout", None)
+        rows.append({**row, **seen, **packages, "problems": list(problems)})
+    return pd.DataFrame(rows)
 
 
 def ranks(snapshot: Snapshot) -> "pd.DataFrame":

@@ -2,16 +2,19 @@
 
 import asyncio
 import contextlib
+import functools
 import sys
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TypeVar
 
 from clustersession.client.connection import Connection
 from clustersession.model.durations import Duration, seconds
-from clustersession.model.errors import Timeout
+from clustersession.model.errors import Timeout, Unreachable
 from clustersession.model.snapshot import Snapshot
 from clustersession.wire.requests import Watch
 
+T = TypeVar("T")
 _QUIET_SECONDS = 2.0
 
 
@@ -53,19 +56,32 @@ class Wait:
         step: int | None = None,
     ) -> Snapshot:
         """Until there is no obstacle. It looks once even with a timeout of 0."""
-        snapshot = await connection.snapshot()
+        snapshot = None
+        with contextlib.suppress(Unreachable):
+            snapshot = await connection.snapshot()
         async with self.deadline():
+            snapshot = snapshot or await self.despite_outages(connection.snapshot)
             while (reason := obstacle(snapshot)) is not None:
                 self.because(reason)
-                snapshot = await connection.snapshot(Watch(snapshot.version, step, _QUIET_SECONDS))
+                watch = Watch(snapshot.version, step, _QUIET_SECONDS)
+                snapshot = await self.despite_outages(functools.partial(connection.snapshot, watch))
         return snapshot
+
+    async def despite_outages(self, ask: Callable[[], Awaitable[T]]) -> T:
+        """The session goes on while its login host is out of reach, and so does the wait."""
+        while True:
+            try:
+                return await ask()
+            except Unreachable as error:
+                self.because(str(error))
+                await asyncio.sleep(_QUIET_SECONDS)
 
 
 def unready_nodes(snapshot: Snapshot) -> str:
     by_state: dict[str, list[str]] = {}
     for node in snapshot.nodes:
         if node.state != "ready":
-            by_state.setdefault(node.state, []).append(node.node)
+            by_state.setdefault(node.detail or node.state, []).append(node.node)
     parts = [
         f"{', '.join(names) if len(names) <= 4 else f'{len(names)} nodes'}: {state}"
         for state, names in by_state.items()

@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import functools
 import os
-import resource
 import signal
 import sys
 from pathlib import Path
@@ -16,6 +15,8 @@ from clustersession.controller.controller import Controller
 from clustersession.controller.server import serve
 from clustersession.history.sessions import Owner, SessionFolder
 from clustersession.history.writer import StorageError
+from clustersession.host import daemon
+from clustersession.host.libraries import add_bundled_libraries
 from clustersession.model.commands import Stop
 from clustersession.wire.requests import Submit
 
@@ -24,14 +25,11 @@ async def control(folder: SessionFolder, owner: Owner) -> None:
     controller = Controller(folder, owner)
     with contextlib.suppress(OSError):
         folder.reserve_ending()
-    address = Path(owner.socket)
-    address.unlink(missing_ok=True)
-    await asyncio.start_unix_server(functools.partial(serve, controller), address, backlog=1024)
     stop = Submit("terminated", Stop())
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, controller.submit, stop)
-    os.dup2(2, 1)
+    await daemon.open_for_clients(functools.partial(serve, controller), Path(owner.socket))
     await controller.run()
-    address.unlink()
+    Path(owner.socket).unlink(missing_ok=True)
     with contextlib.suppress(*StorageError):
         controller.writer.close()
     folder.end(controller.snapshot())
@@ -39,16 +37,13 @@ async def control(folder: SessionFolder, owner: Owner) -> None:
 
 
 def main() -> None:
-    if os.fork():  # so that the client has no child to reap, and its end cannot be ours
-        os._exit(0)
+    daemon.detach()
+    add_bundled_libraries(first=True)  # on a login host
     folder = SessionFolder(Path(sys.argv[1]))
+    os.chdir(folder.path)
     owner = folder.claim(int(sys.argv[2]))
-    if owner is None or folder.final_snapshot():
-        return
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
-    asyncio.run(control(folder, owner))
+    if owner and not folder.final_snapshot():
+        asyncio.run(control(folder, owner))
 
 
 main()

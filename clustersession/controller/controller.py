@@ -9,23 +9,30 @@ from pathlib import Path
 
 from clustersession import machine
 from clustersession.controller.conversation import Switchboard
-from clustersession.controller.dialer import Dialer
+from clustersession.controller.courier import Courier
 from clustersession.controller.fleet import Fleet
+from clustersession.controller.folders import Folders
 from clustersession.controller.recorder import Recorder
+from clustersession.controller.transfers import Transfers
+from clustersession.controller.vault import Vault
 from clustersession.history.sessions import Owner, SessionFolder
 from clustersession.history.writer import Writer
-from clustersession.machine.events import Adopted, Event, Tick
+from clustersession.links.answering import Questions
+from clustersession.links.dialer import Dialer
+from clustersession.machine.events import Adopted, Event, Lost, Noted, Noticed, Tick
 from clustersession.machine.orders import orders_for_nodes
 from clustersession.machine.state import State
-from clustersession.machine.turn import Allocate, Boot, Effect, Release, Turn
+from clustersession.machine.turn import Allocate, Boot, Collect, Effect, Release, Turn
 from clustersession.machine.view import snapshot_of
 from clustersession.model.errors import ClusterError
 from clustersession.model.snapshot import Happening, Snapshot
-from clustersession.providers import find_provider
+from clustersession.model.specs import Term
+from clustersession.providers import Desk, find_provider
 from clustersession.wire import frames
 from clustersession.wire.requests import Submit
 
 _CATCH_UP_SECONDS = 30.0
+_TERM_SECONDS = 3.0  # a smaller change in an allocation's end is only rounding
 
 
 class Controller:
@@ -41,14 +48,24 @@ class Controller:
         self.recorder = Recorder(self.writer, self._on_news)
         self.version = owner.epoch << 32  # never one that an earlier controller gave out
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        held = {n.name: n.allocation for n in self.state.nodes.values() if n.allocation}
-        spec = charter.spec
-        provider = find_provider(spec.provider)(**spec.settings).connect(spec, held)
-        dialer = Dialer(charter.id, spec, provider)
+        self.questions = Questions()
+        state, spec, desk = self.state, charter.spec, self._desk()
+        provider = find_provider(spec.provider)(**spec.settings).connect(spec, desk)
+        self.dialer = Dialer(spec, provider, desk)
+        self.folders = folders = Folders(self.dialer, spec.remote)
+        self.transfers = Transfers(state, folders, folder.path)
+        vault = Vault(state, folders, charter.id)
+        self._courier = Courier(state, folders, self.transfers, vault, self.post)
         board = Switchboard(
-            owner.epoch, dialer, self.recorder, self.post, self._code_of, self._step_down
+            owner.epoch,
+            self.dialer,
+            self.recorder,
+            self.post,
+            self._code_of,
+            self._step_down,
+            provider.doubt,
         )
-        self._fleet = Fleet(board, provider)
+        self._fleet = Fleet(board, provider, self._courier)
         self._effects: list[Effect] = []
         self._acting: asyncio.Handle | None = None
         self._alarm: asyncio.TimerHandle | None = None
@@ -65,6 +82,7 @@ class Controller:
             if job := self.state.current_job:
                 self.recorder.forget_before(job.id, job.attempt)
         self.ended.result()
+        await self._fleet.close()
 
     def post(self, event: Event) -> None:
         try:
@@ -109,6 +127,31 @@ class Controller:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self.until(lambda: self._fleet.caught_up), _CATCH_UP_SECONDS)
 
+    def _desk(self) -> Desk:
+        nodes = self.state.nodes
+
+        async def ask(prompt: str) -> str:
+            asked = prompt.strip().rpartition("\n")[2]
+            self.post(Noted("question", f"A login asks {asked!r}; any call that waits shows it."))
+            return await self.questions.ask(prompt)
+
+        def notice(name: str, detail: str, term: Term | None) -> None:
+            node = nodes.get(name)
+            known = node.term if node else None
+            moved = term and (known is None or abs(term.ends_at - known.ends_at) > _TERM_SECONDS)
+            if node and (moved or detail != node.detail):
+                self.post(Noticed(name, detail, term if moved else None))
+
+        return Desk(
+            self._charter.id,
+            {node.name: node.allocation for node in nodes.values() if node.allocation},
+            ask,
+            notice,
+            lose=lambda name, reason: self.post(Lost(name, None, reason)),
+            note=lambda kind, message: self.post(Noted(kind, message)),
+            is_leaving=lambda name: name not in nodes or not nodes[name].staying,
+        )
+
     def _take(self, turn: Turn) -> None:
         loop = asyncio.get_running_loop()
         self._effects += turn.effects
@@ -129,7 +172,8 @@ class Controller:
             self._store(effects)
             for effect in effects:
                 self._start(effect)
-            self._fleet.command(orders_for_nodes(self.state, self._charter.id))
+            orders, nodes = orders_for_nodes(self.state, self._charter.id), self.state.nodes
+            self._fleet.command({n: self._courier.gate(nodes[n], o) for n, o in orders.items()})
             self._view = snapshot_of(self.state)
         except Exception as error:
             self._die(error)
@@ -153,7 +197,9 @@ class Controller:
             case Boot(node, boot):
                 self._fleet.boot(self.state.nodes[node], boot)
             case Release(node):
-                self._fleet.release(self.state.nodes[node])
+                self._fleet.release(self.state.nodes[node], self.state.current_job)
+            case Collect(job):
+                self._fleet.collect(self.state.jobs[job - 1])
 
     def _on_news(self, first_step: bool) -> None:
         if first_step:

@@ -5,10 +5,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from clustersession.controller.dialer import AgentGone, Dialer, why_ended
 from clustersession.controller.recorder import Recorder
+from clustersession.links.dialer import Dialer
+from clustersession.links.handshake import AgentGone, why_ended
 from clustersession.machine.events import Event, Heard, Observed
-from clustersession.model.errors import ClusterError
+from clustersession.model.errors import ClusterError, Hopeless
 from clustersession.model.orders import NodeOrders
 from clustersession.model.specs import Allocation
 from clustersession.providers import Link
@@ -27,6 +28,8 @@ from clustersession.wire.link import (
 
 SILENCE_SECONDS = 3.0  # three heartbeats
 _REDIAL_SECONDS = (0.1, 10.0)
+_REFUSED_SECONDS = 60.0  # before a login that needed a person is tried again
+_DEAD_LINK_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Switchboard:
     post: Callable[[Event], None]
     code_of: Callable[[int], bytes]
     step_down: Callable[[], None]
+    doubt: Callable[[], None]
 
 
 class Conversation:
@@ -50,6 +54,7 @@ class Conversation:
         self._code_sent: set[int] = set()
         self._acknowledged = self._announced = 0
         self._heard_at, self._silent = time.monotonic(), False
+        self._linked_at = 0.0
         self._met = False  # this agent has spoken, to us or to an earlier controller
         self._parting = False
 
@@ -67,11 +72,13 @@ class Conversation:
                 try:
                     await self._talk(start)
                 except ClusterError as error:
-                    if isinstance(error, AgentGone) or (start and not self._met):
+                    if isinstance(error, AgentGone) or self._parting or (start and not self._met):
                         raise
+                    fresh = time.monotonic() - self._heard_at < SILENCE_SECONDS
+                    delay = _REDIAL_SECONDS[0] if fresh else min(2 * delay, _REDIAL_SECONDS[1])
+                    self._fall_silent()
+                    await asyncio.sleep(_REFUSED_SECONDS if isinstance(error, Hopeless) else delay)
                 start = False
-                await asyncio.sleep(delay)
-                delay = min(2 * delay, _REDIAL_SECONDS[1]) if self._silent else _REDIAL_SECONDS[0]
         finally:
             self._board.recorder.finish_lines(self._node)
 
@@ -91,16 +98,28 @@ class Conversation:
         if stored > self._acknowledged:
             self._acknowledged = stored
             self._send(Ack(stored))
-        if self._met and time.monotonic() - self._heard_at > SILENCE_SECONDS:
-            self._silent = True
-            self._board.post(Heard(self._node, self._boot, silent=True))
+        now = time.monotonic()
+        if self._met and now - self._heard_at > SILENCE_SECONDS:
+            self._fall_silent()
+        if (
+            self._link
+            and self._met
+            and now - max(self._heard_at, self._linked_at) > _DEAD_LINK_SECONDS
+        ):
+            self._link.reader.set_exception(ClusterError("its link has gone quiet"))
+
+    def _fall_silent(self) -> None:
+        if not self._silent:
+            self._board.doubt()
+        self._silent = True
+        self._board.post(Heard(self._node, self._boot, silent=True))
 
     async def _talk(self, start: bool) -> None:
         board = self._board
         self._met |= not start
         link = await board.dialer.link(self._node, self._allocation, self._boot, start)
         try:
-            self._link, self._code_sent = link, set()
+            self._link, self._code_sent, self._linked_at = link, set(), time.monotonic()
             self._send(Hello(board.epoch, board.recorder.received(self._agent)))
             self._send_orders()
             while True:

@@ -1,25 +1,31 @@
 """Runs the machine's effects on nodes. Each node has one task, whose end comes back as an event."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Coroutine
 from typing import Any
 
 from clustersession.controller.conversation import Conversation, Switchboard
-from clustersession.machine.events import Allocated, Lost, Released
-from clustersession.machine.state import Node
-from clustersession.model.errors import ClusterError
+from clustersession.controller.courier import Courier
+from clustersession.machine.events import Allocated, Lost, Noted, Released
+from clustersession.machine.state import Job, Node
+from clustersession.model.errors import ClusterError, Hopeless
 from clustersession.model.orders import NodeOrders
+from clustersession.model.specs import Allocation
 from clustersession.providers import Provider
 
 _FAREWELL_SECONDS = 2.0
 _END_SECONDS = 60.0
+_SILENT_END_SECONDS = 3.0
+_FENCE_SECONDS = (1.0, 30.0)
 _log = logging.getLogger(__name__)
 
 
 class Fleet:
-    def __init__(self, board: Switchboard, provider: Provider) -> None:
-        self._board, self._provider = board, provider
+    def __init__(self, board: Switchboard, provider: Provider, courier: Courier) -> None:
+        self._board, self._provider, self._courier = board, provider, courier
+        self._background: set[asyncio.Task[None]] = set()
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._conversations: dict[str, Conversation] = {}
 
@@ -37,8 +43,22 @@ class Fleet:
         self._conversations[node.name] = conversation
         self._next(node, self._converse(node, boot, conversation, farewell))
 
-    def release(self, node: Node) -> None:
-        self._next(node, self._release(node, self._part_with(node.name)))
+    def release(self, node: Node, job: Job | None) -> None:
+        self._next(node, self._release(node, job, self._part_with(node.name)))
+
+    def collect(self, job: Job) -> None:
+        self._in_background(self._courier.collect(job))
+
+    async def close(self) -> None:
+        """A last try for the nodes that did not answer, and then the provider's own ending."""
+        dialer = self._board.dialer
+        for task in self._background:
+            task.cancel()
+        endings = (dialer.end(name, allocation) for name, allocation in dialer.strays.items())
+        with contextlib.suppress(asyncio.TimeoutError):
+            last_tries = asyncio.gather(*endings, return_exceptions=True)
+            await asyncio.wait_for(last_tries, _SILENT_END_SECONDS)
+        await self._provider.close()
 
     def command(self, orders: dict[str, NodeOrders]) -> None:
         for name, node_orders in orders.items():
@@ -52,6 +72,11 @@ class Fleet:
     def _next(self, node: Node, work: Coroutine[Any, Any, None]) -> None:
         self._tasks[node.name] = asyncio.create_task(work)
 
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+
     def _part_with(self, name: str) -> "asyncio.Task[None] | None":
         """End the node's present task: at once, or after its agent's last words."""
         task, conversation = self._tasks.get(name), self._conversations.pop(name, None)
@@ -64,7 +89,7 @@ class Fleet:
         try:
             self._board.post(Allocated(name, await self._provider.allocate(name)))
         except Exception as error:
-            self._board.post(Lost(name, boot, _reason(error)))
+            self._board.post(Lost(name, boot, _reason(error), isinstance(error, Hopeless)))
 
     async def _converse(
         self, node: Node, boot: int, conversation: Conversation, before: "asyncio.Task[None] | None"
@@ -74,22 +99,59 @@ class Fleet:
         try:
             await conversation.run(start)
         except Exception as error:
-            self._board.post(Lost(node.name, boot, _reason(error)))
+            self._board.post(Lost(node.name, boot, _reason(error), isinstance(error, Hopeless)))
 
-    async def _release(self, node: Node, before: "asyncio.Task[None] | None") -> None:
+    async def _release(
+        self, node: Node, job: Job | None, before: "asyncio.Task[None] | None"
+    ) -> None:
         await _outlast(before)
-        problem = None
+        dialer, clean, problems = self._board.dialer, True, []
         try:
-            try:
-                if node.allocation:
-                    ending = self._board.dialer.end(node.name, node.allocation)
-                    await asyncio.wait_for(ending, _END_SECONDS)
-            finally:
-                await self._provider.release(node.name)
+            if node.allocation:
+                problems.append(await self._clear_out(node, node.allocation, job))
+        except Hopeless:  # its allocation is over, and its processes with it
+            clean = False
         except Exception as error:
-            problem = _reason(error) if node.facts else None
+            assert node.allocation is not None
+            clean, dialer.strays[node.name] = False, node.allocation
+            problems.append(f"any process left there ends only when it answers ({_reason(error)})")
+            self._in_background(self._fence(node.name, node.allocation))
+        self._courier.forget(node)
+        await dialer.forget(node.name)
+        try:
+            problems.append(await self._provider.release(node.name, clean))
+        except Exception as error:
+            problems.append(f"it may not be free: {_reason(error)}")
         del self._tasks[node.name]
-        self._board.post(Released(node.name, problem))
+        self._board.post(Released(node.name, ", and ".join(filter(None, problems)) or None))
+
+    async def _clear_out(self, node: Node, allocation: Allocation, job: Job | None) -> str | None:
+        """Its processes end first, and its files go only when what a job made is safe."""
+        dialer, courier = self._board.dialer, self._courier
+        patience = _SILENT_END_SECONDS if node.silent and not allocation.address else _END_SECONDS
+        if job and courier.is_owed_by(node, job):
+            await asyncio.wait_for(dialer.end(node.name, allocation, keep_files=True), patience)
+            await courier.empty(node, job)
+        stranded = courier.stranded_on(node)
+        await asyncio.wait_for(dialer.end(node.name, allocation, bool(stranded)), patience)
+        return stranded and f"{stranded} and stay there"
+
+    async def _fence(self, name: str, allocation: Allocation) -> None:
+        """End what a node that was cut off still runs, as soon as its host is back."""
+        dialer, pause = self._board.dialer, _FENCE_SECONDS[0]
+        while True:
+            await asyncio.sleep(pause)
+            pause = min(1.2 * pause, _FENCE_SECONDS[1])
+            try:
+                await asyncio.wait_for(dialer.end(name, allocation), _END_SECONDS)
+            except Hopeless:
+                return
+            except (ClusterError, asyncio.TimeoutError):
+                continue
+            del dialer.strays[name]
+            message = f"{allocation.host} answers again, and nothing of {name} runs there any more."
+            self._board.post(Noted("node_fenced", message, name))
+            return
 
 
 async def _outlast(task: "asyncio.Task[None] | None") -> None:

@@ -4,19 +4,30 @@ import asyncio
 import contextlib
 from dataclasses import replace
 
+from clustersession.controller import visits
 from clustersession.controller.controller import Controller
 from clustersession.history import reader
 from clustersession.history.writer import StorageError
-from clustersession.model.errors import BadInput, ClusterError
+from clustersession.links.answering import Caller, attend, splice
+from clustersession.machine.events import Noted
+from clustersession.model.errors import ClusterError
+from clustersession.providers import Link
 from clustersession.wire import frames
 from clustersession.wire.requests import (
     Accepted,
+    Checkup,
+    Doctor,
+    Done,
+    Download,
     LogPage,
+    OpenShell,
+    Query,
     ReadLogs,
     Refused,
     Reply,
     Request,
     Submit,
+    Upload,
     Watch,
 )
 
@@ -24,33 +35,65 @@ from clustersession.wire.requests import (
 async def serve(
     controller: Controller, source: asyncio.StreamReader, sink: asyncio.StreamWriter
 ) -> None:
+    caller = Caller(source, sink)
+    shells: list[Link] = []
     with contextlib.closing(sink), contextlib.suppress(EOFError, OSError):
         try:
-            reply = await _answer(controller, await frames.receive(Request, source))
+            request = await frames.receive(Request, source)
         except ClusterError as error:
-            reply = Refused(str(error), bad_input=isinstance(error, BadInput))
-        except StorageError as error:
-            reply = Refused(f"Cannot read the session's history: {error}.", bad_input=False)
-        if not controller.ended.done():
-            sink.write(frames.pack(reply))
-            await sink.drain()
+            await caller.tell(Refused(str(error), bad_input=False))
+            return
+        # A glance at the session, or a command that does not wait, is no time for a prompt.
+        glance = isinstance(request, Submit | Query) or request == Watch()
+        questions = None if glance else controller.questions
+        try:
+            reply = await attend(caller, lambda: _answer(controller, request, shells), questions)
+            if not controller.ended.done():
+                await caller.tell(reply)
+                for link in shells:
+                    await splice(caller, link.reader, link.write)
+        finally:
+            for link in shells:
+                await link.close()
 
 
-async def _answer(controller: Controller, request: Request) -> Reply:
-    if isinstance(request, Submit):
-        return Accepted(controller.submit(request), controller.snapshot())
-    if isinstance(request, Watch):
-        if controller.version == request.version:
+async def _answer(controller: Controller, request: Request, shells: list[Link]) -> Reply:
+    state, folders = controller.state, controller.folders
+    match request:
+        case Submit():
+            return Accepted(controller.submit(request), controller.snapshot())
+        case Watch():
             changed = controller.until(lambda: _has_news(controller, request))
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(changed, request.seconds)
-        return controller.snapshot()
+            return controller.snapshot()
+        case Upload():
+            await controller.transfers.upload(request)
+            return Done()
+        case Download():
+            return Done(await controller.transfers.download(request))
+        case Doctor():
+            reports = await visits.examine(state, folders)
+            for report in reports if request.record else ():
+                for problem in report.problems:
+                    controller.post(Noted("doctor", problem, report.node))
+            return Checkup(reports)
+        case OpenShell():
+            shells.append(await visits.open_shell(state, folders, controller.dialer, request))
+            return Done()
+    return await _read(controller, request)
+
+
+async def _read(controller: Controller, query: Query) -> Reply:
     await controller.caught_up()
     if controller.ended.done():
         raise EOFError
-    page = reader.answer(controller.writer.folder, controller.writer.database, request)
-    if isinstance(request, ReadLogs) and isinstance(page, LogPage):
-        return replace(page, unfinished=controller.recorder.unfinished_lines(request))
+    try:
+        page = reader.answer(controller.writer.folder, controller.writer.database, query)
+    except StorageError as error:
+        raise ClusterError(f"Cannot read the session's history: {error}.") from None
+    if isinstance(query, ReadLogs) and isinstance(page, LogPage):
+        return replace(page, unfinished=controller.recorder.unfinished_lines(query))
     return page
 
 

@@ -89,7 +89,9 @@ def last_resort(witnesses: Sequence[Witness]) -> Diagnosis:
 def _describe(origin: Witness, victims: str) -> Diagnosis:
     code, number, tracebacks = origin.status.exit, origin.signal, _last_chain(origin.text)
     advice = ""
-    if origin.status.frozen:
+    if origin.status.refusal:
+        kind, what = "cannot_start", f"could not start: {origin.status.refusal.rstrip('.')}"
+    elif origin.status.frozen:
         kind, what = "frozen", "was stopped by a signal and did not go on"
     elif number is not None:
         kind = "segfault" if number in _FAULTS else "killed"

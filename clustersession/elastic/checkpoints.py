@@ -3,14 +3,12 @@
 import contextlib
 import os
 import pickle
-import re
 import secrets
 import sys
 import threading
 import time
 import zipfile
 from collections.abc import Callable
-from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
@@ -18,6 +16,7 @@ from typing import Any, Literal
 import torch
 
 from clustersession.elastic.state import Parts, TrainingState, first_difference
+from clustersession.model.checkpoint_names import KEPT, PATTERN, CheckpointName, read_name
 from clustersession.model.durations import seconds
 from clustersession.model.errors import BadInput, CheckpointError
 
@@ -25,17 +24,6 @@ Resume = Literal["job", "always", "never"]
 Every = int | float | str | timedelta
 
 FORMAT = 1
-KEPT = 3
-_NAME = re.compile(
-    r"job-(?P<job>.+)-attempt-(?P<attempt>\d+)-step-(?P<step>\d+)(-edit-(?P<edit>\d+))?\.pt"
-)
-
-
-@dataclass(frozen=True)
-class _File:
-    path: Path
-    job: str
-    order: tuple[int, int, int]
 
 
 class Checkpoints:
@@ -61,8 +49,15 @@ class Checkpoints:
         self._saved_at = time.monotonic()
         self._saved: tuple[int, int, int] | None = None
         self._writer: threading.Thread | None = None
+        self._heeded: float | None = None
+        start = os.path.realpath(os.environ.get("PWD", "/"))  # whatever the script has changed to
+        inside = folder.resolve().is_relative_to(start)
+        self.place = str(folder.resolve().relative_to(start) if inside else folder)
 
-    def is_due(self, step: int) -> bool:
+    def is_due(self, step: int, last_call: float | None) -> bool:
+        if last_call not in (None, self._heeded) and time.time() >= (last_call or 0):
+            self._heeded = last_call
+            return True
         if self._every_steps:
             return step > 0 and step % self._every_steps == 0
         writing = self._writer is not None and self._writer.is_alive()
@@ -75,8 +70,7 @@ class Checkpoints:
             return
         self.finish()
         self._saved, self._saved_at = moment, time.monotonic()
-        edit = f"-edit-{position.edits}" if position.edits else ""
-        path = self.folder / f"job-{self.job}-attempt-{attempt}-step-{position.step:08}{edit}.pt"
+        path = self._path(CheckpointName(position.step, position.edits, attempt, self.job))
         if not path.exists():
             header = {"format": FORMAT, "job": self.job, "outline": state.outline(), "data": data}
             job = (path, header, state.take_apart(copy=True), position.step)
@@ -91,7 +85,7 @@ class Checkpoints:
         """Restore the newest whole checkpoint that this job may use, and say what its data was."""
         candidates = self._candidates()
         for file in candidates:
-            if (content := _read(file.path)) is not None:
+            if (content := _read(self._path(file))) is not None:
                 self._restore(state, file, content)
                 data: dict[str, str] = content["data"]
                 return data
@@ -99,38 +93,36 @@ class Checkpoints:
             raise CheckpointError(f"Every checkpoint in {self.folder} is damaged.")
         return None
 
-    def _candidates(self) -> list[_File]:
+    def _candidates(self) -> list[CheckpointName]:
         files = self._files()
         own = [file for file in files if file.job == self.job]
         if own or not files or self._resume == "never":
             return own
-        latest = max(files, key=lambda file: file.path.stat().st_mtime_ns)
+        latest = max(files, key=lambda file: self._path(file).stat().st_mtime_ns)
         if self._resume == "job":
             raise CheckpointError(
-                f"{latest.path} is another job's checkpoint. Pass resume='always' to go on from "
-                "it, resume='never' to start afresh beside it, or choose another folder."
+                f"{self._path(latest)} is another job's checkpoint. Pass resume='always' to go on "
+                "from it, resume='never' to start afresh beside it, or choose another folder."
             )
         return [file for file in files if file.job == latest.job]
 
-    def _restore(self, state: TrainingState, file: _File, content: dict[str, Any]) -> None:
+    def _restore(self, state: TrainingState, file: CheckpointName, content: dict[str, Any]) -> None:
+        path = self._path(file)
         if content["format"] > FORMAT:
-            raise CheckpointError(f"{file.path} was written by a newer clustersession; upgrade it.")
+            raise CheckpointError(f"{path} was written by a newer clustersession; upgrade it.")
         if difference := first_difference(content["outline"], state.outline()):
-            raise CheckpointError(f"{file.path} is a checkpoint of another model: {difference}.")
+            raise CheckpointError(f"{path} is a checkpoint of another model: {difference}.")
         if file.job != self.job:
             content["position"].update(edits=0, stopped=False)
         state.restore(content)
 
-    def _files(self) -> list[_File]:
+    def _files(self) -> list[CheckpointName]:
         """Newest first."""
-        files = [
-            _File(
-                path, name["job"], (int(name["step"]), int(name["edit"] or 0), int(name["attempt"]))
-            )
-            for path in self.folder.glob("job-*.pt")
-            if (name := _NAME.fullmatch(path.name))
-        ]
-        return sorted(files, key=lambda file: file.order, reverse=True)
+        names = (read_name(path.name) for path in self.folder.glob(PATTERN))
+        return sorted(filter(None, names), reverse=True)
+
+    def _path(self, file: CheckpointName) -> Path:
+        return self.folder / str(file)
 
     def _write(self, path: Path, header: dict[str, Any], parts: Parts, step: int) -> None:
         draft = path.with_name(f".{path.name}.{secrets.token_hex(3)}.part")
@@ -151,15 +143,13 @@ class Checkpoints:
 
     def _prune(self, step: int) -> None:
         """Only this job's own: older checkpoints, and what killed ranks left half written."""
-        own = [
-            file.path for file in self._files() if file.job == self.job and file.order[0] <= step
-        ]
+        own = [self._path(f) for f in self._files() if f.job == self.job and f.step <= step]
         drafts = [
             draft
-            for draft in self.folder.glob(".job-*.part")
-            if (name := _NAME.match(draft.name, 1))
-            and name["job"] == self.job
-            and int(name["step"]) <= step
+            for draft in self.folder.glob(f".{PATTERN}.*.part")
+            if (name := read_name(draft.name[1:].rsplit(".", 2)[0]))
+            and name.job == self.job
+            and name.step <= step
         ]
         for path in own[KEPT:] + drafts:
             with contextlib.suppress(OSError):

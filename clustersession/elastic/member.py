@@ -61,7 +61,7 @@ class Member:
             position.call, position.start, position.stopped = self._call, position.step, False
         self.replica.clear_gradients()
         phase = "forming" if boss.group else "waiting"
-        boss.announce(phase=phase, checkpoints=self._checkpoints is not None)
+        boss.announce(phase=phase, checkpoints=self._checkpoints.place if self._checkpoints else "")
 
     def join(self) -> bool:
         """Returns False if the others, or the checkpoint, are already past this pass."""
@@ -103,7 +103,8 @@ class Member:
 
     def save_if_due(self) -> None:
         seat, checkpoints = self.group.seat, self._checkpoints
-        if checkpoints and seat.rank == 0 and checkpoints.is_due(self.state.position.step):
+        step, last_call = self.state.position.step, self._supervisor.guidance.save_at
+        if checkpoints and seat.rank == 0 and checkpoints.is_due(step, last_call):
             checkpoints.save(self.state, seat.attempt, self._data)
 
     def finish(self) -> None:

@@ -18,6 +18,7 @@ from clustersession.elastic.group import Group, Interrupted
 from clustersession.model.orders import Guidance, Seat
 from clustersession.model.status import LoopStatus
 from clustersession.wire import frames
+from clustersession.wire.rank import OURS_VARIABLE
 from clustersession.worker import channel
 from clustersession.worker.reporting import reporter
 from clustersession.worker.stores import wait_for_store
@@ -114,6 +115,7 @@ class SessionSupervisor(Supervisor):
                 return None
             self.group, self._trainer = Group(seat, _open_store, _PATIENCE), threading.get_ident()
         os.environ.update(RANK=str(seat.rank), WORLD_SIZE=str(seat.world_size))
+        os.environ.update(dict.fromkeys(os.environ[OURS_VARIABLE].split(), self.guidance.interface))
         if to := reporter():
             to.attempt, to.rank, to.world_size = seat.attempt, seat.rank, seat.world_size
         return self.group

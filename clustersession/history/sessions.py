@@ -91,7 +91,8 @@ class SessionFolder:
         """Make this process the controller of that epoch, unless another one was quicker."""
         me = processes.look(os.getpid())
         assert me is not None
-        address = runtime_folder() / f"{self.charter().id}.sock"
+        charter = self.charter()
+        address = runtime_folder() / f"{charter.id}{'-gateway' if charter.spec.login else ''}.sock"
         owner = Owner(epoch, socket.gethostname(), _boot_id(), me.pid, me.started, str(address))
         draft = _write_json(self.path / f"claim-{secrets.token_hex(4)}", owner)
         try:
@@ -137,6 +138,14 @@ def create(
         if not path.exists():
             raise
         return None
+    return SessionFolder(path)
+
+
+def host(state: Path, charter: Charter) -> SessionFolder:
+    """On a login host: the folder of a session that was started from another machine."""
+    path = private_folder(private_folder(state / "hosted") / charter.id)
+    if not (path / "session.json").exists():
+        _write_json(path / "session.new", charter).replace(path / "session.json")
     return SessionFolder(path)
 
 

@@ -1,5 +1,6 @@
 """Folders that only this user can enter."""
 
+import json
 import os
 import stat
 from pathlib import Path
@@ -27,3 +28,9 @@ def runtime_folder() -> Path:
     """Where sockets go: short, on this host, and still there after the last logout."""
     base = os.environ.get("CLUSTERSESSION_TMP", "/tmp")
     return private_folder(Path(base, f"clustersession-{os.getuid()}"))
+
+
+def agents_environment(agent_folder: str) -> dict[str, str]:
+    """What the node's ranks start from, after `setup` and `env`."""
+    environment: dict[str, str] = json.loads(Path(agent_folder, "environment.json").read_text())
+    return environment

@@ -40,7 +40,8 @@ def shortage(state: State, have: int, need: int) -> str:
     waiting = f"It needs {counted(need, 'node')} and has {have}."
     if state.problem:
         return f"{waiting} {state.problem} Scale the session to ask for nodes again."
-    return waiting
+    coming = (n for n in state.nodes.values() if n.detail and not n.usable)
+    return next((f"{waiting} {node.name}: {node.detail}." for node in coming), waiting)
 
 
 def take_port(node: Node) -> int | None:
@@ -65,7 +66,7 @@ def placements(job: Job, nodes: Sequence[Node], port: int) -> list[tuple[Node, P
         facts, ranks = facts_of(node), ranks_on(node, job)
         threads = max(1, facts.cpus // ranks_by_pool[facts.cpu_pool])
         for local in range(ranks):
-            seat = Seat(job.attempt + 1, len(placed), world_size, facts_of(nodes[0]).address, port)
+            seat = Seat(job.attempt + 1, len(placed), world_size, nodes[0].address, port)
             placed.append((node, Placement(seat, local, ranks, node_rank, len(nodes), threads)))
     return placed
 

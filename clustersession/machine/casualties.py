@@ -103,7 +103,10 @@ def _unexplained_break(turn: Turn, job: Job, elastic: Elastic) -> None:
         elastic.broken_since = None
         return
     elastic.broken_since = elastic.broken_since or turn.now
-    if not turn.passed(elastic.broken_since + UNEXPLAINED_SECONDS):
+    # A member that has not noticed the break may be on a node that is about to be found dead.
+    everyone = len(failed) == failed[0].world_size
+    patience = UNEXPLAINED_SECONDS if everyone else attempts.ECHO_SECONDS
+    if not turn.passed(elastic.broken_since + patience):
         return
     diagnosis = Diagnosis(
         "collective_failed",

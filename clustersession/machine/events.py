@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from clustersession.model.records import Progress
-from clustersession.model.specs import Allocation
+from clustersession.model.specs import Allocation, Term
 from clustersession.model.status import NodeStatus
 
 
@@ -32,14 +32,48 @@ class Heard:
 @dataclass(frozen=True)
 class Lost:
     node: str
-    boot: int
+    boot: int | None  # None is whichever it is in
     reason: str
+    hopeless: bool = False
 
 
 @dataclass(frozen=True)
 class Released:
     node: str
     problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Noticed:
+    """The provider has news of a node."""
+
+    node: str
+    detail: str
+    term: Term | None = None
+
+
+@dataclass(frozen=True)
+class Noted:
+    """For the timeline; a warning also reaches whoever waits on the job."""
+
+    kind: str
+    message: str
+    node: str | None = None
+    job: int | None = None
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class Secured:
+    """A checkpoint is where it will outlive its node."""
+
+    job: int
+    steps: int
+
+
+@dataclass(frozen=True)
+class Collected:
+    job: int
 
 
 @dataclass(frozen=True)
@@ -52,4 +86,5 @@ class Adopted:
     """A new controller has taken over the stored state."""
 
 
-Event = Allocated | Observed | Heard | Lost | Released | Progress | Tick | Adopted
+NodeEvent = Allocated | Observed | Heard | Lost | Released | Noticed
+Event = NodeEvent | Progress | Noted | Secured | Collected | Tick | Adopted

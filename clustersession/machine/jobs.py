@@ -2,7 +2,7 @@
 
 from clustersession.machine import attempts, regrouping, restarting
 from clustersession.machine.state import Job
-from clustersession.machine.turn import Turn
+from clustersession.machine.turn import Collect, Turn
 
 
 def reconcile(turn: Turn) -> None:
@@ -20,17 +20,26 @@ def reconcile(turn: Turn) -> None:
             return
         _wind_down(turn, current)
         _forget_stopped(turn)
-        if state.workers:
+        if state.workers or not _collected(turn, current):
             return
         _finish(turn, current)
         turn.wake_at = turn.now  # the idle limit starts here
 
 
 def _wind_down(turn: Turn, job: Job) -> None:
-    if job.outcome == "cancelled" and job.elastic and job.elastic.checkpoints:
+    out_of_time = job.diagnosis is not None and job.diagnosis.kind == "time_limit"
+    if (job.outcome == "cancelled" or out_of_time) and job.elastic and job.elastic.checkpoints:
         regrouping.save_and_leave(turn, job, job.elastic)
     else:
         attempts.stop(turn.state.crew(), job.spec.grace)
+
+
+def _collected(turn: Turn, job: Job) -> bool:
+    has_files = job.spec.outputs or (job.elastic and job.elastic.checkpoints)
+    if job.files == "on nodes" and has_files and turn.state.spec.remote:
+        job.files = "coming"
+        turn.effects.append(Collect(job.id))
+    return job.files != "coming"
 
 
 def _forget_stopped(turn: Turn) -> None:

@@ -1,13 +1,12 @@
 """Works toward the wanted number of nodes."""
 
-from clustersession.machine import attempts
-from clustersession.machine.state import Drain, Node, Silence, State, Worker
+from clustersession.machine import attempts, expiry, network
+from clustersession.machine.state import Drain, Node, State, Worker
 from clustersession.machine.turn import Allocate, Boot, Release, Turn
 from clustersession.model.snapshot import Diagnosis
 
 BOOT_SECONDS = 900.0  # setup and imports can be slow on a network file system
 BOOT_TRIES = 3
-PROBE_SECONDS = 2.0
 DRAIN_SECONDS = 30.0  # on top of the job's own grace
 HANDOVER_SECONDS = 600.0
 
@@ -21,12 +20,13 @@ def reconcile(turn: Turn) -> None:
     for node in list(state.nodes.values()):
         if node.phase == "booting" and turn.passed(node.since + BOOT_SECONDS):
             lose(turn, node, f"it was not ready after {BOOT_SECONDS:.0f} s")
-        elif node.phase == "ready" and node.silence:
-            _judge_silence(turn, node, node.silence)
+    _check_network(turn)
+    if expiry.review(turn):
+        stop_session(turn, "The session is stopping, since its time is up.")
     ready = sum(node.usable for node in state.nodes.values())
     state.started |= ready >= state.wanted - state.unreplaced
     _stop_if_idle(turn)
-    staying = [node for node in state.nodes.values() if node.staying]
+    staying = [node for node in state.nodes.values() if node.staying and not node.retiring]
     state.unreplaced = min(state.unreplaced, state.wanted)
     missing = state.wanted - state.unreplaced - len(staying)
     for _ in range(missing):
@@ -43,7 +43,10 @@ def finish_drains(turn: Turn) -> None:
         if node.drain is None:
             continue
         workers = [w for w in state.workers.values() if w.node == node.name and not w.status.gone]
-        if workers and not turn.passed(node.drain.since + _drain_seconds(state, workers)):
+        deadline = node.drain.since + _drain_seconds(state, workers)
+        if node.retiring and node.term and not state.stopping:
+            deadline = max(deadline, node.term.ends_at)  # its successor may be slow to set up
+        if workers and not turn.passed(deadline):
             continue
         cause = f"{node.name} was ended, its ranks not having stopped in time"
         if workers:
@@ -62,23 +65,24 @@ def finish_drains(turn: Turn) -> None:
 
 def boot(turn: Turn, node: Node) -> None:
     node.phase, node.since = "booting", turn.now
-    node.facts = node.drain = node.silence = None
+    node.facts = node.drain = node.interface = None
+    node.silent, node.warmed, node.reach, node.detail = False, False, {}, ""
     node.ports = node.used_ports = ()
     turn.effects.append(Boot(node.name, node.boot))
 
 
 def release(turn: Turn, node: Node, cause: str) -> None:
-    node.phase = "releasing"
-    node.drain = node.silence = None
+    node.phase, node.drain, node.detail = "releasing", None, ""
     _lose_workers(turn, node, cause)
     turn.effects.append(Release(node.name))
 
 
-def lose(turn: Turn, node: Node, reason: str) -> None:
+def lose(turn: Turn, node: Node, reason: str, hopeless: bool = False) -> None:
     """The node died, or never came up, without anyone asking for that."""
     state, was_ready, was_wanted = turn.state, node.phase == "ready", node.staying
-    cause = f"{node.name} {'was lost' if was_ready else 'could not start'}"
-    message = f"{cause}: {reason.rstrip('.')}."
+    what = "was lost" if was_ready else "could not start"
+    where = f" ({node.allocation.host})" if node.allocation and state.spec.remote else ""
+    cause, message = f"{node.name} {what}", f"{node.name}{where} {what}: {reason.rstrip('.')}."
     turn.note("node_lost" if was_ready else "node_failed", message, node.name)
     if (job := state.current_job) and not job.outcome:
         charged = attempts.refund(turn, job, node.name)
@@ -89,7 +93,7 @@ def lose(turn: Turn, node: Node, reason: str) -> None:
     if not was_wanted:
         return
     state.boot_failures += not was_ready
-    if state.boot_failures >= BOOT_TRIES or not state.spec.auto_replace:
+    if hopeless or state.boot_failures >= BOOT_TRIES or not state.spec.auto_replace:
         state.unreplaced += 1
         state.problem = message
         if not state.started and not was_ready:
@@ -106,19 +110,17 @@ def stop_session(turn: Turn, message: str) -> None:
         attempts.conclude(turn, job, "cancelled")
 
 
-def ask_peers(turn: Turn, node: Node) -> None:
-    turn.state.probes_made += 1
-    node.silence = Silence(turn.state.probes_made, turn.now)
-
-
-def _judge_silence(turn: Turn, node: Node, silence: Silence) -> None:
-    peers = [n for n in turn.state.nodes.values() if n.phase == "ready" and n.silence is None]
-    answers = [peer.probed.get(silence.probe) for peer in peers]
-    if peers and all(answer is False for answer in answers):
-        lose(turn, node, "neither the controller nor any other node can reach it")
-    elif None not in answers and turn.passed(silence.asked + PROBE_SECONDS):
-        ask_peers(turn, node)
-        turn.passed(turn.now + PROBE_SECONDS)
+def _check_network(turn: Turn) -> None:
+    state = turn.state
+    while outcasts := network.outcasts(turn, ring := network.ring_of(state)):
+        for node, reason in outcasts:
+            lose(turn, node, reason)
+    network.choose_interfaces(turn, ring)
+    for node in state.nodes.values():
+        if node.phase == "booting" and node.warmed and network.is_checked(node, ring):
+            node.phase, node.detail, state.boot_failures = "ready", "", 0
+            where = f" on {node.allocation.host}" if node.allocation and state.spec.remote else ""
+            turn.note("node_ready", f"{node.name} is ready{where}.", node.name)
 
 
 def _request(turn: Turn) -> None:
@@ -134,7 +136,7 @@ def _least_missed(state: State, nodes: list[Node]) -> list[Node]:
     busy = {worker.node for worker in state.crew()}
     newest_first = nodes[::-1]
     newest_first.sort(
-        key=lambda n: (n.usable, n.phase != "requested", not n.silence, n.name in busy)
+        key=lambda n: (n.usable, n.phase != "requested", not n.silent, n.name in busy)
     )
     return newest_first
 

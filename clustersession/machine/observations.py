@@ -4,11 +4,17 @@ from clustersession.machine import nodes
 from clustersession.machine.events import (
     Adopted,
     Allocated,
+    Collected,
     Event,
     Heard,
     Lost,
+    NodeEvent,
+    Noted,
+    Noticed,
     Observed,
     Released,
+    Secured,
+    Tick,
 )
 from clustersession.machine.state import Elastic, Job, Node, Worker
 from clustersession.machine.turn import Allocate, Boot, Release, Turn
@@ -22,34 +28,40 @@ def observe(turn: Turn, event: Event) -> None:
             _adopt(turn)
         case Progress():
             _progress(turn, turn.state.jobs[event.job - 1], event)
-        case Allocated(name, allocation):
-            node = turn.state.nodes.get(name)
-            if node and node.phase == "requested":
-                node.allocation = allocation
-                nodes.boot(turn, node)
+        case Noted():
+            _noted(turn, event)
+        case Secured(job, steps):
+            _saved(turn, turn.state.jobs[job - 1], steps)
+        case Collected(job):
+            turn.state.jobs[job - 1].files = "home"
         case Released(name, problem):
             if turn.state.nodes.pop(name, None):
-                message = (
-                    f"{name} may not be free: {problem}" if problem else f"{name} is released."
-                )
+                message = f"{name} is released{f', but {problem}' if problem else ''}."
                 turn.note("release_failed" if problem else "node_released", message, name)
-        case Observed() | Heard() | Lost():
+        case Tick():
+            pass
+        case _:
             node = turn.state.nodes.get(event.node)
-            if node and node.boot == event.boot and node.phase != "releasing":
+            if node and node.phase != "releasing":
                 _about_node(turn, node, event)
 
 
-def _about_node(turn: Turn, node: Node, event: Observed | Heard | Lost) -> None:
+def _about_node(turn: Turn, node: Node, event: NodeEvent) -> None:
     match event:
-        case Lost(reason=reason):
-            nodes.lose(turn, node, reason)
-        case Heard(silent=True) if node.silence is None and node.phase == "ready":
-            turn.note("node_silent", f"{node.name} does not answer; asking its peers.", node.name)
-            nodes.ask_peers(turn, node)
-        case Heard(silent=False) if node.silence:
-            turn.note("node_heard", f"{node.name} answers again.", node.name)
-            node.silence = None
-        case Observed(status=status):
+        case Allocated(allocation=allocation) if node.phase == "requested":
+            node.allocation = allocation
+            nodes.boot(turn, node)
+        case Noticed(detail=detail, term=term):
+            node.detail, node.term = detail, term or node.term
+        case Lost(boot=None | node.boot):
+            nodes.lose(turn, node, event.reason, event.hopeless)
+        case Heard(boot=node.boot, silent=silent) if node.facts and silent != node.silent:
+            node.silent = silent
+            if silent:
+                turn.note("node_silent", f"{node.name} does not answer.", node.name)
+            else:
+                turn.note("node_heard", f"{node.name} answers again.", node.name)
+        case Observed(boot=node.boot, status=status):
             _node_status(turn, node, status)
 
 
@@ -57,12 +69,9 @@ def _node_status(turn: Turn, node: Node, status: NodeStatus) -> None:
     if status.problem:
         nodes.lose(turn, node, status.problem)
         return
-    node.facts, node.ports, node.probed = status.facts, status.ports, dict(status.probed)
+    node.facts, node.ports, node.reach = status.facts, status.ports, status.reach
+    node.warmed, node.interface = status.ready, node.interface or status.facts.interfaces[0]
     node.used_ports = tuple(port for port in node.used_ports if port in status.ports)
-    if status.ready and node.phase == "booting":
-        node.phase = "ready"
-        turn.state.boot_failures = 0
-        turn.note("node_ready", f"{node.name} is ready.", node.name)
     for seen in status.workers:
         worker = turn.state.workers.get(seen.id)
         if worker and not worker.status.gone:
@@ -86,13 +95,24 @@ def _loop_status(
     elastic.checkpoints = now.checkpoints
     worker.attempts = [attempt for attempt in worker.attempts if attempt >= now.attempt]
     if now.saved is not None and now.saved != (before and before.saved):
-        elastic.saved = now.saved
-        turn.note(
-            "checkpoint", f"Job {job.id} saved a checkpoint of {now.saved} steps.", job=job.id
-        )
+        elastic.written[worker.node] = now.saved
+        if not turn.state.spec.remote:
+            _saved(turn, job, now.saved)
     if now.resumed is not None and now.rank == 0 and now.resumed != (before and before.resumed):
         message = f"Job {job.id} resumed from its checkpoint of {now.resumed} steps."
         turn.note("resumed", message, job=job.id)
+
+
+def _noted(turn: Turn, noted: Noted) -> None:
+    turn.note(noted.kind, noted.message, noted.node, noted.job)
+    if noted.warning and noted.job:
+        turn.state.jobs[noted.job - 1].warning = noted.message
+
+
+def _saved(turn: Turn, job: Job, steps: int) -> None:
+    if job.elastic and steps != job.elastic.saved:
+        job.elastic.saved = steps
+        turn.note("checkpoint", f"Job {job.id} saved a checkpoint of {steps} steps.", job=job.id)
 
 
 def _progress(turn: Turn, job: Job, progress: Progress) -> None:
@@ -124,8 +144,10 @@ def _went_back(turn: Turn, job: Job, step: int) -> None:
 
 def _adopt(turn: Turn) -> None:
     turn.note("adopted", "The controller had died; a new one has taken over the session.")
+    if (job := turn.state.current_job) and job.files == "coming":
+        job.files = "on nodes"
     for node in turn.state.nodes.values():
-        node.silence, node.since = None, turn.now
+        node.silent, node.since, node.reach = False, turn.now, {}
         if node.phase == "requested":
             turn.effects.append(Allocate(node.name))
         elif node.phase == "releasing":

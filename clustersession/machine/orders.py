@@ -2,37 +2,47 @@
 
 from dataclasses import replace
 
-from clustersession.machine.state import Job, State, Worker
-from clustersession.model.orders import Guidance, Label, NodeOrders, Probe, WorkerOrder
+from clustersession.machine import attempts, network
+from clustersession.machine.state import Job, Node, State, Worker
+from clustersession.model.checkpoint_names import run_id
+from clustersession.model.orders import Guidance, Label, NodeOrders, Peer, WorkerOrder
 from clustersession.runtimes import Context, find_runtime
 
 
 def orders_for_nodes(state: State, session_id: str) -> dict[str, NodeOrders]:
-    job = state.current_job
-    up = {name: n.facts for name, n in state.nodes.items() if n.facts and n.phase != "releasing"}
-    addresses = tuple(sorted({facts.address for facts in up.values()}))
+    job, ring = state.current_job, network.ring_of(state)
+    up = {name: state.nodes[name] for name in ring}
+    addresses = tuple(sorted({a for node in up.values() for a in _peer(node).addresses}))
     workers: dict[str, list[WorkerOrder]] = {name: [] for name in up}
     for worker in state.workers.values():
         if job and not worker.status.gone:
-            context = Context(f"{session_id}-{job.id}", f"{up[worker.node].folder}/w{worker.id}")
-            workers[worker.node].append(_worker_order(job, worker, context, addresses))
-    probes = tuple(
-        Probe(node.silence.probe, node.facts.address, node.facts.probe_port)
-        for node in state.nodes.values()
-        if node.silence and node.facts
-    )
+            node = up[worker.node]
+            scratch = f"{attempts.facts_of(node).folder}/w{worker.id}"
+            context = Context(run_id(session_id, job.id), scratch)
+            workers[node.name].append(_worker_order(job, worker, node, context, addresses))
     return {
-        name: NodeOrders(tuple(orders), state.nodes[name].used_ports, probes)
+        name: NodeOrders(
+            tuple(orders),
+            up[name].used_ports,
+            tuple(_peer(peer) for peer in ring[name] if network.is_probed(peer)),
+        )
         for name, orders in workers.items()
     }
 
 
+def _peer(node: Node) -> Peer:
+    facts = attempts.facts_of(node)
+    addresses = dict.fromkeys([node.address, *(each.address for each in facts.interfaces)])
+    return Peer(facts.identity, tuple(addresses), facts.probe_port, suspect=node.silent)
+
+
 def _worker_order(
-    job: Job, worker: Worker, context: Context, addresses: tuple[str, ...]
+    job: Job, worker: Worker, node: Node, context: Context, addresses: tuple[str, ...]
 ) -> WorkerOrder:
     program, first = job.spec.program, worker.place.seat
     if first.attempt > 1:
         program = replace(program, args=program.args + job.spec.resume_args)
+    interface = node.interface.name if node.interface else ""
     guidance = None
     if job.elastic and worker.loop:
         guidance = Guidance(
@@ -42,6 +52,8 @@ def _worker_order(
             addresses,
             leave=worker.leaving is not None,
             trained=job.elastic.trained,
+            interface=interface,
+            save_at=node.term.ends_at - node.term.margin / 2 if node.term else None,
         )
     return WorkerOrder(
         worker.id,
@@ -52,4 +64,6 @@ def _worker_order(
         worker.place.threads,
         worker.stop_within,
         guidance,
+        job.spec.signal,
+        interface,
     )

@@ -113,6 +113,8 @@ def _choose_members(turn: Turn, job: Job, elastic: Elastic, nodes: list[Node]) -
     over = job.attempt <= elastic.directive.dissolved
     if any(w.phase == "outside" for w in state.crew()) or not (over or is_settled(state, job)):
         return
+    if not over and _awaits_successors(state, crew, names):
+        return
     held = any(worker.holds and worker.node in names for worker in crew)
     keeper = None if held else _keeper(state, crew)
     staying = [worker for worker in crew if worker.node in names or worker.node == keeper]
@@ -128,11 +130,22 @@ def _choose_members(turn: Turn, job: Job, elastic: Elastic, nodes: list[Node]) -
         _seat(turn, job, elastic, members)
 
 
+def _awaits_successors(state: State, crew: list[Worker], names: set[str]) -> bool:
+    """Ranks on a retiring node train on while those that replace them set up."""
+    leaving = [state.nodes[worker.node] for worker in crew if worker.node not in names]
+    unhurried = bool(leaving) and all(node.retiring and not node.expired for node in leaving)
+    return unhurried and any(worker.loop is None for worker in crew)
+
+
 def _keeper(state: State, crew: list[Worker]) -> str | None:
     """When all holders are on their way out, the node that stays until it has handed over."""
-    keeper = next((worker.node for worker in crew if worker.holds), None)
-    others = (node for node in state.nodes.values() if node.name != keeper)
-    return keeper if any(node.staying for node in others) else None
+    keeper = next((worker for worker in crew if worker.holds), None)
+    if keeper is None or (
+        state.nodes[keeper.node].expired and keeper.loop and keeper.loop.checkpoints
+    ):
+        return None
+    others = (node for node in state.nodes.values() if node.name != keeper.node)
+    return keeper.node if any(node.staying for node in others) else None
 
 
 def _obstacle(state: State, job: Job, staying: list[Worker], held: bool) -> str:
@@ -159,7 +172,7 @@ def _seat(turn: Turn, job: Job, elastic: Elastic, members: list[Worker]) -> None
     if job.attempt > elastic.directive.dissolved:
         attempts.disturb(turn, job, "its nodes changed")
     attempts.direct(elastic, dissolved=job.attempt, save=False)
-    address = attempts.facts_of(leader).address
+    address = leader.address
     seats = [Seat(job.attempt + 1, r, len(members), address, port) for r in range(len(members))]
     attempts.begin_attempt(turn, job, list(zip(members, seats, strict=True)))
     oldest = min((w.attempts[0] for w in turn.state.crew() if w.attempts), default=0)

@@ -70,7 +70,7 @@ def _launch(turn: Turn, job: Job) -> None:
         job.waiting = attempts.shortage(state, len(nodes), need)
     elif job.attempt == 0 and not _is_whole(state, job, nodes):
         job.waiting = "More of its nodes are about to be ready."
-    elif silent := [node.name for node in nodes if node.silence]:
+    elif silent := [node.name for node in nodes if node.silent]:
         job.waiting = f"{silent[0]} does not answer."
     elif port := attempts.take_port(nodes[0]):
         placed = attempts.placements(job, nodes, port)

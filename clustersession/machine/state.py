@@ -5,8 +5,8 @@ from typing import Literal
 
 from clustersession.model.orders import Directive, Edit, Placement, Seat
 from clustersession.model.snapshot import Diagnosis
-from clustersession.model.specs import Allocation, Capacity, JobSpec, SessionSpec
-from clustersession.model.status import Facts, LoopStatus, WorkerStatus
+from clustersession.model.specs import Allocation, Capacity, JobSpec, SessionSpec, Term
+from clustersession.model.status import Facts, Interface, LoopStatus, WorkerStatus
 
 Outcome = Literal["succeeded", "failed", "cancelled"]
 
@@ -18,14 +18,6 @@ class Drain:
 
 
 @dataclass
-class Silence:
-    """The controller has not heard from a node, and asks its peers."""
-
-    probe: int
-    asked: float
-
-
-@dataclass
 class Node:
     name: str
     phase: Literal["requested", "booting", "ready", "releasing"] = "requested"
@@ -34,10 +26,20 @@ class Node:
     allocation: Allocation | None = None
     facts: Facts | None = None
     drain: Drain | None = None
-    silence: Silence | None = None
+    silent: bool = False  # to the controller
+    warmed: bool = False
+    interface: Interface | None = None
+    detail: str = ""
+    term: Term | None = None
+    retiring: bool = False  # it works on until its successor is ready
+    expired: bool = False
     ports: tuple[int, ...] = ()
     used_ports: tuple[int, ...] = ()
-    probed: dict[int, bool] = field(default_factory=dict)
+    reach: dict[str, dict[str, bool]] = field(default_factory=dict)
+
+    @property
+    def address(self) -> str:
+        return self.interface.address if self.interface else ""
 
     @property
     def staying(self) -> bool:
@@ -102,8 +104,9 @@ class Elastic:
     broken: list[int] = field(default_factory=list)
     broken_since: float | None = None  # a member says so, and no loss explains it yet
     trained: bool = False
-    checkpoints: bool = False
-    saved: int | None = None
+    checkpoints: str = ""
+    written: dict[str, int] = field(default_factory=dict)  # steps, by the node that wrote them
+    saved: int | None = None  # of those that will outlive their node
     edits: list[Edit] = field(default_factory=list)
     edit_serial: int = 0  # of the directive that first carried the current edit
     edits_done: int = 0
@@ -128,6 +131,7 @@ class Job:
     step_attempt: int = 0
     elastic: Elastic | None = None
     results: tuple[str | None, ...] = ()
+    files: Literal["on nodes", "coming", "home"] = "on nodes"  # its outputs and last checkpoint
 
 
 @dataclass
@@ -140,7 +144,7 @@ class State:
     workers: dict[int, Worker] = field(default_factory=dict)  # all of the current job
     nodes_made: int = 0
     workers_made: int = 0
-    probes_made: int = 0
+    cut_since: float | None = None  # some nodes cannot reach each other
     unreplaced: int = 0  # wanted nodes that we have given up on
     boot_failures: int = 0  # in a row
     problem: str | None = None

@@ -27,7 +27,14 @@ class Release:
     node: str
 
 
-Effect = Allocate | Boot | Release | Happening
+@dataclass(frozen=True)
+class Collect:
+    """Fetch an ended job's outputs and last checkpoint from its nodes."""
+
+    job: int
+
+
+Effect = Allocate | Boot | Release | Collect | Happening
 
 
 @dataclass

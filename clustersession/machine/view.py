@@ -35,18 +35,31 @@ def snapshot_of(state: State) -> Snapshot:
 def _session_state(state: State) -> SessionState:
     if state.stopping:
         return "stopped" if state.stopped else "stopping"
-    ready = [node.usable and node.silence is None for node in state.nodes.values()]
-    if len(ready) == state.wanted and all(ready):
+    nodes = state.nodes.values()
+    ready = sum(node.usable and not node.silent for node in nodes)
+    renewing = any(node.retiring for node in nodes)
+    if ready == state.wanted and (ready == len(nodes) or renewing):
         return "ready"
     return "changing" if state.started else "starting"
 
 
 def _node_view(node: Node) -> NodeView:
-    state: NodeState = "unreachable" if node.silence else "draining" if node.drain else node.phase
-    place = node.facts or node.allocation
-    host, address = (place.host, place.address) if place else (None, None)
-    cpus, gpus, pid = (f.cpus, f.gpus, f.pid) if (f := node.facts) else (None, None, None)
-    return NodeView(node.name, state, host, address, cpus, gpus, pid, restarts=node.boot - 1)
+    state: NodeState = "draining" if node.drain else node.phase
+    if node.silent and state != "releasing":
+        state = "unreachable"
+    facts = node.facts
+    return NodeView(
+        node.name,
+        state,
+        host=node.allocation.host if node.allocation else None,
+        address=node.address or None,
+        cpus=facts.cpus if facts else None,
+        gpus=facts.gpus if facts else None,
+        pid=facts.pid if facts else None,
+        restarts=node.boot - 1,
+        detail=node.detail,
+        ends_at=node.term.ends_at if node.term else None,
+    )
 
 
 def _rank_view(job: Job, worker: Worker, pid: int) -> RankView:

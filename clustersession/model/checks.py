@@ -4,7 +4,9 @@ import operator
 import os
 import re
 import shutil
+import signal
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from clustersession.model.errors import BadInput
@@ -66,6 +68,26 @@ def folder(path: PathLike, what: str) -> str:
     if not os.path.isdir(absolute):
         raise BadInput(f"{what} {absolute} is not a folder.")
     return absolute
+
+
+def read_text(path: Path, what: str) -> str:
+    """A file that a person has saved, on any system."""
+    try:
+        data = path.read_bytes()
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except OSError as error:
+        raise BadInput(f"Cannot read {what} {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise BadInput(f"Cannot read {what} {path}: save it as UTF-8.") from None
+
+
+def signal_name(value: object) -> str:
+    try:
+        if isinstance(value, int):
+            return signal.Signals(value).name
+        return signal.Signals["SIG" + str(value).upper().removeprefix("SIG")].name
+    except (KeyError, ValueError):
+        raise BadInput(f"signal must be one such as 'SIGUSR1', not {value!r}.") from None
 
 
 def pattern(text: str | re.Pattern[str]) -> re.Pattern[str]:

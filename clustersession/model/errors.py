@@ -57,3 +57,11 @@ class CheckpointError(ClusterError):
 
 class ProtocolError(ClusterError):
     """A message between our processes was damaged, or comes from another version."""
+
+
+class Hopeless(ClusterError):
+    """A node cannot be had, and asking again would change nothing, or do harm."""
+
+
+class Unreachable(ClusterError):
+    """The login host that runs the session does not answer just now."""

@@ -6,7 +6,7 @@ that was dropped or a controller that was replaced needs no replay.
 
 from dataclasses import dataclass, field
 
-from clustersession.model.specs import Program
+from clustersession.model.specs import Allocation, Program
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,8 @@ class Guidance:
     addresses: tuple[str, ...] = ()  # of the session's nodes
     leave: bool = False
     trained: bool = False  # there was a state once, so starting afresh would lose work
+    interface: str = ""  # for the next attempt's connections
+    save_at: float | None = None  # its allocation is about to end then, controller or not
 
 
 @dataclass(frozen=True)
@@ -80,24 +82,29 @@ class WorkerOrder:
     env: dict[str, str]  # the runtime's variables
     local_rank: int
     threads: int
-    stop_within: float | None = None  # seconds from SIGTERM to SIGKILL
+    stop_within: float | None = None  # seconds from `signal` to SIGKILL
     guidance: Guidance | None = None
+    signal: str = "SIGTERM"
+    interface: str = ""
+    staging: bool = False  # it must not start yet, since its files are on their way
+    refusal: str | None = None  # why they will not come
 
 
 @dataclass(frozen=True)
-class Probe:
-    """A request to find out whether another node's agent answers."""
+class Peer:
+    """Another node's agent, to be probed for as long as it is listed."""
 
-    id: int
-    address: str
+    identity: str
+    addresses: tuple[str, ...]  # first the one that its ranks use
     port: int
+    suspect: bool = False
 
 
 @dataclass(frozen=True)
 class NodeOrders:
     workers: tuple[WorkerOrder, ...] = ()
     used_ports: tuple[int, ...] = ()
-    probes: tuple[Probe, ...] = ()
+    peers: tuple[Peer, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -107,5 +114,5 @@ class AgentConfig:
     ranks_per_node: int | None
     env: dict[str, str]
     warm: bool
-    address: str
-    neighbours: int
+    allocation: Allocation
+    network: str | None

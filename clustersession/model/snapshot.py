@@ -53,6 +53,8 @@ class NodeView:
     gpus: int | None = None
     pid: int | None = None
     restarts: int = 0
+    detail: str = ""  # what it waits for, such as the queue's reason
+    ends_at: float | None = None  # of its allocation
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What the user asked for: a session, and a job on it."""
 
 from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 from typing import Any, Literal
 
 
@@ -20,6 +21,15 @@ class SessionSpec:
     idle_timeout: float | None = None
     auto_replace: bool = True
     warm: bool = True
+    python_given: bool = True  # otherwise `python` is the client's own, and only a first guess
+    network: str | None = None
+    sync_limit: int = 512 << 20
+    login: str | None = None  # the host that runs its controller
+
+    @property
+    def remote(self) -> bool:
+        """Whether the nodes may see other files than the client does."""
+        return self.provider != "local" or bool(self.wrapper)
 
 
 @dataclass(frozen=True)
@@ -35,9 +45,23 @@ class Allocation:
     """What a provider gave one node. It is stored, so that another controller can adopt it."""
 
     host: str
-    address: str
+    address: str = ""  # by default the node's peers find one that works
     env: dict[str, str] = field(default_factory=dict)
     neighbours: int = 1  # nodes expected to share the host's CPUs
+    cpus: int | None = None  # where the provider knows better than the host
+    gpus: int | None = None
+    handle: str = ""  # the provider's own name for it
+    needs_holder: bool = False  # what a link starts there dies with that link
+
+
+@dataclass(frozen=True)
+class Term:
+    """The time that an allocation lasts."""
+
+    ends_at: float
+    seconds: float  # its whole length
+    margin: float  # how long before the end its ranks must leave
+    renew_at: float | None = None
 
 
 @dataclass(frozen=True)
@@ -49,6 +73,12 @@ class Program:
     python: str | None = None
     env: dict[str, str] = field(default_factory=dict)
     warm: bool = False
+    home: str = "/"  # where the client has `folder`; paths under it move with the folder
+
+    def locate(self, path: str) -> str:
+        """Where the client's path is here."""
+        inside = PurePosixPath(path).is_relative_to(self.home)
+        return str(self.folder / PurePosixPath(path).relative_to(self.home)) if inside else path
 
 
 @dataclass(frozen=True)
@@ -62,6 +92,7 @@ class JobSpec:
     resume_args: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
     grace: float = 10.0
+    signal: str = "SIGTERM"
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,20 @@
 """What a node observes. Like orders, a status is always the whole state."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+
+@dataclass(frozen=True)
+class Interface:
+    name: str
+    address: str
 
 
 @dataclass(frozen=True)
 class Facts:
     host: str
-    address: str
+    identity: str  # of this boot of this node, among all sessions
+    interfaces: tuple[Interface, ...]  # the most promising first
     probe_port: int
     pid: int
     folder: str
@@ -39,7 +46,7 @@ class LoopStatus:
     world_size: int = 0
     holds: bool = False
     serial: int = 0  # of the last directive that it obeyed
-    checkpoints: bool = False  # whether the loop has a folder for them
+    checkpoints: str = ""  # their folder, if any; relative where it lies in the job's own
     saved: int | None = None  # steps in the newest checkpoint that it wrote
     resumed: int | None = None  # steps in the checkpoint that this attempt started from
     error: str = ""
@@ -51,6 +58,7 @@ class WorkerStatus:
     pid: int | None = None
     warm: bool = False
     raised: str | None = None  # an uncaught exception's traceback, before the process ends
+    refusal: str | None = None  # why it could not be started
     returned: bool = False  # its function's result is on its way
     exit: int | None = None  # negative for a signal
     frozen: bool = False  # it was found stopped, and so we killed it
@@ -65,7 +73,8 @@ class NodeStatus:
     ready: bool
     ports: tuple[int, ...] = ()  # reserved for stores
     workers: tuple[WorkerStatus, ...] = ()
-    probed: tuple[tuple[int, bool], ...] = ()  # probe id, and whether it was answered
+    # By a peer's identity and address: whether it answers there.
+    reach: dict[str, dict[str, bool]] = field(default_factory=dict)
     problem: str | None = None  # why this node can never be ready
 
 

@@ -20,3 +20,10 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     """The end of a sentence that names the nearest right word, if one is near."""
     near = difflib.get_close_matches(word, list(choices), n=1)
     return f"; did you mean {near[0]!r}?" if near else "."
+
+
+def length_in_words(seconds: float) -> str:
+    minutes, rest = divmod(max(0, round(seconds)), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes} min" if minutes >= 2 else f"{60 * minutes + rest} s"

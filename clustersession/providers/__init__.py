@@ -1,12 +1,32 @@
 """A provider allocates nodes, runs a command on them, and releases them."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
-from importlib import metadata
-from typing import ClassVar, Protocol
+import importlib
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import ClassVar, Protocol, cast
 
 from clustersession.model.errors import BadInput
-from clustersession.model.specs import Allocation, Capacity, SessionSpec
+from clustersession.model.specs import Allocation, Capacity, SessionSpec, Term
+
+# Known by name, since a controller that runs from the bundle has no entry points.
+_OWN = {"local": "Local", "ssh": "SSH", "slurm": "Slurm", "command": "Command"}
+_GROUP = "clustersession.providers"
+
+Ask = Callable[[str], Awaitable[str]]
+
+
+@dataclass(frozen=True)
+class Desk:
+    """What a provider gets from the controller."""
+
+    session_id: str
+    held: Mapping[str, Allocation]  # what an earlier controller of the session allocated
+    ask: Ask  # the person; raises ClusterError if nobody answers
+    notice: Callable[[str, str, Term | None], None]  # a node, what it waits for, and its term
+    lose: Callable[[str, str], None]  # a node, and the reason
+    note: Callable[[str, str], None]  # an event's kind and message
+    is_leaving: Callable[[str], bool]
 
 
 class Link(Protocol):
@@ -26,10 +46,19 @@ class Provider(Protocol):
     async def allocate(self, node: str) -> Allocation:
         """Wait until the node has a host. Cancelling it withdraws the request."""
 
-    async def open(self, allocation: Allocation, argv: Sequence[str]) -> Link: ...
+    async def open(self, allocation: Allocation) -> Link:
+        """Run `sh` there. Raises Hopeless if the allocation is over."""
 
-    async def release(self, node: str) -> None:
-        """Give back whatever the node has. It may have nothing, or be released already."""
+    def doubt(self) -> None:
+        """A node has fallen silent, so any news of it is wanted now."""
+
+    async def release(self, node: str, clean: bool) -> str | None:
+        """Give back whatever the node has, which may be nothing, or say why it stays ours.
+
+        `clean` is whether its processes were seen to end.
+        """
+
+    async def close(self) -> None: ...
 
 
 class ProviderSpec(Protocol):
@@ -40,18 +69,21 @@ class ProviderSpec(Protocol):
     def capacity(self, session: SessionSpec) -> Capacity | None:
         """Raises BadInput if such a session could never start."""
 
-    def connect(self, session: SessionSpec, held: Mapping[str, Allocation]) -> Provider:
-        """`held` is what an earlier controller of the session allocated."""
+    def connect(self, session: SessionSpec, desk: Desk) -> Provider: ...
+
+
+def provider_names() -> list[str]:
+    from importlib import metadata
+
+    return sorted({*_OWN, *metadata.entry_points(group=_GROUP).names})
 
 
 def find_provider(name: str) -> type[ProviderSpec]:
-    if name == "local":  # a controller that runs from the bundle has no entry points
-        from clustersession.providers.local import Local
+    if name in _OWN:
+        own = importlib.import_module(f"{__name__}.{name}")
+        return cast(type[ProviderSpec], getattr(own, _OWN[name]))
+    from importlib import metadata
 
-        return Local
-    installed = metadata.entry_points(group="clustersession.providers")
-    if name not in installed.names:
-        known = ", ".join(sorted({"local", *installed.names}))
-        raise BadInput(f"There is no provider {name!r}; the installed ones are: {known}.")
-    spec: type[ProviderSpec] = installed[name].load()
-    return spec
+    if name not in (known := provider_names()):
+        raise BadInput(f"There is no provider {name!r}; there are: {', '.join(known)}.")
+    return cast(type[ProviderSpec], metadata.entry_points(group=_GROUP)[name].load())

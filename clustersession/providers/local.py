@@ -3,8 +3,7 @@
 import asyncio
 import os
 import socket
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -12,9 +11,8 @@ from clustersession.host.gpus import visible_gpus
 from clustersession.model.errors import BadInput
 from clustersession.model.specs import Allocation, Capacity, SessionSpec
 from clustersession.model.words import counted
+from clustersession.providers import Desk
 from clustersession.providers.subprocess_link import SubprocessLink
-
-_LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 
 
 @dataclass(frozen=True)
@@ -45,9 +43,9 @@ class Local:
         reason = f"each takes {counted(share, 'GPU')}, and this machine has {total}"
         return Capacity(total // share, reason)
 
-    def connect(self, session: SessionSpec, held: Mapping[str, Allocation]) -> "LocalProvider":
+    def connect(self, session: SessionSpec, desk: Desk) -> "LocalProvider":
         gpus = _gpus(session)
-        return LocalProvider(session, gpus, self._share(session, len(gpus)), held)
+        return LocalProvider(session, gpus, self._share(session, len(gpus)), desk.held)
 
     def _share(self, session: SessionSpec, total: int) -> int:
         return total // max(1, session.nodes) if self.gpus is None else self.gpus
@@ -69,20 +67,22 @@ class LocalProvider:
             await self._freed.wait_for(lambda: len(self._free()) >= self._share)
             self._taken[node] = self._free()[: self._share]
         env = {"CUDA_VISIBLE_DEVICES": ",".join(self._taken[node])} if self._gpus else {}
-        # The host's name may resolve to nothing, or to an address that others can reach.
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            if name not in os.environ and name not in self._session.env:
-                env[name] = _LOOPBACK
         neighbours = max(len(self._taken), self._session.nodes)
         return Allocation(socket.gethostname(), "127.0.0.1", env, neighbours)
 
-    async def open(self, allocation: Allocation, argv: Sequence[str]) -> SubprocessLink:
-        return await SubprocessLink.start(argv)
+    async def open(self, allocation: Allocation) -> SubprocessLink:
+        return await SubprocessLink.start(["sh"])
 
-    async def release(self, node: str) -> None:
+    async def release(self, node: str, clean: bool) -> None:
         async with self._freed:
             self._taken.pop(node, None)
             self._freed.notify_all()
+
+    def doubt(self) -> None:
+        pass
+
+    async def close(self) -> None:
+        pass
 
     def _free(self) -> list[str]:
         taken = {gpu for gpus in self._taken.values() for gpu in gpus}

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from subprocess import PIPE
 
 from clustersession.model.errors import ClusterError
@@ -24,11 +24,13 @@ class SubprocessLink:
         self._listener = asyncio.create_task(self._keep_tail(process.stderr))
 
     @classmethod
-    async def start(cls, argv: Sequence[str]) -> "SubprocessLink":
+    async def start(
+        cls, argv: Sequence[str], env: Mapping[str, str] | None = None
+    ) -> "SubprocessLink":
         try:
             return cls(
                 await asyncio.create_subprocess_exec(
-                    *argv, stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True
+                    *argv, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=env, start_new_session=True
                 )
             )
         except OSError as error:
@@ -37,6 +39,9 @@ class SubprocessLink:
     def write(self, data: bytes) -> None:
         if not self._stdin.is_closing():
             self._stdin.write(data)
+
+    def end_input(self) -> None:
+        self._stdin.close()
 
     async def wait(self) -> tuple[int, str]:
         status = await self._process.wait()
@@ -50,9 +55,23 @@ class SubprocessLink:
                 os.killpg(self._process.pid, signal.SIGKILL)
         self._listener.cancel()
         # Unread output would keep the process from being seen to end.
-        with contextlib.suppress(asyncio.TimeoutError):
+        with contextlib.suppress(asyncio.TimeoutError, ClusterError):
             await asyncio.wait_for(self._process.communicate(), _STDERR_SECONDS)
 
     async def _keep_tail(self, stderr: asyncio.StreamReader) -> None:
         while data := await stderr.read(65536):
             self._tail = (self._tail + data)[-_TAIL_BYTES:]
+
+
+async def run_to_end(
+    argv: Sequence[str], env: Mapping[str, str] | None = None
+) -> tuple[int, str, str]:
+    """A command's exit status, its output, and the end of its stderr."""
+    link = await SubprocessLink.start(argv, env)
+    try:
+        link.end_input()
+        output = await link.reader.read()
+        status, complaint = await link.wait()
+        return status, output.decode(errors="backslashreplace"), complaint
+    finally:
+        await link.close()

@@ -9,6 +9,7 @@ SOCKET = "agent.sock"
 LAUNCH = "launch"
 REPORTS = "reports"
 FOLDER_VARIABLE = "CLUSTERSESSION_WORKER"
+OURS_VARIABLE = "CLUSTERSESSION_CHOSEN"  # names the interface variables that the user left to us
 
 
 @dataclass(frozen=True)

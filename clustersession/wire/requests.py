@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from clustersession.model.checkup import NodeReport
 from clustersession.model.commands import Command
 from clustersession.model.records import Chunk
 from clustersession.model.snapshot import Snapshot
@@ -47,8 +48,67 @@ class ReadParcel:
     offset: int = 0
 
 
+@dataclass(frozen=True)
+class Upload:
+    source: str
+    target: str
+    folder: str  # that a relative target lies in
+    node: str | None
+
+
+@dataclass(frozen=True)
+class Download:
+    source: str
+    target: str
+    folder: str
+    node: str | None
+
+
+@dataclass(frozen=True)
+class Doctor:
+    record: bool = False  # its findings, as events
+
+
+@dataclass(frozen=True)
+class OpenShell:
+    """After `Done`, the connection is joined to the shell's link."""
+
+    node: str
+    folder: str
+    argv: tuple[str, ...]
+    terminal: str
+    size: tuple[int, int] | None
+
+
 Query = ReadLogs | ReadTable | ReadParcel
-Request = Submit | Watch | Query
+Request = Submit | Watch | Query | Upload | Download | Doctor | OpenShell
+
+
+@dataclass(frozen=True)
+class Working:
+    """Before a reply that takes long."""
+
+
+@dataclass(frozen=True)
+class Question:
+    """Before a reply: a login asks the person. The client sends an `Answer`."""
+
+    prompt: str
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str | None  # None where there is nobody to ask
+
+
+@dataclass(frozen=True)
+class Done:
+    path: str = ""
+
+
+@dataclass(frozen=True)
+class Checkup:
+    reports: tuple[NodeReport, ...]
 
 
 @dataclass(frozen=True)
@@ -61,6 +121,7 @@ class Accepted:
 class Refused:
     message: str
     bad_input: bool = True
+    unreachable: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,4 +147,4 @@ class ParcelPage:
 
 
 Page = LogPage | TablePage | ParcelPage
-Reply = Accepted | Refused | Snapshot | Page
+Reply = Accepted | Refused | Snapshot | Page | Done | Checkup

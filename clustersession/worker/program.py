@@ -9,10 +9,11 @@ import runpy
 import sys
 import traceback
 import types
+from pathlib import Path
 from typing import Any
 
 from clustersession.host.libraries import add_bundled_libraries
-from clustersession.model.specs import Code
+from clustersession.model.specs import Code, Source
 from clustersession.wire import frames, rank
 from clustersession.worker import channel, frozen
 
@@ -52,18 +53,22 @@ def _execute(launch: rank.Launch, code: Code) -> None:
     sys.modules["__main__"] = main
     if "__mp_main__" in sys.modules:
         sys.modules["__mp_main__"] = main
-    sys.argv = [program.target, *program.args]
-    frozen.freeze_imports(code.sources)
+    target = program.locate(program.target) if program.kind == "script" else program.target
+    sources = {name: Source(program.locate(s.path), s.text) for name, s in code.sources.items()}
+    sys.argv = [target, *program.args]
+    frozen.freeze_imports(sources)
     if program.kind == "script":
-        sys.path.insert(0, os.path.dirname(os.path.realpath(program.target)))
-        vars(main).update(__file__=program.target, __cached__=None)
-        exec(frozen.compiled(code.sources["__main__"]), vars(main))
+        sys.path.insert(0, os.path.dirname(os.path.realpath(target)))
+        vars(main).update(__file__=target, __cached__=None)
+        script = sources.get("__main__") or Source(target, Path(target).read_bytes())
+        exec(frozen.compiled(script), vars(main))
     elif program.kind == "module":
         sys.path.insert(0, program.folder)
         runpy.run_module(program.target, run_name="__main__", alter_sys=True)
     else:
         sys.argv = [program.target]
-        sys.path[:0] = [path for path in (*code.path, program.folder) if path not in sys.path]
+        own = (*map(program.locate, code.path), program.folder)
+        sys.path[:0] = [path for path in own if path not in sys.path]
         _call(launch, code)
 
 

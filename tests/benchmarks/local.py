@@ -124,9 +124,7 @@ def compare_step_times(name, ours, theirs):
 
 
 def script_overhead(session):
-    compare_step_times(
-        "a script against torchrun", lambda: Ours(session, "ddp"), Torchrun
-    )
+    compare_step_times("a script against torchrun", lambda: Ours(session, "ddp"), Torchrun)
 
 
 def loop_overhead(session):

@@ -173,7 +173,8 @@ def test_a_failed_join_never_harms_the_survivors():
     world.command(Scale(3))
     for _ in range(3):
         while "node-2" not in dict(world.live_workers()):
-            world.move("node-2")
+            for name in list(world.state.nodes):
+                world.move(name)
         world.end_worker("node-2", dict(world.live_workers())["node-2"], 1, BUG)
         world.move("node-2")
     world.settle(8)

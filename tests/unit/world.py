@@ -12,9 +12,10 @@ from clustersession.machine.view import snapshot_of
 from clustersession.model.commands import Run
 from clustersession.model.snapshot import Happening
 from clustersession.model.specs import Allocation, JobSpec, Program, SessionSpec
-from clustersession.model.status import Facts, LoopStatus, NodeStatus, WorkerStatus
+from clustersession.model.status import Facts, Interface, LoopStatus, NodeStatus, WorkerStatus
 from clustersession.wire import frames
 
+NETWORKS = ("ib0", "eth0")
 BUG = 'Traceback (most recent call last):\n  File "train.py", line 1\nKeyError: 7\n'
 ECHO = (
     'Traceback (most recent call last):\n  File "train.py", line 1\n'
@@ -29,7 +30,7 @@ class Agent:
     workers: dict = field(default_factory=dict)
     dead: bool = False
     cut: bool = False
-    probed: tuple = ()
+    reach: dict = field(default_factory=dict)
 
 
 class World:
@@ -38,6 +39,7 @@ class World:
         self.now, self.wake_at, self.ranks = 1000.0, None, ranks
         self.pending = {}  # each node's effect that has not finished
         self.agents, self.allocated, self.happenings = {}, set(), []
+        self.cuts = set()  # two nodes, and the network on which they cannot reach each other
         self.arrived = {}  # the workers that have reached each attempt
         self._ports = itertools.count(20000)
         self.event(Tick())
@@ -91,7 +93,7 @@ class World:
         match self.pending.pop(name, None):
             case Allocate():
                 self.allocated.add(name)
-                self.event(Allocated(name, Allocation(name, "127.0.0.1")))
+                self.event(Allocated(name, Allocation(name)))
             case Boot(boot=boot):
                 if name not in self.agents or self.agents[name].boot != boot:
                     self.agents[name] = Agent(boot, [])
@@ -138,19 +140,25 @@ class World:
         if orders := orders_for_nodes(self.state, "id").get(name):
             agent.ports = [port for port in agent.ports if port not in orders.used_ports]
             agent.workers = {o.id: self._follow(agent.workers.get(o.id), o) for o in orders.workers}
-            cut = {
-                n.silence.probe for n in self.state.nodes.values() if n.silence and self._is_cut(n)
-            }
-            agent.probed = tuple((probe.id, probe.id not in cut) for probe in orders.probes)
+            agent.reach = {p.identity: self._probe(name, p) for p in orders.peers}
         agent.ports += itertools.islice(self._ports, 2 - len(agent.ports))
-        facts = Facts(name, "127.0.0.1", 1, 1, "/tmp", 8, name, 0, self.ranks)
+        interfaces = tuple(Interface(network, f"{network}.{name}") for network in NETWORKS)
+        facts = Facts(
+            name, f"{name}/{agent.boot}", interfaces, 1, 1, "/tmp", 8, name, 0, self.ranks
+        )
         status = NodeStatus(
-            facts, True, tuple(agent.ports), tuple(agent.workers.values()), agent.probed
+            facts, True, tuple(agent.ports), tuple(agent.workers.values()), agent.reach
         )
         self.event(Observed(name, agent.boot, status))
 
-    def _is_cut(self, node):
-        return node.name in self.agents and self.agents[node.name].cut
+    def _probe(self, name, peer):
+        other, _, boot = peer.identity.partition("/")
+        target = self.agents.get(other)
+        up = target is not None and target.boot == int(boot) and not (target.cut or target.dead)
+        broken = {network for *pair, network in self.cuts if set(pair) == {name, other}}
+        return {
+            address: up and address.partition(".")[0] not in broken for address in peer.addresses
+        }
 
     def _follow(self, worker, order):
         if order.stop_within is not None:
@@ -160,7 +168,9 @@ class World:
         if worker.gone or order.program.target == "ordinary":
             return worker
         if worker.loop is None or order.guidance is None:
-            loop = LoopStatus("waiting", checkpoints=order.program.target == "checkpointing")
+            loop = LoopStatus(
+                "waiting", checkpoints="saved" * (order.program.target == "checkpointing")
+            )
             return replace(worker, loop=worker.loop or loop)
         return replace(worker, loop=self._loop(order, worker.loop))
 

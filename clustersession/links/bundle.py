@@ -1,5 +1,6 @@
 """Our code, and the pure-Python libraries that it needs, as one archive for the nodes."""
 
+import functools
 import hashlib
 import importlib.util
 import io
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent.parent
-_LIBRARIES = ("cloudpickle", "pynvml")
+_LIBRARIES = ("cloudpickle", "pathspec", "pynvml")
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Bundle:
     bootstrap: bytes
 
 
+@functools.cache
 def build_bundle() -> Bundle:
     files = dict(_files(_PACKAGE, "."))
     for library in _LIBRARIES:
@@ -30,9 +32,10 @@ def build_bundle() -> Bundle:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, content in sorted(files.items()):
-            archive.writestr(zipfile.ZipInfo(name), content)  # undated, so that the hash is stable
+            # Undated, so that the hash is stable.
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED, 1)
     digest = hashlib.sha256(buffer.getvalue()).hexdigest()[:16]
-    return Bundle(digest, buffer.getvalue(), files["clustersession/controller/bootstrap.py"])
+    return Bundle(digest, buffer.getvalue(), files["clustersession/links/bootstrap.py"])
 
 
 def _files(root: Path, under: str) -> Iterator[tuple[str, bytes]]:

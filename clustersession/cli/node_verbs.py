@@ -1,0 +1,61 @@
+"""Verbs that act on the nodes' hosts."""
+
+import click
+from rich.text import Text
+
+from clustersession.cli import render
+from clustersession.cli.common import blocking, json_option, session_option, show
+from clustersession.client import starting
+from clustersession.wire.requests import Checkup, Doctor
+
+node_option = click.option("--node", help="Only this node.")
+
+
+@click.command(context_settings={"ignore_unknown_options": True})
+@click.argument("node")
+@click.argument("command", nargs=-1, type=click.UNPROCESSED)
+@session_option
+@blocking
+async def shell(name: str | None, node: str, command: tuple[str, ...]) -> None:
+    """Open a shell on a node, inside its allocation, or run `-- COMMAND` there."""
+    if status := await (await starting.attach(name)).shell(node, command):
+        raise click.exceptions.Exit(status)
+
+
+@click.command()
+@session_option
+@json_option
+@blocking
+async def doctor(name: str | None, as_json: bool) -> None:
+    """Examine every node, and name those that are at fault or differ from the rest."""
+    checkup: Checkup = await (await starting.attach(name))._connection.read(Doctor())
+    show(checkup.reports, render.checkup(checkup.reports), as_json)
+
+
+@click.command()
+@click.argument("path")
+@click.argument("to", required=False)
+@node_option
+@session_option
+@blocking
+async def upload(name: str | None, path: str, to: str | None, node: str | None) -> None:
+    """Copy a file or a folder to the nodes."""
+    await (await starting.attach(name)).upload(path, to, node=node)
+
+
+@click.command()
+@click.argument("path")
+@click.argument("to", required=False)
+@node_option
+@session_option
+@json_option
+@blocking
+async def download(
+    name: str | None, path: str, to: str | None, node: str | None, as_json: bool
+) -> None:
+    """Copy a file or a folder from a node, and print where it went."""
+    target = str(await (await starting.attach(name)).download(path, to, node=node))
+    show(target, Text(target), as_json)
+
+
+VERBS = (shell, doctor, upload, download)

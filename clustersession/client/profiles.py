@@ -1,0 +1,101 @@
+"""Profiles: a provider and its settings under a name, in `clustersession.toml`."""
+
+import inspect
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomllib
+
+from clustersession.model.checks import read_text
+from clustersession.model.errors import BadInput
+from clustersession.model.words import suggestion
+from clustersession.providers import ProviderSpec, find_provider, provider_names
+
+FILE = "clustersession.toml"
+SESSION_KEYS: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys(("nodes", "ranks_per_node"), (int,)),
+    **dict.fromkeys(("python", "workdir", "network"), (str,)),
+    **dict.fromkeys(("idle_timeout", "sync_limit"), (str, int, float)),
+    **dict.fromkeys(("auto_replace", "warm"), (bool,)),
+    "setup": (str, list),
+    "wrapper": (list,),
+    "env": (dict,),
+}
+_PATHS = ("workdir", "config", "hosts")  # relative to the file, where they name something there
+
+
+def resolve(name: str, settings: Mapping[str, Any]) -> tuple[ProviderSpec, dict[str, Any]]:
+    """The provider and the arguments for `start` of a profile, or of a provider by its name.
+
+    `settings` are the provider's, and replace the profile's.
+    """
+    known: list[str] = []
+    for path in profile_files():
+        profiles = _read(path)
+        if name in profiles:
+            try:
+                return _build(name, profiles[name], settings, path.parent)
+            except BadInput as error:
+                raise BadInput(f"Profile {name!r} in {path}: {error}") from None
+        known += profiles
+    if name not in (providers := provider_names()):
+        hint = suggestion(name, [*known, *providers])
+        listed = f"; there are: {', '.join([*known, *providers])}." if hint == "." else hint
+        raise BadInput(f"There is no profile or provider {name!r}{listed}")
+    return _build(name, {}, settings, Path.cwd())
+
+
+def profile_files() -> list[Path]:
+    """The project's, in this folder or the nearest above it, and then the user's."""
+    import platformdirs
+
+    project = next((p for p in (Path.cwd(), *Path.cwd().parents) if (p / FILE).is_file()), None)
+    own = os.environ.get("CLUSTERSESSION_HOME")
+    folders = (project, own, platformdirs.user_config_path("clustersession"))
+    return [path for each in folders if each and (path := Path(each, FILE).expanduser()).is_file()]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        tables = tomllib.loads("\n".join(read_text(path, "the profiles in").splitlines()))
+    except tomllib.TOMLDecodeError as error:
+        quotes = ' Text needs plain quotes, as in time = "2h".'
+        raise BadInput(f"{path} is not valid TOML: {error}.{quotes}") from None
+    for group in ("profiles", "profile"):
+        if isinstance(tables.get(group), dict):
+            tables.update(tables.pop(group))
+    if loose := next((key for key, value in tables.items() if not isinstance(value, dict)), None):
+        raise BadInput(f"{path}: {loose!r} belongs under a heading such as [profiles.NAME].")
+    return tables
+
+
+def _build(
+    name: str, profile: dict[str, Any], settings: Mapping[str, Any], folder: Path
+) -> tuple[ProviderSpec, dict[str, Any]]:
+    keys = {key.replace("-", "_"): _value(key, value, folder) for key, value in profile.items()}
+    if "provider" not in keys and name not in provider_names():
+        near = next((key for key in keys if suggestion(key, ["provider"]) != "."), None)
+        hint = f"{near!r} is not a setting; did you mean 'provider'?" if near else None
+        raise BadInput(hint or f"it needs a provider, one of: {', '.join(provider_names())}.")
+    kind = find_provider(str(keys.pop("provider", name)).lower())
+    parameters = inspect.signature(kind).parameters
+    session = {key: keys.pop(key) for key in SESSION_KEYS if key in keys}
+    for key, value in session.items():
+        if not isinstance(value, SESSION_KEYS[key]):
+            raise BadInput(f"{key} must be a {SESSION_KEYS[key][0].__name__}, not {value!r}.")
+    keys.update(settings)
+    if unknown := next((key for key in keys if key not in parameters), None):
+        hint = suggestion(unknown.lower(), [*parameters, *SESSION_KEYS])
+        raise BadInput(f"{unknown!r} is not a setting of the {kind.name} provider{hint}")
+    for key, parameter in parameters.items():
+        if parameter.default is parameter.empty and key not in keys:
+            raise BadInput(f"The {kind.name} provider needs {key}.")
+    return kind(**keys), session
+
+
+def _value(key: str, value: Any, folder: Path) -> Any:
+    if key in _PATHS and isinstance(value, str) and os.path.exists(folder / value):
+        return str(folder / value)
+    return value.isoformat() if hasattr(value, "isoformat") else value  # 02:00:00, unquoted

@@ -1,0 +1,80 @@
+"""Joins this process's terminal, or its pipes, to a shell on a node."""
+
+import asyncio
+import contextlib
+import os
+import select
+import shutil
+import sys
+import termios
+import threading
+import tty
+from collections.abc import Callable, Iterator
+
+from clustersession.client.connection import Connection
+from clustersession.model.errors import ClusterError
+from clustersession.wire import frames
+from clustersession.wire.errands import Exit, Keys, Screen
+from clustersession.wire.requests import OpenShell
+
+_POLL_SECONDS = 0.1
+
+
+async def run_shell(connection: Connection, node: str, folder: str, argv: tuple[str, ...]) -> int:
+    size = _size() if os.isatty(0) and os.isatty(1) else None
+    wish = OpenShell(node, folder, argv, os.environ.get("TERM", "dumb"), size)
+    loop, over = asyncio.get_running_loop(), threading.Event()
+    async with connection.stream(wish) as (source, sink):
+
+        def send(keys: Keys) -> None:
+            loop.call_soon_threadsafe(sink.write, frames.pack(keys))
+
+        with _raw() if size else contextlib.nullcontext():
+            typist = loop.run_in_executor(None, _type, send, size, over)
+            try:
+                while not isinstance(shown := await frames.receive(Screen | Exit, source), Exit):
+                    _show(shown.data)
+                return shown.status
+            except (EOFError, ConnectionError):
+                raise ClusterError(f"The link to {node} was lost.") from None
+            finally:
+                over.set()
+                await typist
+
+
+def _type(
+    send: Callable[[Keys], None], size: tuple[int, int] | None, over: threading.Event
+) -> None:
+    """In a thread, since standard input may be a file, which an event loop cannot watch."""
+    while not over.is_set():
+        if size and size != (now := _size()):
+            size = now
+            send(Keys(b"", size))
+        if select.select([0], [], [], _POLL_SECONDS)[0]:
+            data = os.read(0, 65536)
+            send(Keys(data))
+            if not data:
+                return
+
+
+def _show(data: bytes) -> None:
+    if hasattr(sys.stdout, "buffer"):
+        sys.stdout.buffer.write(data)
+    else:
+        sys.stdout.write(data.decode(errors="replace"))
+    sys.stdout.flush()
+
+
+def _size() -> tuple[int, int]:
+    columns, rows = shutil.get_terminal_size()
+    return rows, columns
+
+
+@contextlib.contextmanager
+def _raw() -> Iterator[None]:
+    before = termios.tcgetattr(0)
+    tty.setraw(0, termios.TCSANOW)
+    try:
+        yield
+    finally:
+        termios.tcsetattr(0, termios.TCSADRAIN, before)

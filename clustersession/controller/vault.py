@@ -1,0 +1,87 @@
+"""Keeps an elastic loop's checkpoints where they outlive its nodes, and hands them back."""
+
+import asyncio
+import contextlib
+import os
+from pathlib import Path
+
+from clustersession.controller.folders import Folders
+from clustersession.links.outputs import home_of, is_outside
+from clustersession.links.places import FarHand, Place, copy, here
+from clustersession.machine.state import Job, Node, State
+from clustersession.model.checkpoint_names import KEPT, PATTERN, CheckpointName, read_name, run_id
+from clustersession.model.errors import ClusterError
+from clustersession.wire.errands import Entry
+
+_LOOK_SECONDS = 10.0
+
+
+class Vault:
+    def __init__(self, state: State, folders: Folders, session_id: str) -> None:
+        self._state, self._folders, self._session_id = state, folders, session_id
+        self._safe: dict[int, CheckpointName] = {}  # the newest of each job
+        self._turn = asyncio.Lock()  # so that a restore comes after the rescues before it
+
+    def is_needless(self, node: Node, job: Job) -> bool:
+        shared = self._folders.known_shared(node, job.spec.program.folder)
+        return not _folder_of(job) or (shared and not is_outside(_folder_of(job)))
+
+    async def rescue(self, node: Node, job: Job) -> int | None:
+        """The steps in the node's newest checkpoint, if that has only now become safe."""
+        async with self._turn, self._folders.hand(node) as hand:
+            there, home = await self._there(node, hand, job), self._home(job)
+            own = self._own(job, await there.survey(PATTERN))
+            newest = max(own, default=None)
+            if newest is None or (job.id in self._safe and newest <= self._safe[job.id]):
+                return None
+            if not await self._is_on_another_host(node, job, own[newest]):
+                if await copy(there, home, [own[newest]]):
+                    for old in sorted(self._own(job, await home.survey(PATTERN)))[:-KEPT]:
+                        Path(home.root, str(old)).unlink(missing_ok=True)
+                if not await home.look(str(newest)):  # a newer one has taken its place there
+                    return None
+            self._safe[job.id] = newest
+            return newest.step
+
+    async def restore(self, node: Node, job: Job) -> None:
+        """The job's own newest, or else another job's, for the loop to accept or refuse."""
+        async with self._turn:
+            kept = await self._home(job).survey(PATTERN)
+            if own := self._own(job, kept):
+                kept = (own[max(own)],)
+            if kept:
+                async with self._folders.hand(node) as hand:
+                    latest = max(kept, key=lambda entry: entry.changed)
+                    await copy(self._home(job), await self._there(node, hand, job), [latest])
+
+    async def _is_on_another_host(self, node: Node, job: Job, entry: Entry) -> bool:
+        """As on a scratch disk that the nodes share, and this machine does not."""
+        host = node.allocation and node.allocation.host
+        peers = (n for n in self._state.nodes.values() if n.usable and not n.silent)
+        other = next((n for n in peers if n.allocation and n.allocation.host != host), None)
+
+        async def has_it(other: Node) -> bool:
+            async with self._folders.hand(other) as hand:
+                return bool(await (await self._there(other, hand, job)).look(entry.path))
+
+        if other and is_outside(_folder_of(job)):
+            with contextlib.suppress(ClusterError, asyncio.TimeoutError):
+                return await asyncio.wait_for(has_it(other), _LOOK_SECONDS)
+        return False
+
+    async def _there(self, node: Node, hand: FarHand, job: Job) -> Place:
+        return await self._folders.place(node, hand, job.spec.program.folder) / _folder_of(job)
+
+    def _home(self, job: Job) -> Place:
+        folder, place = job.spec.program.folder, _folder_of(job)
+        if not is_outside(place):
+            return here(folder) / place
+        return home_of(folder, os.path.dirname(place)) / os.path.basename(place)
+
+    def _own(self, job: Job, entries: tuple[Entry, ...]) -> dict[CheckpointName, Entry]:
+        named = ((read_name(entry.path), entry) for entry in entries)
+        return {n: entry for n, entry in named if n and n.job == run_id(self._session_id, job.id)}
+
+
+def _folder_of(job: Job) -> str:
+    return job.elastic.checkpoints if job.elastic else ""

@@ -1,0 +1,64 @@
+"""What a person does on a node directly: `doctor` and `shell`."""
+
+import asyncio
+import time
+from dataclasses import replace
+
+from clustersession.controller.folders import Folders
+from clustersession.controller.transfers import ready_nodes
+from clustersession.diagnosis.doctor import with_problems
+from clustersession.links.dialer import Dialer
+from clustersession.machine import attempts, network
+from clustersession.machine.state import Node, State
+from clustersession.model.checkup import NodeReport, Surroundings
+from clustersession.model.errors import ClusterError
+from clustersession.providers import Link
+from clustersession.wire import frames
+from clustersession.wire.errands import Examine, Shell
+from clustersession.wire.requests import OpenShell
+
+_EXAMINE_SECONDS = 30.0
+
+
+async def examine(state: State, folders: Folders) -> tuple[NodeReport, ...]:
+    ring = network.ring_of(state)
+    reports = (_report(state.nodes[name], peers, folders) for name, peers in ring.items())
+    return with_problems(await asyncio.gather(*reports))
+
+
+async def open_shell(state: State, folders: Folders, dialer: Dialer, wish: OpenShell) -> Link:
+    [node] = ready_nodes(state, wish.node)
+    assert node.allocation is not None
+    home, folder = attempts.facts_of(node).folder, wish.folder
+    if not folders.known_shared(node, folder):
+        async with folders.hand(node) as hand:
+            folder = (await folders.place(node, hand, folder)).root
+    link = await dialer.serve(node.name, node.allocation)
+    link.write(frames.pack(Shell(home, folder, wish.argv, wish.terminal, wish.size)))
+    return link
+
+
+async def _report(node: Node, peers: list[Node], folders: Folders) -> NodeReport:
+    facts = attempts.facts_of(node)
+    report = NodeReport(
+        node.name,
+        node.allocation.host if node.allocation else facts.host,
+        facts.cpus,
+        facts.gpus,
+        node.interface.name if node.interface else "",
+        node.address,
+        tuple(peer.name for peer in peers if not node.silent and network.is_cut(node, peer)),
+    )
+    if node.silent:
+        return replace(report, failure="it does not answer")
+    try:
+        seen = await asyncio.wait_for(_surroundings(node, facts.folder, folders), _EXAMINE_SECONDS)
+    except (ClusterError, asyncio.TimeoutError) as error:
+        return replace(report, failure=str(error) or "it does not answer")
+    return replace(report, surroundings=seen)
+
+
+async def _surroundings(node: Node, home: str, folders: Folders) -> Surroundings:
+    async with folders.hand(node) as hand:
+        seen: Surroundings = await hand.do(Examine(home))
+        return replace(seen, clock=seen.clock - time.time())

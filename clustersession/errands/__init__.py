@@ -1,0 +1,1 @@
+"""What a host does on request: list, read and write files, describe itself, run a shell."""

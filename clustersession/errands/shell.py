@@ -1,0 +1,96 @@
+"""A shell or a command for a person, on a terminal of our own, so that any link can carry it."""
+
+import contextlib
+import fcntl
+import os
+import pty
+import select
+import signal
+import struct
+import subprocess
+import sys
+import termios
+import threading
+
+from clustersession.host.folders import agents_environment
+from clustersession.wire import frames
+from clustersession.wire.errands import Exit, Keys, Screen, Shell
+
+_NOT_FOUND = 127
+
+
+def run_shell(shell: Shell) -> None:
+    if shell.size:
+        keys, their_input = pty.openpty()
+        screen, their_output = keys, their_input
+        _resize(keys, shell.size)
+    else:
+        (their_input, keys), (screen, their_output) = os.pipe(), os.pipe()
+    env = {**agents_environment(shell.agent_folder), "TERM": shell.terminal}
+    argv = shell.argv or [env.get("SHELL") or "sh"]
+    try:
+        child = subprocess.Popen(
+            argv,
+            stdin=their_input,
+            stdout=their_output,
+            stderr=their_output,
+            cwd=shell.folder if os.path.isdir(shell.folder) else os.path.expanduser("~"),
+            env=env,
+            start_new_session=True,
+            preexec_fn=_take_terminal if shell.size else None,  # noqa: PLW1509 - no thread yet
+        )
+    except OSError as error:
+        _send(Screen(os.fsencode(f"{argv[0]}: {error.strerror}\n")))
+        _send(Exit(_NOT_FOUND))
+        return
+    for descriptor in {their_input, their_output}:
+        os.close(descriptor)
+    threading.Thread(target=_type, args=(keys, child), daemon=True).start()
+    with contextlib.suppress(OSError):  # how a terminal says that its other side has closed
+        while _has_more(screen, child) and (data := os.read(screen, 65536)):
+            _send(Screen(data))
+    status = child.wait()
+    _send(Exit(status if status >= 0 else 128 - status))
+    os._exit(0)
+
+
+def _has_more(screen: int, child: "subprocess.Popen[bytes]") -> bool:
+    """A job in the background can hold the terminal open after the shell has gone."""
+    while not select.select([screen], [], [], 0.2)[0]:
+        if child.poll() is not None:
+            return False
+    return True
+
+
+def _type(keys: int, child: "subprocess.Popen[bytes]") -> None:
+    with contextlib.suppress(EOFError):
+        while True:
+            typed: Keys = frames.read(Keys, sys.stdin.buffer)
+            with contextlib.suppress(OSError):
+                _press(keys, typed)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(child.pid, signal.SIGHUP)
+    os._exit(0)
+
+
+def _press(keys: int, typed: Keys) -> None:
+    data = typed.data
+    if typed.size:
+        _resize(keys, typed.size)
+    elif not data:
+        os.close(keys)
+    while data:
+        data = data[os.write(keys, data) :]
+
+
+def _take_terminal() -> None:
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+
+
+def _resize(terminal: int, size: tuple[int, int]) -> None:
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("HH4x", *size))
+
+
+def _send(message: Screen | Exit) -> None:
+    sys.stdout.buffer.write(frames.pack(message))
+    sys.stdout.buffer.flush()

@@ -1,0 +1,1 @@
+"""With `login=`: stands in for a controller that runs on the cluster's login host."""

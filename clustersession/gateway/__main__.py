@@ -1,0 +1,29 @@
+"""python -m clustersession.gateway FOLDER EPOCH, which clients take for the controller."""
+
+import asyncio
+import os
+import sys
+from pathlib import Path
+
+from clustersession.gateway.gateway import Gateway
+from clustersession.history.sessions import Owner, SessionFolder
+from clustersession.host import daemon
+
+
+async def stand_in(folder: SessionFolder, owner: Owner) -> None:
+    gateway = Gateway(folder)
+    await daemon.open_for_clients(gateway.serve, Path(owner.socket))
+    await gateway.run()
+    Path(owner.socket).unlink(missing_ok=True)
+    os._exit(0)
+
+
+def main() -> None:
+    daemon.detach()
+    folder = SessionFolder(Path(sys.argv[1]))
+    owner = folder.claim(int(sys.argv[2]))
+    if owner and not folder.final_snapshot():
+        asyncio.run(stand_in(folder, owner))
+
+
+main()

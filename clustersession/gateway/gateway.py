@@ -1,0 +1,149 @@
+"""Passes each request to the controller on the login host, with the files that it needs."""
+
+import asyncio
+import contextlib
+from dataclasses import replace
+
+from clustersession.gateway.ferry import Ferry
+from clustersession.gateway.line import Channel, Line
+from clustersession.history.sessions import SessionFolder
+from clustersession.history.writer import Writer
+from clustersession.links.answering import Caller, Questions, attend, splice
+from clustersession.model.commands import Run
+from clustersession.model.errors import ClusterError
+from clustersession.model.snapshot import Snapshot
+from clustersession.wire import frames
+from clustersession.wire.gateway import Ended
+from clustersession.wire.requests import (
+    Accepted,
+    Answer,
+    Done,
+    Download,
+    OpenShell,
+    Question,
+    Reply,
+    Request,
+    Submit,
+    Upload,
+    Watch,
+    Working,
+)
+
+_Said = Reply | Ended | Question | Working
+_RETRY_SECONDS = 0.05
+_WATCH_SECONDS = 30.0
+
+
+class _Over(Exception):
+    """The history is here now, and the client reads that."""
+
+
+class Gateway:
+    def __init__(self, folder: SessionFolder) -> None:
+        self._folder, self._questions = folder, Questions()
+        self._line = Line(folder, self._questions.ask)
+        self._ferry = Ferry(folder, self._line)
+        self._ending = asyncio.Lock()
+        self._ended = asyncio.Event()
+
+    async def run(self) -> None:
+        """While the line is up, watch for outputs and for the end. Only a client brings it up."""
+        while not self._ended.is_set():
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._ended.wait(), _WATCH_SECONDS)
+            if self._line.is_up and not self._ended.is_set():
+                with contextlib.suppress(ClusterError, _Over), contextlib.ExitStack() as channels:
+                    await self._forward(Watch(), channels)
+        await self._line.close()
+
+    async def serve(self, source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
+        caller, shells = Caller(source, sink), list[Channel]()
+        quiet = contextlib.suppress(EOFError, OSError, _Over)
+        with contextlib.closing(sink), quiet, contextlib.ExitStack() as channels:
+            request = await frames.receive(Request, source)
+
+            async def answer() -> Reply:
+                await self._line.bring_up()
+                reply, channel = await self._forward(await self._outward(request), channels)
+                shells.extend([channel] * (isinstance(request, OpenShell) and reply == Done()))
+                if isinstance(request, Download) and isinstance(reply, Done):
+                    return Done(await self._ferry.receive(reply.path, request.target))
+                return reply
+
+            reply = await attend(caller, answer, self._questions)
+            if not self._line.was_ever_up:
+                self._give_up(getattr(reply, "message", None))
+            await caller.tell(reply)
+            for channel in shells:
+                await splice(caller, channel.reader, channel.write)
+
+    async def _outward(self, request: Request) -> Request:
+        """The request as it reads on the login host."""
+        ferry = self._ferry
+        match request:
+            case Submit(command=Run(spec)):
+                return replace(request, command=Run(await ferry.send_job(spec, request.id)))
+            case Upload():
+                source = await ferry.send(request.source)
+                return replace(
+                    request, source=source, folder=await ferry.far_folder(request.folder)
+                )
+            case Download():
+                target = ferry.in_transit(request.source)
+                return replace(
+                    request, target=target, folder=await ferry.far_folder(request.folder)
+                )
+            case OpenShell():
+                return replace(request, folder=await ferry.far_folder(request.folder))
+        return request
+
+    async def _forward(
+        self, request: Request, channels: contextlib.ExitStack
+    ) -> tuple[Reply, Channel]:
+        """Any request can be sent again, since a command carries an id."""
+        while not self._ended.is_set():
+            with contextlib.suppress(EOFError):
+                await self._line.bring_up()
+                channel = channels.enter_context(self._line.channel())
+                reply = await self._exchange(channel, request)
+                if isinstance(reply, Ended):
+                    await self._end()
+                else:
+                    await self._follow_up(request, reply)
+                    return reply, channel
+            channels.close()
+            await asyncio.sleep(_RETRY_SECONDS)
+        raise _Over
+
+    async def _exchange(self, channel: Channel, request: Request) -> Reply | Ended:
+        channel.write(frames.pack(request))
+        while True:
+            said: _Said = await frames.receive(_Said, channel.reader)
+            if isinstance(said, Question):
+                answer = None
+                with contextlib.suppress(ClusterError):
+                    answer = await self._questions.ask(said.prompt)
+                channel.write(frames.pack(Answer(answer)))
+            elif not isinstance(said, Working):
+                return said
+
+    async def _follow_up(self, request: Request, reply: Reply) -> None:
+        match request, reply:
+            case Submit(command=Run(spec)), Accepted(answer=job):
+                self._ferry.expect_outputs(job, spec, request.id)
+            case _, Snapshot():
+                await self._ferry.fetch_outputs(reply)
+
+    async def _end(self) -> None:
+        async with self._ending:
+            if not self._ended.is_set():
+                await self._ferry.fetch_outputs(None)
+                await self._ferry.fetch_history()
+                self._ended.set()
+
+    def _give_up(self, problem: str | None) -> None:
+        """Nothing was ever started there, so there is nothing to stop, and no reason to log in."""
+        spec = self._folder.charter().spec
+        Writer(self._folder.path).close()
+        self._folder.end(Snapshot(spec.name, spec.provider, "stopped", 0, problem=problem))
+        self._ended.set()

@@ -1,0 +1,25 @@
+"""What the controller and the gateway do alike, as the one process that serves a session."""
+
+import asyncio
+import contextlib
+import os
+import resource
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
+
+
+def detach() -> None:
+    if os.fork():  # so that the client has no child to reap, and its end cannot be ours
+        os._exit(0)
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
+
+
+async def open_for_clients(handler: Handler, address: Path) -> None:
+    """Standard output is closed then, which tells the client that started us."""
+    address.unlink(missing_ok=True)
+    await asyncio.start_unix_server(handler, address, backlog=1024)
+    os.dup2(2, 1)

@@ -1,0 +1,106 @@
+"""Opens links to a session's nodes."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+from clustersession.links import opening
+from clustersession.links.handshake import Outside, closed_on_failure
+from clustersession.links.places import FarHand
+from clustersession.model.errors import Hopeless
+from clustersession.model.orders import AgentConfig
+from clustersession.model.specs import Allocation, SessionSpec
+from clustersession.providers import Desk, Link, Provider
+from clustersession.wire import codec
+
+_CONTAINER_SECONDS = 600.0
+_RETRY_SECONDS = 1.0
+
+
+class Dialer:
+    def __init__(self, spec: SessionSpec, provider: Provider, desk: Desk) -> None:
+        self._spec, self._provider, self._desk = spec, provider, desk
+        self._arrivals: dict[str, opening.Arrival] = {}
+        self._holders: dict[str, Link] = {}
+        self._touched = set(desk.held)  # nodes that may have processes
+        self.strays: dict[str, Allocation] = {}  # released nodes that may still have processes
+
+    async def link(self, node: str, allocation: Allocation, boot: int, start: bool) -> Link:
+        """A link to the agent of that boot, started first if need be and `start` allows."""
+        if start:
+            first = await self._start(node, allocation, boot)
+            if not allocation.needs_holder:
+                return first
+            await self._drop_holder(node)
+            self._holders[node] = first
+        return await self._open(node, allocation, {"task": "link", "boot": boot})
+
+    async def end(self, node: str, allocation: Allocation, keep_files: bool = False) -> None:
+        """Returns once every process of the node is verified gone."""
+        if node not in self._touched:
+            return
+        link = await self._open(node, allocation, {"task": "end", "keep_files": keep_files})
+        try:
+            await link.wait()
+        finally:
+            await link.close()
+
+    async def forget(self, node: str) -> None:
+        if node not in self.strays:
+            self._arrivals.pop(node, None)
+        await self._drop_holder(node)
+
+    async def serve(self, node: str, allocation: Allocation) -> Link:
+        """A link to a process there that runs errands."""
+        request = {"task": "serve", "module": "clustersession.errands.server"}
+        return await self._open(node, allocation, request)
+
+    @contextlib.asynccontextmanager
+    async def hand(self, node: str, allocation: Allocation) -> AsyncIterator[FarHand]:
+        link = await self.serve(node, allocation)
+        try:
+            yield FarHand(link, f"{self._arrivals[node].base}/work-{self._name(node)}")
+        finally:
+            await link.close()
+
+    async def _start(self, node: str, allocation: Allocation, boot: int) -> Link:
+        spec, give_up = self._spec, time.monotonic() + _CONTAINER_SECONDS
+        env = {**spec.env, **allocation.env}
+        config = AgentConfig(spec.ranks_per_node, env, spec.warm, allocation, spec.network)
+        request = {
+            "task": "hold" if allocation.needs_holder else "link",
+            "boot": boot,
+            "config": codec.encode(config, []),
+            "strays": [self._name(stray) for stray in self.strays],
+        }
+        while True:
+            try:
+                return await self._open(node, allocation, request, with_setup=True)
+            except Outside as error:
+                if not spec.wrapper:
+                    raise
+                if time.monotonic() > give_up:
+                    raise Hopeless(f"its wrapper never got inside: {error}") from None
+                self._desk.notice(node, f"waiting for its wrapper to work ({error})", None)
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _open(
+        self, node: str, allocation: Allocation, request: dict[str, Any], with_setup: bool = False
+    ) -> Link:
+        spec, known = self._spec, None if with_setup else self._arrivals.get(node)
+        request = {**request, "node": self._name(node), "tmp": spec.env.get("CLUSTERSESSION_TMP")}
+        async with closed_on_failure(await self._provider.open(allocation)) as shake:
+            await shake.reach_python(opening.for_node(spec, shake.marker, known))
+            self._touched.add(node)
+            self._arrivals[node] = await shake.send(request)
+            await shake.cue()
+        return shake.link
+
+    async def _drop_holder(self, node: str) -> None:
+        if holder := self._holders.pop(node, None):
+            await holder.close()
+
+    def _name(self, node: str) -> str:
+        return f"{self._desk.session_id}-{node}"

@@ -1,0 +1,81 @@
+"""Talks a fresh `sh` through its stages, until our bootstrap runs there with the bundle at hand."""
+
+import asyncio
+import contextlib
+import json
+import secrets
+from collections.abc import AsyncIterator
+from typing import Any
+
+from clustersession.links.bootstrap import AGENT_GONE
+from clustersession.links.bundle import build_bundle
+from clustersession.links.opening import Arrival
+from clustersession.model.errors import ClusterError
+from clustersession.providers import Link
+from clustersession.wire import codec
+
+_NOT_FOUND = 127
+
+
+class AgentGone(ClusterError):
+    """The host answered, and the agent is not there."""
+
+
+class Outside(ClusterError):
+    """The wrapper ran, and did not get inside. Its container may not exist yet."""
+
+
+class Handshake:
+    def __init__(self, link: Link) -> None:
+        self.link, self.marker = link, secrets.token_hex(8)
+
+    async def reach_python(self, opening: bytes) -> None:
+        """Each stage waits for its cue, since a shell reads ahead in its input."""
+        self.link.write(opening)
+        try:
+            await self.cue()
+        except ClusterError as error:
+            status, _ = await self.link.wait()
+            raise (error if status == _NOT_FOUND else Outside(str(error))) from None
+        await self.cue()
+
+    async def send(self, request: dict[str, Any]) -> Arrival:
+        link, bundle = self.link, build_bundle()
+        parts = {"marker": self.marker, "bundle": bundle.digest, "size": len(bundle.archive)}
+        link.write(b"%d\n%b" % (len(bundle.bootstrap), bundle.bootstrap))
+        link.write(json.dumps({**request, **parts}).encode() + b"\n")
+        arrival: Arrival = codec.decode(Arrival, json.loads(await self.cue()))
+        if not arrival.cached:
+            link.write(bundle.archive)
+        return arrival
+
+    async def cue(self) -> bytes:
+        """The far end's next word. A login script may print anything before it."""
+        reader = self.link.reader
+        while True:
+            try:
+                await reader.readuntil(self.marker.encode())
+                return (await reader.readline()).strip()
+            except asyncio.LimitOverrunError as noise:
+                await reader.readexactly(noise.consumed)
+            except asyncio.IncompleteReadError:
+                raise await why_ended(self.link) from None
+
+
+@contextlib.asynccontextmanager
+async def closed_on_failure(link: Link) -> AsyncIterator[Handshake]:
+    try:
+        yield Handshake(link)
+    except BaseException:
+        await link.close()
+        raise
+
+
+async def why_ended(link: Link) -> ClusterError:
+    status, complaint = await link.wait()
+    if AGENT_GONE in complaint:
+        crash = complaint.rpartition(AGENT_GONE)[2].partition("\n")[0].strip()
+        return AgentGone(f"its agent ended ({crash})" if crash else "its agent ended")
+    # srun adds a line of its own to whatever the command said.
+    said = [line for line in complaint.splitlines() if "Exited with exit code" not in line]
+    return ClusterError("; ".join(said[-3:]) or f"its link exited with {status}")

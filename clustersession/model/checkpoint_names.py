@@ -1,0 +1,32 @@
+"""What a checkpoint's file name says about it."""
+
+import re
+from dataclasses import dataclass
+
+KEPT = 3
+PATTERN = "job-*-attempt-*-step-*.pt"
+_NAME = re.compile(r"job-(.+)-attempt-(\d+)-step-(\d+)(?:-edit-(\d+))?\.pt")
+
+
+@dataclass(frozen=True, order=True)
+class CheckpointName:
+    """The later of two is the greater."""
+
+    step: int
+    edit: int
+    attempt: int
+    job: str
+
+    def __str__(self) -> str:
+        edit = f"-edit-{self.edit}" if self.edit else ""
+        return f"job-{self.job}-attempt-{self.attempt}-step-{self.step:08}{edit}.pt"
+
+
+def read_name(file: str) -> CheckpointName | None:
+    found = _NAME.fullmatch(file)
+    return found and CheckpointName(int(found[3]), int(found[4] or 0), int(found[2]), found[1])
+
+
+def run_id(session_id: str, job: int) -> str:
+    """The same for every attempt of a job, and for no other job."""
+    return f"{session_id}-{job}"

@@ -1,0 +1,72 @@
+"""Lists of hosts as people give them: a list, a hostlist such as `n[1-4]`, or a host file."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from clustersession.model.checks import PathLike, read_text
+from clustersession.model.errors import BadInput
+
+Hosts = PathLike | Iterable[str]
+
+_MOST = 100_000
+_ITEM = re.compile(r"(?:[^\s,\[\]]|\[[^\[\]]*\])+")
+_RANGES = re.compile(r"\[([^\]]*)\]")
+_HOST = re.compile(r"\w[\w.@:/+%-]*")
+_SETTING = re.compile(r"\b[\w-]+\s*=\s*\S*")  # such as `slots=8`
+
+
+def read_hosts(hosts: Hosts) -> list[str]:
+    if isinstance(hosts, os.PathLike) or (isinstance(hosts, str) and _is_path(hosts)):
+        found = _from_file(Path(hosts).expanduser())
+    elif isinstance(hosts, str):
+        found = expand(hosts)
+    elif isinstance(hosts, Iterable) and not isinstance(hosts, bytes | dict):
+        found = [host for each in hosts for host in expand(str(each))]
+    else:
+        raise BadInput(f"hosts must be a list, a hostlist or a host file's path, not {hosts!r}.")
+    if not found:
+        raise BadInput(f"There is no host in {hosts!r}.")
+    return found
+
+
+def expand(hostlist: str) -> list[str]:
+    """`a,b[001,003],rack[0-1]_blade[0-1]`, with the zero padding kept."""
+    if _ITEM.sub("", hostlist).replace(",", "").strip():
+        raise BadInput(f"The brackets in the hostlist {hostlist!r} do not match.")
+    hosts: list[str] = []
+    for item in _ITEM.findall(hostlist):
+        parts = [_numbers(p, item) if i % 2 else [p] for i, p in enumerate(_RANGES.split(item))]
+        hosts += itertools.islice(map("".join, itertools.product(*parts)), _MOST)
+    if odd := next((host for host in hosts if not _HOST.fullmatch(host)), None):
+        raise BadInput(f"{odd!r} cannot be the name of a host.")
+    return hosts
+
+
+def _numbers(ranges: str, item: str) -> list[str]:
+    numbers: list[str] = []
+    for each in ranges.split(","):
+        found = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", each)
+        first, last = (found[1], found[2] or found[1]) if found else ("1", "0")
+        if not 0 <= int(last) - int(first) < _MOST:
+            raise BadInput(f"[{each}] in {item!r} is not a range of numbers such as [1-4].")
+        numbers += (str(n).zfill(len(first)) for n in range(int(first), int(last) + 1))
+    return numbers
+
+
+def _is_path(text: str) -> bool:
+    return os.path.isfile(text) or text.startswith(("/", "./", "../", "~")) or text.endswith(".txt")
+
+
+def _from_file(path: Path) -> list[str]:
+    """A host that is listed once for each slot, as PBS does, counts once."""
+    hosts = []
+    for number, line in enumerate(read_text(path, "the host file").splitlines(), start=1):
+        names = _SETTING.sub("", line.partition("#")[0])
+        try:
+            hosts += [host for host in expand(names) if not host.isdigit()]
+        except BadInput as error:
+            raise BadInput(f"{path}, line {number}: {error}") from None
+    return list(dict.fromkeys(hosts))

@@ -1,0 +1,123 @@
+"""Nodes from Slurm."""
+
+import math
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
+
+from clustersession.model import checks
+from clustersession.model.durations import Duration, seconds
+from clustersession.model.errors import BadInput
+from clustersession.model.sizes import MIB, size_in_bytes
+from clustersession.model.specs import SessionSpec
+from clustersession.providers import Desk
+from clustersession.providers.slurm.commands import slurm_seconds, slurm_time
+from clustersession.providers.slurm.provider import Request, SlurmProvider
+from clustersession.providers.ssh import config_path, login_host
+
+_OURS = ("--nodes", "-N", "--job-name", "-J", "--wrap", "--array", "-a", "--wait", "-W")
+
+
+@dataclass
+class Slurm:
+    """Nodes from Slurm. Sizes are for each node, and what is not given is left to the site.
+
+    `time` is `"2h"`, or in Slurm's own forms, where a bare number is minutes. `gpus` is a number,
+    or a type and a number such as `"a100:4"`. With `renew`, the next allocation is queued before
+    the limit; a time in place of True says how long before. `margin` is how long before the limit
+    the ranks leave. `options` go to sbatch, and `omit` names flags of ours to leave out.
+    """
+
+    name: ClassVar[str] = "slurm"
+    _: KW_ONLY
+    partition: str | None = None
+    time: Duration | None = None
+    cpus: int | None = None
+    gpus: int | str | None = None
+    memory: int | str | None = None
+    account: str | None = None
+    renew: bool | Duration = False
+    margin: Duration | None = None
+    job_id: int | str | None = None
+    job_per_node: bool = False
+    login: str | None = None
+    config: checks.PathLike | None = None
+    options: Sequence[str] = ()
+    omit: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        self.time = None if self.time is None else slurm_time(_time_limit(self.time))
+        self.cpus = checks.optional_number(self.cpus, "cpus", 1)
+        self.gpus = _gpus(self.gpus)
+        if self.memory is not None:
+            self.memory = f"{math.ceil(size_in_bytes(self.memory, 'memory', MIB) / MIB)}M"
+        if not isinstance(self.renew, bool):
+            self.renew = seconds(self.renew, "renew")
+        self.margin = None if self.margin is None else seconds(self.margin, "margin")
+        self.login, self.config = login_host(self.login), config_path(self.config)
+        self.options = list(checks.words(self.options, "options"))
+        self.omit = list(checks.words(self.omit, "omit"))
+        if ours := next((o for o in self.options if _flag(o) in _OURS), None):
+            raise BadInput(f"{ours} cannot be among the options: the session sets it itself.")
+        if self.job_id is None and not self.login and not self._wishes():
+            self.job_id = os.environ.get("SLURM_JOB_ID")
+        if self.job_id is not None:
+            self.job_id = str(self.job_id)
+            if not self.job_id.isdigit():
+                raise BadInput(f"job_id must be the number of a Slurm job, not {self.job_id!r}.")
+
+    def capacity(self, session: SessionSpec) -> None:
+        if not self.login:
+            try:
+                checks.program_on_path("sbatch", "Slurm's")
+            except BadInput as error:
+                raise BadInput(f"{error} Away from the cluster, pass login='its host'.") from None
+        gpus, ranks = int(str(self.gpus or 0).rpartition(":")[2]), session.ranks_per_node or 1
+        if 0 < gpus < ranks:
+            raise BadInput(f"{ranks} ranks a node need a GPU each, but each node has {gpus}.")
+
+    def connect(self, session: SessionSpec, desk: Desk) -> SlurmProvider:
+        defaults = ["--no-kill", "--no-requeue", "--output=/dev/null", "--chdir=/tmp"]
+        defaults += ["--ntasks-per-node=1"] * (not any("--ntasks" in o for o in self.options))
+        flags = [flag for flag in defaults if _flag(flag) not in self.omit] + self._wishes()
+        request = Request(
+            flags=tuple(flags),
+            job_per_node=bool(self.job_per_node),
+            borrowed=None if self.job_id is None else str(self.job_id),
+            renew=self.renew if isinstance(self.renew, bool) else seconds(self.renew, "renew"),
+            margin=None if self.margin is None else seconds(self.margin, "margin"),
+        )
+        return SlurmProvider(session.name, request, desk)
+
+    def _wishes(self) -> list[str]:
+        named = {
+            "partition": self.partition,
+            "time": self.time,
+            "cpus-per-task": self.cpus,
+            "gres": self.gpus and f"gpu:{self.gpus}",
+            "mem": self.memory,
+            "account": self.account,
+        }
+        return [f"--{flag}={value}" for flag, value in named.items() if value] + list(self.options)
+
+
+def _time_limit(time: Duration) -> float:
+    limit = slurm_seconds(str(time).strip()) if isinstance(time, int | float | str) else None
+    limit = seconds(time, "time") if limit is None else limit
+    if limit <= 0:
+        raise BadInput(f"time must be more than zero, not {time!r}.")
+    return limit
+
+
+def _gpus(gpus: object) -> int | str | None:
+    if not isinstance(gpus, str):
+        return checks.optional_number(gpus, "gpus", 0)
+    if not (found := re.fullmatch(r"(?:gpu:)?((?:[\w.-]+:)?\d+)", gpus.strip())):
+        raise BadInput(f"gpus must be a number, or a type and one such as 'a100:4', not {gpus!r}.")
+    return int(found[1]) if found[1].isdigit() else found[1]
+
+
+def _flag(option: str) -> str:
+    return option.partition("=")[0] if option.startswith("--") else option[:2]

@@ -1,0 +1,104 @@
+"""Connections through the system's `ssh`: the user's own master, or one of ours."""
+
+import asyncio
+import contextlib
+import hashlib
+import os
+import re
+import shlex
+import signal
+import socket
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from typing import Any
+
+from clustersession.host.folders import runtime_folder
+from clustersession.model.errors import ClusterError
+from clustersession.providers.ssh.prompts import Login, Prompts
+from clustersession.providers.ssh.routes import Crowded, Route
+from clustersession.providers.subprocess_link import SubprocessLink, run_to_end
+
+_CROWDED = re.compile("kex_exchange_identification|ssh_exchange_identification|MaxStartups")
+_PLAIN = ("ClearAllForwardings=yes", "RemoteCommand=none", "RequestTTY=no", "ForwardX11=no")
+# A client whose master has gone must fail, and not log in by itself.
+_CLIENT = (*_PLAIN, "ControlMaster=no", "BatchMode=yes", "ProxyCommand=false")
+# It outlives a controller, so that the next one need not ask for a second factor again.
+_MASTER = (
+    *(*_PLAIN, "ControlMaster=yes", "ControlPersist=1h", "NumberOfPasswordPrompts=1"),
+    *("ServerAliveInterval=5", "ServerAliveCountMax=4"),
+)
+
+
+@dataclass(frozen=True)
+class Master:
+    route: Route
+    path: str
+    ours: bool
+
+    @property
+    def is_up(self) -> bool:
+        with socket.socket(socket.AF_UNIX) as client:
+            return client.connect_ex(self.path) == 0
+
+    def ssh(self, *options: str, settings: tuple[str, ...] = _CLIENT) -> list[str]:
+        named = (word for setting in settings for word in ("-o", setting))
+        return self.route.ssh("-S", self.path.replace("%", "%%"), *named, *options)
+
+    async def open_shell(self) -> SubprocessLink:
+        return await SubprocessLink.start([*self.ssh("-T"), "sh"])
+
+    async def close(self) -> None:
+        if self.ours:
+            await run_to_end(self.ssh("-O", "exit"))
+
+
+class Masters:
+    def __init__(self, session_id: str, prompts: Prompts) -> None:
+        self._session_id, self._prompts = session_id, prompts
+
+    def existing(self, hops: tuple[str, ...], route: Route) -> Master | None:
+        theirs = Master(route, route.get("controlpath") or "/nonexistent", ours=False)
+        return next((m for m in (theirs, self._own(hops, route)) if m.is_up), None)
+
+    async def start(self, hops: tuple[str, ...], route: Route, jump: Master | None) -> Master:
+        master = self._own(hops, route)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(master.path)
+        settings: tuple[str, ...] = (*_MASTER, f"ConnectTimeout={route.seconds}")
+        if jump:
+            through = shlex.join(jump.ssh("-W", "[HOST]:PORT")).replace("%", "%%")
+            settings += (f"ProxyCommand={through.replace('[HOST]:PORT', '[%h]:%p')}",)
+        async with self._prompts.login(hops[-1], f"{master.path}.ask") as login:
+            status, complaint = await _log_in(master.ssh("-f", "-N", settings=settings), login)
+            if status:
+                raise (Crowded if _CROWDED.search(complaint) else ClusterError)(complaint)
+        return master
+
+    def _own(self, hops: tuple[str, ...], route: Route) -> Master:
+        name = hashlib.sha256(",".join(hops).encode()).hexdigest()[:8]
+        return Master(route, str(runtime_folder() / f"{self._session_id}-{name}"), ours=True)
+
+
+async def _log_in(argv: list[str], login: Login) -> tuple[int, str]:
+    """`ssh -f` returns once it has logged in, and leaves the master in the background."""
+    with tempfile.TemporaryFile() as log:  # the master would hold a pipe open
+        ssh = await asyncio.create_subprocess_exec(
+            *argv,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=log,
+            env={**os.environ, **login.env},
+            start_new_session=True,
+        )
+        ended: asyncio.Future[Any] = asyncio.ensure_future(ssh.wait())
+        try:
+            await asyncio.wait([ended, login.given_up], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            if ssh.returncode is None:  # left without an answer, it would send an empty one
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(ssh.pid, signal.SIGKILL)
+        status = await ended
+        log.seek(0)
+        lines = log.read().decode(errors="backslashreplace").strip().splitlines()
+    return status, "; ".join(line.rstrip(".") for line in lines[-2:]) or f"ssh exited with {status}"

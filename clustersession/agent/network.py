@@ -57,9 +57,9 @@ class Prober:
         self._publish({name: found for name, found in self.reach.items() if name in listed})
 
     async def _watch(self, peer: Peer) -> None:
-        """The other addresses are tried only when the one in use fails, and that gets two tries."""
+        """All addresses are tried only after a first miss, ours or the controller's."""
         while True:
-            if await _answers(peer, peer.addresses[0]):
+            if not peer.suspect and await _answers(peer, peer.addresses[0]):
                 found = {**self.reach.get(peer.identity, {}), peer.addresses[0]: True}
             else:
                 answers = await asyncio.gather(*(_answers(peer, a) for a in peer.addresses))

@@ -113,7 +113,7 @@ class Worker:
 
     async def _attend(self, root: Root, warm: bool) -> None:
         self.root = root
-        self._update(pid=root.pid, warm=warm)
+        self._update(pid=root.pid, warm=warm, watched=self.order.program.kind != "argv")
         await either(root.exit, self._stop)
         if root.exit.done():
             self._exited(root.exit.result())

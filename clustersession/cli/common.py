@@ -25,7 +25,9 @@ session_option = click.option(
     envvar="CLUSTERSESSION_SESSION",
     help="Default: the only live session, or else the last one.",
 )
-job_option = click.option("--job", "-j", "job_id", type=int, help="Default: the latest job.")
+job_option = click.option(
+    "--job", "-j", "job_id", type=int, help="Default: the job that runs, or else the latest."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 timeout_option = click.option(
     "--timeout", metavar="TIME", help="Stop waiting after, say, 90 or 5m."

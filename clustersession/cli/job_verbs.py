@@ -76,7 +76,12 @@ async def run(
         )
     else:
         session = await starting.attach(name)
-    job = await session.run([target] if no_python else target, **options)
+    try:
+        job = await session.run([target] if no_python else target, **options)
+    except BadInput:
+        if own:
+            await session.stop()
+        raise
     if detach:
         click.echo(_how_to_go_on(session, job), err=as_json)
         if as_json:
@@ -85,7 +90,7 @@ async def run(
     try:
         await _watch(session, job, as_json)
     finally:
-        if own and (await job._view()).state in ENDED:
+        if own and all(j.state in ENDED for j in (await session._connection.snapshot()).jobs):
             await session.stop()
 
 
@@ -99,7 +104,7 @@ async def attach(named: str | None, name: str | None, job_id: int | None, as_jso
     """Follow a session's job from its beginning, and exit with its status."""
     session = await starting.attach(named or name)
     if job_id or await session.jobs():
-        await _watch(session, await session.job(job_id), as_json)
+        await _watch(session, await _job(session.name, job_id), as_json)
     else:
         snapshot = await session._connection.snapshot()
         show(snapshot, render.status(snapshot), as_json)
@@ -128,8 +133,8 @@ async def logs(
     """Print the ranks' output. With --json, an object a line."""
     session = await starting.attach(name)
     job = await session.job(job_id) if job_id is not None else None
-    if following and job is None and (views := (await session._connection.snapshot()).jobs):
-        job = await session.job(next((v.id for v in views if v.state not in ENDED), None))
+    if following and job is None and await session.jobs():
+        job = await _current_job(session)
     number = job.id if job else None
     reader = LogReader(session._connection, number, **{k: v or None for k, v in filters.items()})
     printer = Printer(as_json)
@@ -212,7 +217,14 @@ async def evaluate(
 
 
 async def _job(name: str | None, job_id: int | None) -> Job:
-    return await (await starting.attach(name)).job(job_id)
+    session = await starting.attach(name)
+    return await (_current_job(session) if job_id is None else session.job(job_id))
+
+
+async def _current_job(session: Session) -> Job:
+    """The one that runs, or else the latest."""
+    views = (await session._connection.snapshot()).jobs
+    return await session.job(next((view.id for view in views if view.state not in ENDED), None))
 
 
 async def _show(job: Job, as_json: bool) -> None:

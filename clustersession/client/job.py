@@ -126,7 +126,7 @@ class Job:
         """
         if not isinstance(code, str):
             raise BadInput(f"eval takes Python source as a string, not a {type(code).__name__}.")
-        wait = Wait(f"job {self.id} to reach a step boundary", timeout)
+        wait = Wait(f"job {self.id} to run the code, which stays queued until it has", timeout)
         await self._reach_loop(wait)
         edit = (await self._connection.submit(Evaluate(self.id, code))).answer
 

@@ -23,6 +23,13 @@ SESSION_KEYS: dict[str, tuple[type, ...]] = {
     "wrapper": (list,),
     "env": (dict,),
 }
+_KINDS = {
+    int: "a whole number",
+    str: "text",
+    bool: "true or false",
+    list: "a list",
+    dict: "a table",
+}
 _PATHS = ("workdir", "config", "hosts")  # relative to the file, where they name something there
 
 
@@ -84,7 +91,7 @@ def _build(
     session = {key: keys.pop(key) for key in SESSION_KEYS if key in keys}
     for key, value in session.items():
         if not isinstance(value, SESSION_KEYS[key]):
-            raise BadInput(f"{key} must be a {SESSION_KEYS[key][0].__name__}, not {value!r}.")
+            raise BadInput(f"{key} must be {_KINDS[SESSION_KEYS[key][0]]}, not {value!r}.")
     keys.update(settings)
     if unknown := next((key for key in keys if key not in parameters), None):
         hint = suggestion(unknown.lower(), [*parameters, *SESSION_KEYS])

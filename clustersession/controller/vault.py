@@ -19,7 +19,7 @@ _LOOK_SECONDS = 10.0
 class Vault:
     def __init__(self, state: State, folders: Folders, session_id: str) -> None:
         self._state, self._folders, self._session_id = state, folders, session_id
-        self._safe: dict[int, CheckpointName] = {}  # the newest of each job
+        self._safe: dict[tuple[int, str], CheckpointName] = {}  # the newest, by job and folder
         self._turn = asyncio.Lock()  # so that a restore comes after the rescues before it
 
     def is_needless(self, node: Node, job: Job) -> bool:
@@ -31,8 +31,8 @@ class Vault:
         async with self._turn, self._folders.hand(node) as hand:
             there, home = await self._there(node, hand, job), self._home(job)
             own = self._own(job, await there.survey(PATTERN))
-            newest = max(own, default=None)
-            if newest is None or (job.id in self._safe and newest <= self._safe[job.id]):
+            newest, key = max(own, default=None), (job.id, home.root)
+            if newest is None or (key in self._safe and newest <= self._safe[key]):
                 return None
             if not await self._is_on_another_host(node, job, own[newest]):
                 if await copy(there, home, [own[newest]]):
@@ -40,7 +40,7 @@ class Vault:
                         Path(home.root, str(old)).unlink(missing_ok=True)
                 if not await home.look(str(newest)):  # a newer one has taken its place there
                     return None
-            self._safe[job.id] = newest
+            self._safe[key] = newest
             return newest.step
 
     async def restore(self, node: Node, job: Job) -> None:

@@ -52,13 +52,14 @@ async def _report(node: Node, peers: list[Node], folders: Folders) -> NodeReport
     if node.silent:
         return replace(report, failure="it does not answer")
     try:
-        seen = await asyncio.wait_for(_surroundings(node, facts.folder, folders), _EXAMINE_SECONDS)
+        seen = await asyncio.wait_for(_surroundings(node, folders), _EXAMINE_SECONDS)
     except (ClusterError, asyncio.TimeoutError) as error:
         return replace(report, failure=str(error) or "it does not answer")
     return replace(report, surroundings=seen)
 
 
-async def _surroundings(node: Node, home: str, folders: Folders) -> Surroundings:
+async def _surroundings(node: Node, folders: Folders) -> Surroundings:
+    facts = attempts.facts_of(node)
     async with folders.hand(node) as hand:
-        seen: Surroundings = await hand.do(Examine(home))
+        seen: Surroundings = await hand.do(Examine(facts.folder, facts.pid))
         return replace(seen, clock=seen.clock - time.time())

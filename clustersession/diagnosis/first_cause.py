@@ -98,7 +98,7 @@ def _describe(origin: Witness, victims: str) -> Diagnosis:
         what = f"died of {signal_name(number)}"
         if number == signal.SIGKILL:
             advice = "If nobody killed it, check whether the node ran out of memory."
-    elif tracebacks:
+    elif tracebacks and _ended_with(origin.status, tracebacks[-1]):
         headline = _headline(tracebacks[-1]).splitlines()[0][:300]
         missing = headline.startswith(("ModuleNotFoundError", "ImportError"))
         kind, what = "import_error" if missing else "exception", f"raised {headline.rstrip('.')}"
@@ -109,6 +109,12 @@ def _describe(origin: Witness, victims: str) -> Diagnosis:
     summary = f"Rank {origin.rank} on {origin.node} {what}.{victims}"
     evidence = _evidence(origin.text)
     return Diagnosis(kind, origin.rank, origin.node, summary, evidence, advice, code)
+
+
+def _ended_with(status: WorkerStatus, traceback: str) -> bool:
+    """A script may print the traceback of an error that it handles, and exit later for another."""
+    last_words = status.exit == 1 and len(_headline(traceback).splitlines()) == 1
+    return status.raised is not None or not status.watched or last_words
 
 
 def _victims(witnesses: Sequence[Witness]) -> str:

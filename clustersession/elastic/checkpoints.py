@@ -24,6 +24,7 @@ Resume = Literal["job", "always", "never"]
 Every = int | float | str | timedelta
 
 FORMAT = 1
+_claims: dict[tuple[str, Path], "Checkpoints"] = {}
 
 
 class Checkpoints:
@@ -53,6 +54,15 @@ class Checkpoints:
         start = os.path.realpath(os.environ.get("PWD", "/"))  # whatever the script has changed to
         inside = folder.resolve().is_relative_to(start)
         self.place = str(folder.resolve().relative_to(start) if inside else folder)
+
+    def claim(self, job: str) -> None:
+        """Files are known by their job alone, so a second loop would resume from the first."""
+        self.job = job
+        if _claims.setdefault((job, self.folder.resolve()), self) is not self:
+            raise BadInput(
+                f"An earlier Loop of this job keeps its checkpoints in {self.folder}; "
+                "give each Loop a folder of its own."
+            )
 
     def is_due(self, step: int, last_call: float | None) -> bool:
         if last_call not in (None, self._heeded) and time.time() >= (last_call or 0):
@@ -114,6 +124,7 @@ class Checkpoints:
             raise CheckpointError(f"{path} is a checkpoint of another model: {difference}.")
         if file.job != self.job:
             content["position"].update(edits=0, stopped=False)
+            del content["trainable"]  # a new job may freeze other layers
         state.restore(content)
 
     def _files(self) -> list[CheckpointName]:

@@ -1,8 +1,15 @@
 """How the ranks of a new attempt come to hold the same state."""
 
 import hashlib
+import weakref
 from dataclasses import dataclass
+from typing import Any
 
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from clustersession.elastic.batches import to_device
 from clustersession.elastic.checkpoints import Checkpoints
 from clustersession.elastic.state import Position, TrainingState, first_difference
 from clustersession.elastic.transfer import hand_over
@@ -45,6 +52,19 @@ def check_same_training(cards: list[Card], rank: int) -> None:
         difference = "its model or optimizer has other tensors"
     if difference:
         raise ClusterError(f"This rank does not train what rank {source} does: {difference}.")
+
+
+def pass_on_earlier_model(cards: list[Card], models: "list[weakref.ref[nn.Module]]") -> None:
+    """A rank that skips a finished loop gets the model that came of it, such as a teacher."""
+    behind = min(card.passes for card in cards)
+    source = max(range(len(cards)), key=lambda rank: (cards[rank].passes, cards[rank].veteran))
+    parcel: list[Any] = [None]
+    model = models[behind - 1]()
+    if dist.get_rank() == source and model is not None and model is not models[behind]():
+        parcel = [to_device(model.state_dict(), torch.device("cpu"))]
+    dist.broadcast_object_list(parcel, source, device=torch.device("cpu"))
+    if len(models) == behind and parcel[0] is not None and model is not None:
+        model.load_state_dict(parcel[0])
 
 
 def load_or_begin(

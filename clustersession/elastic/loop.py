@@ -203,6 +203,7 @@ class Loop:
                 if member.joined:
                     position = self._state.position
                     if not position.stopped and position.step - position.start < steps:
+                        member.replica.follow_freezing()
                         return True
                     member.finish()
                     return False

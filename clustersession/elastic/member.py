@@ -2,6 +2,7 @@
 
 import threading
 import traceback
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -13,7 +14,7 @@ from clustersession.elastic.edits import Outcome
 from clustersession.elastic.group import Group
 from clustersession.elastic.joining import Card
 from clustersession.elastic.replica import Replica
-from clustersession.elastic.state import TrainingState
+from clustersession.elastic.state import Parts, TrainingState
 from clustersession.elastic.supervision import supervisor
 from clustersession.elastic.transfer import hand_over
 from clustersession.model.errors import BadInput
@@ -23,6 +24,11 @@ from clustersession.worker import channel
 
 ALONE_SECONDS = 3.0  # without a new attempt, before a survivor writes a checkpoint
 _STOP_SECONDS = 1.0  # for the other ranks to call stop() too
+_EDIT_SECONDS = 3.0  # for the other ranks to get through code that has raised on this one
+_DRIFTED = (
+    "The ranks' weights have drifted apart. Every rank must make the same update: skip a step, or "
+    "change a rate, on all ranks or on none."
+)
 
 
 class Member:
@@ -40,6 +46,7 @@ class Member:
         self._data: dict[str, str] = {}
         self._call = 0
         self._agreed: Directive | None = None  # known to all ranks, and not yet obeyed
+        self._ahead: Parts | None = None  # a checkpoint's state, from a pass that is yet to come
         self._parted_cleanly = False
         self.joined = False
 
@@ -50,12 +57,14 @@ class Member:
 
     def enter(self, data: dict[str, str]) -> None:
         """Begin one pass of the loop, over batches that `data` describes."""
+        if self._ahead:  # undo what the script has done on its way past a pass that was over
+            self.state.restore(self._ahead.assemble())
         boss, position = self._supervisor, self.state.position
         if dist.is_initialized() and boss.group is None:
             raise BadInput("The loop makes its own process group: remove init_process_group().")
         if boss.group and boss.group.connected and not dist.is_initialized():
             boss.close_group()  # the script destroyed it after an earlier loop
-        boss.passes += 1
+        boss.models.append(weakref.ref(self.state.model))
         self._call, self._data, self.joined = self._call + 1, data, False
         if position.call < self._call:
             position.call, position.start, position.stopped = self._call, position.step, False
@@ -67,16 +76,18 @@ class Member:
         """Returns False if the others, or the checkpoint, are already past this pass."""
         boss, state = self._supervisor, self.state
         group = boss.group or self._take_seat()
-        while True:
-            cards = group.exchange(self._card())
-            if any(card.passes > boss.passes for card in cards):
+        cards = group.exchange(self._card())
+        while len({card.passes for card in cards}) > 1:
+            if not group.connected:
+                group.connect(self.replica.device)
+            joining.pass_on_earlier_model(cards, boss.models)
+            if boss.passes == min(card.passes for card in cards):
                 return False
-            if all(card.passes == boss.passes for card in cards):
-                break
+            cards = group.exchange(self._card())
         joining.check_same_training(cards, group.seat.rank)
         self._job = cards[joining.source_of(cards)].job
         if self._checkpoints:
-            self._checkpoints.job = self._job
+            self._checkpoints.claim(self._job)
         if not group.connected:
             group.connect(self.replica.device)
         if group.seat.rank == 0 and not any(card.position for card in cards):
@@ -88,7 +99,8 @@ class Member:
         self._agreed = _newest([card.directive for card in cards])
         self.joined = True
         boss.announce(holds=True)
-        return state.position.call == self._call
+        self._ahead = None if state.position.call == self._call else state.take_apart(copy=True)
+        return self._ahead is None
 
     def at_boundary(self) -> None:
         """Do what all ranks must do at the same step. The attempt may be over afterwards."""
@@ -115,6 +127,8 @@ class Member:
             group.check()
         for buffer in self.replica.module.buffers():  # DDP equalises them only before a forward
             dist.broadcast(buffer, 0)
+        if self.replica.has_drifted():
+            self._supervisor.warn(_DRIFTED)
         if group.seat.rank == 0:
             self._save_now()
         group.barrier()
@@ -189,7 +203,14 @@ class Member:
         outcome = self._run_edit(edit)
         self.state.position.edits = edit.id
         self.replica.clear_gradients()
-        outcomes: list[object] = [None] * seat.world_size
+        outcomes: list[object] = [(channel.pickled(None), "")] * seat.world_size
+        failed = bool(outcome[1])
+        if not self.group.all_arrive(f"edit-{edit.id}", _EDIT_SECONDS * failed) and failed:
+            # The others may be waiting for this rank in a collective that it never reached.
+            outcomes[seat.rank] = outcome
+            channel.deliver(edit_parcel(channel.job_id(), edit.id), outcomes)
+            self._supervisor.call_regroup(self.group)
+            self.group.check()
         dist.gather_object(outcome, outcomes if seat.rank == 0 else None)
         if seat.rank == 0:
             channel.deliver(edit_parcel(channel.job_id(), edit.id), outcomes)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
@@ -70,6 +71,28 @@ class Replica:
         self._survey()
         self.ddp.bind()
 
+    def follow_freezing(self) -> None:
+        """DDP reduces only the parameters that were trainable when it was built."""
+        if self._trainable != [parameter.requires_grad for parameter in self.parameters]:
+            self.bind()
+
+    def has_drifted(self) -> bool:
+        """Whether the ranks' weights differ by more than rounding. All ranks must call it."""
+        with torch.no_grad():
+            sums = [
+                (p.sum(dtype=torch.float64), p.abs().sum(dtype=torch.float64))
+                for p in self.parameters
+                if p.is_floating_point()
+            ]
+        own = torch.tensor(
+            [[float(signed), float(size)] for signed, size in sums],
+            device="cpu",
+            dtype=torch.float64,
+        )
+        extremes = torch.stack([own, -own])
+        dist.all_reduce(extremes, dist.ReduceOp.MAX)
+        return bool((extremes.sum(0) > 1e-4 * extremes[0, :, 1:]).any())
+
     def unbind(self) -> None:
         self.scale_gradients(1.0)
         self.ddp.unbind()
@@ -122,6 +145,7 @@ class Replica:
 
     def _survey(self) -> None:
         self.parameters = list(self.module.parameters())
+        self._trainable = [parameter.requires_grad for parameter in self.parameters]
         self.device = self.parameters[0].device
         self._buffered = [m for m in self.module.modules() if any(True for _ in m.buffers(False))]
 

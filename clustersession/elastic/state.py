@@ -83,6 +83,7 @@ class TrainingState:
         content["state"] = {
             k: v.state_dict() if _is_stateful(v) else v for k, v in self.extra.items()
         }
+        content["trainable"] = [parameter.requires_grad for parameter in self.model.parameters()]
         content["position"] = vars(self.position)
         try:
             parts = _split(content)
@@ -93,7 +94,11 @@ class TrainingState:
     def restore(self, content: dict[str, Any]) -> None:
         self.held = False
         for name, part in self._parts().items():
-            part.load_state_dict(content[name])
+            _load(part, content[name])
+        for parameter, flag in zip(
+            self.model.parameters(), content.get("trainable", ()), strict=False
+        ):
+            parameter.requires_grad_(flag)
         for key, value in content["state"].items():
             self.extra[key] = _restored(self.extra.get(key), value)
         self.position, self.held = Position(**content["position"]), True
@@ -115,10 +120,20 @@ def _is_stateful(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
+def _load(part: Any, state: Any) -> None:
+    """An optimizer would replace its groups, of which the script may hold one to set its rate."""
+    groups = part.param_groups if isinstance(part, Optimizer) else None
+    part.load_state_dict(state)
+    if groups is not None and groups is not part.param_groups:
+        for held, loaded in zip(groups, part.param_groups, strict=True):
+            held.update(loaded)
+        part.param_groups = groups
+
+
 def _restored(current: Any, value: Any) -> Any:
     """In place wherever that can be, since the script has its own references."""
     if _is_stateful(current):
-        current.load_state_dict(value)
+        _load(current, value)
         return current
     match current, value:
         case torch.Tensor(), torch.Tensor():

@@ -38,14 +38,15 @@ class Step:
         self.index, self.rank, self.world_size = position.step, seat.rank, seat.world_size
         self.epoch = schedule.epoch(number) if batch is not None else 0
         self.indices = schedule.share(number, seat.rank, seat.world_size) if sized else []
-        self.batch = torch.tensor(self.indices) if batch is None and sized else batch
+        self.batch = torch.tensor(self.indices or [0]) if batch is None and sized else batch
         self.committed = False
         self._member, self._schedule = member, schedule
         self._share = len(self.indices) if sized else 1
-        self._rows = self._share or (1 if batch is not None else 0)
-        self._whole = schedule.size(number) if sized else seat.world_size
+        self._rows = self._share or 1
+        self._whole: float = schedule.size(number) if sized else seat.world_size
         self._weights: list[float] = []  # as given to weight(), one for each microbatch
         self._weighed = False  # the present microbatch has been
+        self._splitting = False
         self._values: dict[str, Any] = {}
         self._inside = self._updating = self._failed = self._stop = False
 
@@ -87,12 +88,14 @@ class Step:
             raise BadInput("There is no batch to split: give steps() a batch_size.")
         if self._weights:
             raise BadInput("Call step.weight() inside the loop over microbatches, once for each.")
-        for first in range(0, max(1, self._rows), size):
+        self._splitting = True
+        for first in range(0, self._rows, size):
             last = min(first + size, self._rows)
             self._member.replica.ddp.require_backward_grad_sync = last == self._rows
             self._weighed = False
             self._scale(last - first if self._share else 0)
             yield batches.rows(self.batch, self._rows, slice(first, last))
+        self._settle_weights()
 
     def weight(self, n: SupportsFloat) -> None:
         """Say what the loss is a mean over, where that is not samples: its tokens, for one.
@@ -107,6 +110,8 @@ class Step:
             raise BadInput("Call step.weight() once for each backward pass, and before it.")
         self._weighed = True
         self._weights.append(weight if self._share else 0.0)
+        if not self._splitting:
+            self._whole = self._total_weight() or self._whole
         self._scale(self._weights[-1])
 
     def update(self, fn: Callable[[], object] | None = None, clip: float | None = None) -> None:
@@ -134,14 +139,24 @@ class Step:
             self._send()
 
     def _await_whole_gradients(self) -> None:
-        replica, group = self._member.replica, self._member.group
-        reduced = replica.confirm_whole()
-        if self._weights or not reduced:  # every step has a collective, which keeps ranks in step
-            total = torch.tensor([sum(self._weights)], dtype=torch.float64, device="cpu")
-            dist.all_reduce(total)
+        self._settle_weights()  # update() may come inside the last microbatch
+        if not self._member.replica.confirm_whole():
+            self._member.group.barrier()  # every step has a collective, which keeps ranks in step
+        self._member.group.check()
+
+    def _settle_weights(self) -> None:
+        """As soon as all are known, so that the script finds the true gradients, to clip or log."""
+        replica, splitting, self._splitting = self._member.replica, self._splitting, False
+        if splitting and self._weights:
+            replica.confirm_whole()
+            total = self._total_weight()
             for gradient in replica.gradients() if total else ():
-                gradient.mul_(self._whole / total.item())
-        group.check()
+                gradient.mul_(self._whole / total)
+
+    def _total_weight(self) -> float:
+        total = torch.tensor([sum(self._weights)], dtype=torch.float64, device="cpu")
+        dist.all_reduce(total)
+        return total.item()
 
     def _default_update(self) -> None:
         state = self._member.state

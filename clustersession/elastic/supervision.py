@@ -7,12 +7,14 @@ import secrets
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
+from torch import nn
 
 from clustersession.elastic.group import Group, Interrupted
 from clustersession.model.orders import Guidance, Seat
@@ -36,9 +38,13 @@ class Supervisor:
         self.guidance = Guidance()
         self.status = LoopStatus("waiting")
         self.group: Group | None = None
-        self.passes = 0  # how many loops this process has entered
+        self.models: list[weakref.ref[nn.Module]] = []  # of each loop that it has entered
         self._store: dist.Store | None = None
         atexit.register(self.close_group)
+
+    @property
+    def passes(self) -> int:
+        return len(self.models)
 
     def job_identity(self) -> str:
         run = os.environ.get("TORCHELASTIC_RUN_ID")
@@ -48,6 +54,11 @@ class Supervisor:
 
     def announce(self, **changes: Any) -> None:
         self.status = replace(self.status, **changes)
+
+    def warn(self, message: str) -> None:
+        if self.status.rank == 0:
+            print(f"clustersession: {message}", file=sys.stderr, flush=True)
+            self.announce(warning=message)
 
     def wait(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
         """For the guidance to change so that the condition holds."""

@@ -18,7 +18,7 @@ _PACKAGES = ("torch", "numpy", "ray", "transformers", "accelerate", "lightning")
 _HARMFUL = {"KillUserProcesses": "no", "RemoveIPC": "yes"}  # and what they are when not set
 
 
-def examine(agent_folder: str) -> Surroundings:
+def examine(agent_folder: str, agent: int) -> Surroundings:
     packages, env = {}, agents_environment(agent_folder)
     sys.path[:0] = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
     for name in _PACKAGES:
@@ -30,8 +30,8 @@ def examine(agent_folder: str) -> Surroundings:
         python=platform.python_version(),
         packages=packages,
         shared_memory=shared.f_frsize * shared.f_blocks if shared else 0,
-        open_files=_limit(resource.RLIMIT_NOFILE),
-        locked_memory=_limit(resource.RLIMIT_MEMLOCK),
+        open_files=_limit(agent, resource.RLIMIT_NOFILE),
+        locked_memory=_limit(agent, resource.RLIMIT_MEMLOCK),
         logout=logout_hazards(Path("/")) if "XDG_SESSION_ID" in os.environ else (),
         clock=time.time(),
     )
@@ -48,6 +48,6 @@ def logout_hazards(root: Path) -> tuple[str, ...]:
     return tuple(name for name in _HARMFUL if settings[name].lower() in ("yes", "true", "on", "1"))
 
 
-def _limit(kind: int) -> int | None:
-    soft, _ = resource.getrlimit(kind)
+def _limit(agent: int, kind: int) -> int | None:
+    soft, _ = resource.prlimit(agent, kind) if sys.platform == "linux" else resource.getrlimit(kind)
     return None if soft == resource.RLIM_INFINITY else soft

@@ -26,7 +26,7 @@ def perform(errand: Errand, reader: files.Reader) -> Result:
             case errands.Examine():
                 from clustersession.errands.examination import examine  # slow to import
 
-                return examine(errand.agent_folder)
+                return examine(errand.agent_folder, errand.agent_pid)
     except OSError as error:
         return Failure(f"{error.filename2 or error.filename or 'a file'}: {error.strerror}")
 

@@ -98,7 +98,10 @@ def _loop_status(
         elastic.written[worker.node] = now.saved
         if not turn.state.spec.remote:
             _saved(turn, job, now.saved)
+    if now.warning and now.warning != (before and before.warning):
+        _noted(turn, Noted("warning", now.warning, job=job.id, warning=True))
     if now.resumed is not None and now.rank == 0 and now.resumed != (before and before.resumed):
+        elastic.resumed_in = now.attempt
         message = f"Job {job.id} resumed from its checkpoint of {now.resumed} steps."
         turn.note("resumed", message, job=job.id)
 
@@ -118,8 +121,9 @@ def _saved(turn: Turn, job: Job, steps: int) -> None:
 def _progress(turn: Turn, job: Job, progress: Progress) -> None:
     if progress.attempt < job.step_attempt:
         return
-    # An elastic loop can repeat a step's number, when only a lost rank had finished it.
-    if progress.attempt > job.step_attempt and progress.first_step < (job.step or 0):
+    # An elastic job loses steps only with its state; a second Loop merely counts from 0 again.
+    afresh = job.elastic is None or job.elastic.resumed_in > job.step_attempt
+    if afresh and progress.attempt > job.step_attempt and progress.first_step < (job.step or 0):
         _went_back(turn, job, progress.first_step)
     job.step, job.step_attempt = progress.step, progress.attempt
     if job.disturbance and progress.attempt > job.disturbance.attempt:

@@ -24,7 +24,7 @@ def _watch(turn: Turn, job: Job, crew: list[Worker]) -> None:
         attempts.stop(crew, job.spec.grace)
     elif failures := [w.failed_at for w in crew if w.failed_at is not None]:
         _judge(turn, job, crew, min(failures))
-    elif all(worker.alive for worker in crew) and _should_move(turn.state, job, crew):
+    elif _should_move(turn.state, job, crew):
         attempts.disturb(turn, job, "its nodes changed")
         attempts.stop(crew, job.spec.grace)
 
@@ -48,8 +48,10 @@ def _judge(turn: Turn, job: Job, crew: list[Worker], since: float) -> None:
 
 def _should_move(state: State, job: Job, crew: list[Worker]) -> bool:
     own = {worker.node for worker in crew}
-    if not all(state.nodes[name].usable for name in own):
+    if any(worker.alive and not state.nodes[worker.node].usable for worker in crew):
         return True
+    if not all(worker.alive for worker in crew):  # it is finishing
+        return False
     nodes = attempts.candidates(state, job)
     return len(nodes) != len(own) and _is_whole(state, job, nodes)
 

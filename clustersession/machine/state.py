@@ -107,6 +107,7 @@ class Elastic:
     checkpoints: str = ""
     written: dict[str, int] = field(default_factory=dict)  # steps, by the node that wrote them
     saved: int | None = None  # of those that will outlive their node
+    resumed_in: int = 0  # the last attempt that began from a checkpoint
     edits: list[Edit] = field(default_factory=list)
     edit_serial: int = 0  # of the directive that first carried the current edit
     edits_done: int = 0

@@ -75,6 +75,7 @@ class Settle:
 @dataclass(frozen=True)
 class Examine:
     agent_folder: str
+    agent_pid: int
 
 
 @dataclass(frozen=True)

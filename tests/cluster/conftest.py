@@ -36,6 +36,9 @@ def _tidy(tmp_path, monkeypatch):
     finally:
         print("Left:", queue("%i %T %N"), leftovers())
         output("scancel", "--user=root")
+        for host in leftovers():  # so that one failure does not become many
+            bed("crash", host)
+            bed("boot", host)
         until(lambda: output("sinfo", "--noheader", "--partition=main", "--format=%t") == "idle\n")
 
 

@@ -87,7 +87,7 @@ def test_elastic_training_ends_with_the_plain_weights_through_crashes_and_cuts(k
             until(lambda: len(messages(s, "node_lost")) == 2)
             train_on(job)
             bed("heal", cut)
-            until(lambda: not bed("ps", cut))
+            until(lambda: "clustersession" not in bed("ps", cut))
         train_on(job)
         finish_with_the_plain_weights(job)
         assert messages(s, "rank_failed") == []

@@ -95,7 +95,7 @@ def test_with_the_laptop_away_a_crash_is_repaired_and_the_history_comes_home(per
         waiting = pool.submit(job.wait, 240)
         bed("crash", victim)
         until(lambda: "clustersession.worker" in bed("ps", "n4"))
-        until(lambda: not list(Path("/tmp/clustersession-0").glob("*g-????????")))
+        until(lambda: not list(Path("/tmp/clustersession-0").glob("*g-ssh-*")))
         Path("stop").touch()
         until(lambda: len(list(Path().glob("last-*"))) == 2)
         bed("heal")

@@ -133,7 +133,7 @@ def test_a_checkpoint_outlives_every_node(folder):
 
 
 def test_a_workdir_that_only_the_nodes_have_is_used_as_it_is():
-    bed("on", "n2", "sh", "-c", f"mkdir -p {PRIVATE}/own; echo 'print(7)' > {PRIVATE}/own/a.py")
+    output("ssh", "n2", f"mkdir -p {PRIVATE}/own; echo 'print(7)' > {PRIVATE}/own/a.py")
     with start(nodes=1, workdir=PRIVATE / "own") as s:
         job = s.run("a.py")
         job.wait(PATIENCE)

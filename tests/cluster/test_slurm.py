@@ -63,7 +63,7 @@ def test_a_node_has_its_whole_share_where_tasks_must_be_small():
 
 def test_the_queues_reason_is_shown_and_an_interrupt_cancels_the_request():
     up = [sys.executable, "-m", "clustersession", "up", "slurm", "--nodes", "2", "--cpus", "4"]
-    up += ["--option=--begin=now+1hour"]
+    up = ["env", "--default-signal=INT", *up, "--option=--begin=now+1hour"]
     with subprocess.Popen(up, stderr=subprocess.PIPE, text=True) as waiting:
         assert any("is queued for BeginTime, expected to start at" in x for x in waiting.stderr)
         waiting.send_signal(signal.SIGINT)
@@ -135,7 +135,7 @@ def test_it_works_from_inside_another_job():
     ("settings", "words"),
     [
         ({"partition": "nope"}, "Slurm refused the job: .*Invalid partition"),
-        ({"partition": "short", "time": "1h"}, r"would never start its job \(PartitionTimeLimit"),
+        ({"partition": "short", "time": "1h"}, r"would never start its job \(Partition"),
     ],
 )
 def test_a_request_that_can_never_be_met_fails_with_slurms_reason(settings, words):

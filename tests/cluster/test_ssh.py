@@ -152,9 +152,12 @@ def test_the_pool_passes_over_a_dead_host_and_waits_for_one_that_has_answered_be
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"python": "/no/such/python"}, r"node-0 \(n2\) .* has no /no/such/python. Pass python="),
+        (
+            {"python": "/no/such/python"},
+            r"\(n2\) could not start: it has no /no/such/python. Pass python=",
+        ),
         ({"setup": "module load cuda"}, "module: command not found; setup failed"),
-        ({"network": "eth7"}, "has no network 'eth7', only docker0"),
+        ({"network": "eth7"}, "has no network 'eth7', only lo .* eth0"),
         ({"wrapper": ["no-such-runtime", "exec"]}, "no-such-runtime: not found"),
     ],
 )

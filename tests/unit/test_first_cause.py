@@ -44,3 +44,10 @@ def test_with_only_echoes_nothing_is_guessed():
 
 def test_a_rank_that_finished_early_is_named():
     assert last_resort(ranks((1, ECHO), (0, ""))).rank == 1
+
+
+def test_a_handled_error_is_not_blamed_for_a_later_exit():
+    status = WorkerStatus(1, watched=True, exit=1, tail=BUG + "the loss diverged\n")
+    diagnosis = first_cause([Witness(0, "node-0", status)])
+    assert diagnosis.summary == "Rank 0 on node-0 exited with status 1."
+    assert diagnosis.evidence.endswith("the loss diverged")

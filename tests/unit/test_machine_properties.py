@@ -10,10 +10,10 @@ from clustersession.model.commands import Cancel, Evaluate, Kill, Pause, Restart
 from clustersession.model.errors import BadInput
 from clustersession.model.snapshot import ENDED
 from clustersession.wire import frames
-from tests.unit.world import BUG, ECHO, World
+from tests.unit.world import BUG, ECHO, NETWORKS, World
 
 PLANNED = ("move", "move", "move", "settle", "scale", "restart", "pause", "eval", "adopt")
-LOSSES = (*PLANNED, "kill", "replace", "crash", "cut", "heal")
+LOSSES = (*PLANNED, "kill", "replace", "crash", "cut", "heal", "split")
 ANYTHING = (*LOSSES, "wait", "signal", "raise", "echo", "run", "cancel", "finish", "misspell")
 KINDS = st.sampled_from(["ordinary", "elastic", "checkpointing"])
 SIZES = st.sampled_from([None, None, (1, 4), (2, 2), (2, 3)])
@@ -45,6 +45,7 @@ def act(world, verb, number, fewest=0):
         "settle": world.settle,
         "wait": lambda: world.wait(number**2 / 2),
         "adopt": world.replace_controller,
+        "split": lambda: world.cuts.add((node, f"node-{number // 3}", NETWORKS[number % 2])),
         "finish": world.finish_job,
         "run": lambda: world.run(pick(["ordinary", "elastic", "checkpointing"])),
     }
@@ -85,6 +86,7 @@ def check_rules(world):
 
 
 def calm_down(world, nodes):
+    world.cuts.clear()
     for agent in world.agents.values():
         agent.cut = False
     with contextlib.suppress(BadInput):

@@ -144,7 +144,8 @@ def read_shares(details: str, hosts_with_gpus: set[str]) -> dict[str, Share]:
     return found
 
 
-async def update(job: Job, setting: str) -> None:
+async def shrink(job: Job, hosts: Sequence[str]) -> None:
+    setting = f"NodeList={','.join(hosts)}"
     await _checked(["scontrol", "update", f"JobId={job.id}", setting], job.cluster)
     for suffix in ("sh", "csh"):  # scontrol leaves these where it runs
         script = f"slurm_job_{job.id}_resize.{suffix}"

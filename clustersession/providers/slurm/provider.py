@@ -36,7 +36,7 @@ _ENDINGS = {
     "COMPLETED": "has ended",
     "COMPLETING": "is ending",
 }
-_FOR_EVER = re.compile("PartitionTimeLimit|PartitionConfig|BadConstraints|Max.*Per(Job|Node)")
+_FOR_EVER = re.compile("PartitionTimeLimit|PartitionConfig|Max.*Per(Job|Node)")
 _log = logging.getLogger(__name__)
 
 
@@ -219,8 +219,8 @@ class SlurmProvider:
         refusals = {job.hosts[0]: "it runs the job's batch script"}
         try:
             if going:
-                staying = (host for host in job.hosts if host not in going)
-                await commands.update(job, f"NodeList={','.join(staying)}")
+                staying = [host for host in job.hosts if host not in going]
+                await commands.shrink(job, staying)
         except Hopeless as error:
             refusals.update(dict.fromkeys(going, f"Slurm would not shrink the job ({error})"))
         for host in refusals.keys() & set(leaving):
@@ -245,18 +245,17 @@ class SlurmProvider:
             await self._submit(nodes)
 
     async def _fit(self, job: Job, needed: int) -> None:
-        """Ask for no more than is needed, keeping its place in the queue if Slurm lets us."""
+        """A job that is too large is submitted anew: made smaller in place, it may never start."""
         for_ever = bool(_FOR_EVER.search(job.reason))
         if needed >= job.nodes and not for_ever:
             return
-        if needed and not for_ever:
-            with contextlib.suppress(Hopeless):
-                await commands.update(job, f"NumNodes={needed}-{needed}")
-                return
         await commands.cancel(job)
         del self._jobs[job.handle]
         if for_ever:
-            raise Hopeless(f"Slurm would never start its job ({job.reason}); ask for less")
+            raise Hopeless(
+                f"Slurm would never start its job ({job.reason}), since it is over a limit; "
+                "ask for less time or fewer resources"
+            )
         self._wake.set()
 
     async def _submit(self, nodes: int) -> None:

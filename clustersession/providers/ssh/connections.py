@@ -44,8 +44,9 @@ class Connections:
         made = await asyncio.gather(*self._made.values(), return_exceptions=True)
         self._made.clear()
         for connection in made:
-            if not isinstance(connection, BaseException):
+            if not isinstance(connection, BaseException | Master):
                 await connection.close()
+        await self._masters.close()
 
     async def _get(self, hops: Hops, system: bool, depth: int) -> "LibraryConnection | Master":
         task = self._made.get((hops, system))

@@ -34,7 +34,6 @@ _MASTER = (
 class Master:
     route: Route
     path: str
-    ours: bool
 
     @property
     def is_up(self) -> bool:
@@ -48,17 +47,13 @@ class Master:
     async def open_shell(self) -> SubprocessLink:
         return await SubprocessLink.start([*self.ssh("-T"), "sh"])
 
-    async def close(self) -> None:
-        if self.ours:
-            await run_to_end(self.ssh("-O", "exit"))
-
 
 class Masters:
     def __init__(self, session_id: str, prompts: Prompts) -> None:
         self._session_id, self._prompts = session_id, prompts
 
     def existing(self, hops: tuple[str, ...], route: Route) -> Master | None:
-        theirs = Master(route, route.get("controlpath") or "/nonexistent", ours=False)
+        theirs = Master(route, route.get("controlpath") or "/nonexistent")
         return next((m for m in (theirs, self._own(hops, route)) if m.is_up), None)
 
     async def start(self, hops: tuple[str, ...], route: Route, jump: Master | None) -> Master:
@@ -75,9 +70,15 @@ class Masters:
                 raise (Crowded if _CROWDED.search(complaint) else ClusterError)(complaint)
         return master
 
+    async def close(self) -> None:
+        """Ours alone, and also those that an earlier controller started."""
+        for path in runtime_folder().glob(f"{self._session_id}-ssh-????????"):
+            await run_to_end(["ssh", "-F", "/dev/null", "-S", str(path), "-O", "exit", "master"])
+            path.unlink(missing_ok=True)
+
     def _own(self, hops: tuple[str, ...], route: Route) -> Master:
         name = hashlib.sha256(",".join(hops).encode()).hexdigest()[:8]
-        return Master(route, str(runtime_folder() / f"{self._session_id}-{name}"), ours=True)
+        return Master(route, str(runtime_folder() / f"{self._session_id}-ssh-{name}"))
 
 
 async def _log_in(argv: list[str], login: Login) -> tuple[int, str]:

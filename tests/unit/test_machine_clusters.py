@@ -1,0 +1,85 @@
+"""Partitions, and allocations that end."""
+
+import pytest
+
+from clustersession.machine.events import Noticed
+from clustersession.model.specs import Term
+from tests.unit.world import NETWORKS, World
+
+
+def running(kind="elastic", nodes=3, **settings):
+    world = World(nodes, **settings)
+    world.run(kind)
+    world.settle()
+    return world
+
+
+def cut(world, one, *others, networks=NETWORKS):
+    world.cuts |= {(one, other, network) for other in others for network in networks}
+    world.settle(8)
+
+
+def ranks_on(world):
+    return [rank.node for rank in world.view.ranks]
+
+
+def limit(world, renew_in=None):
+    renew_at = renew_in and world.now + renew_in
+    for name in list(world.state.nodes):
+        world.event(Noticed(name, "", Term(world.now + 1000, 1000, 100, renew_at)))
+
+
+def test_the_node_with_the_most_cuts_goes_even_if_it_is_rank_0s():
+    world = running(nodes=4, auto_replace=False)
+    cut(world, "node-0", "node-1", "node-2")
+    assert (world.job.state, ranks_on(world)) == ("running", ["node-1", "node-2", "node-3"])
+
+
+def test_a_failed_network_is_left_without_losing_a_node():
+    world = running("ordinary")
+    cut(world, "node-0", "node-1", networks=["ib0"])
+    assert [node.address[:3] for node in world.view.nodes] == ["eth", "eth", "ib0"]
+    assert (world.job.state, len(ranks_on(world))) == ("running", 3)
+    assert world.job.attempt > 1
+
+
+def test_a_job_that_is_wholly_out_of_sight_is_not_started_a_second_time():
+    world = World(3)
+    world.run("checkpointing", size=(2, 2))
+    world.settle()
+    for name in ranks_on(world):
+        world.agents[name].cut = True
+    world.settle(600)
+    assert (world.job.attempt, "node_lost" in world.kinds()) == (1, False)
+
+
+@pytest.mark.parametrize("kind", ["ordinary", "elastic"])
+def test_renewal_moves_the_job_without_a_break(kind):
+    world = running(kind)
+    limit(world, renew_in=500)
+    world.settle(2000)
+    assert (world.job.state, ranks_on(world)) == ("running", ["node-3", "node-4", "node-5"])
+    assert not {"time_limit", "drain_forced"} & set(world.kinds())
+
+
+def test_where_the_successors_are_still_queued_the_job_saves_and_waits_for_them():
+    world = running("checkpointing")
+    limit(world, renew_in=500)
+    world.wait(901)
+    for _ in range(9):
+        for name in ("node-0", "node-1", "node-2"):
+            world.move(name)
+    assert (world.job.state, world.state.jobs[0].elastic.directive.save) == ("waiting", True)
+    assert [node.state for node in world.view.nodes] == ["requested"] * 3
+    world.settle()
+    assert (world.job.state, len(ranks_on(world))) == ("running", 3)
+
+
+def test_without_renewal_the_job_ends_before_the_limit_and_the_session_with_it():
+    world = running("checkpointing")
+    limit(world)
+    world.settle(899)
+    assert world.job.state == "running"
+    world.settle(2)
+    assert (world.job.diagnosis.kind, world.view.state) == ("time_limit", "stopped")
+    assert world.state.jobs[0].elastic.directive.save

@@ -67,6 +67,7 @@ def test_the_queues_reason_is_shown_and_an_interrupt_cancels_the_request():
     with subprocess.Popen(up, stderr=subprocess.PIPE, text=True) as waiting:
         assert any("is queued for BeginTime, expected to start at" in x for x in waiting.stderr)
         waiting.send_signal(signal.SIGINT)
+        waiting.communicate()
     assert (waiting.returncode, queue()) == (130, [])
 
 

@@ -73,3 +73,8 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext clustersession` calls this."""
+    importlib.import_module(f"{__name__}.jupyter.magics").load(shell)

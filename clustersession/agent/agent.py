@@ -10,8 +10,10 @@ import threading
 import time
 import traceback
 from collections.abc import Coroutine
+from dataclasses import replace
 from typing import Any
 
+from clustersession.agent.cells import CellWorker, Guest
 from clustersession.agent.family import Family
 from clustersession.agent.launching import Launcher
 from clustersession.agent.network import Ports, Prober, answer_probes
@@ -23,14 +25,15 @@ from clustersession.host import cpus, interfaces, trees
 from clustersession.host.gpus import Gpu, visible_gpus
 from clustersession.host.libraries import add_bundled_libraries
 from clustersession.host.processes import Process
-from clustersession.model.orders import AgentConfig, NodeOrders
+from clustersession.model.cells import CELLS_JOB
+from clustersession.model.orders import AgentConfig, NodeOrders, WorkerOrder
 from clustersession.model.records import Sample
 from clustersession.model.status import Facts, NodeStatus
 from clustersession.model.words import counted
 from clustersession.wire import codec
-from clustersession.wire.link import JobCode, Shutdown
+from clustersession.wire.link import Brief, JobCode, Shutdown
 
-ABANDONED_SECONDS = 3600.0  # with neither a controller nor a worker
+ABANDONED_SECONDS = 3600.0  # with neither a controller nor a worker at work
 _NVML_SECONDS = 60.0
 
 
@@ -60,7 +63,7 @@ class Agent:
             running = [w for w in self._workers.values() if w.root and not w.root.exit.done()]
             if running:
                 self._sample(running)
-            if running or self._uplink.linked:
+            if self._uplink.linked or any(worker.is_busy for worker in running):
                 needed_at = time.monotonic()
             self._uplink.heartbeat()
 
@@ -81,6 +84,9 @@ class Agent:
                 self._keep_code(job, code)
             case NodeOrders():
                 self._follow(instruction)
+            case Brief():
+                if isinstance(worker := self._workers.get(instruction.worker), CellWorker):
+                    worker.brief(instruction)
             case Shutdown():
                 self._own(self._shut_down())
 
@@ -99,7 +105,7 @@ class Agent:
         for order in orders.workers:
             if order.id > self._newest_worker:  # so that stale orders start none twice
                 self._newest_worker = order.id
-                self._workers[order.id] = Worker(self._shop, order)
+                self._workers[order.id] = self._new_worker(order)
                 self._own(self._workers[order.id].live())
             if worker := self._workers.get(order.id):
                 worker.obey(order)
@@ -109,6 +115,15 @@ class Agent:
         if self._ports.replace(orders.used_ports):
             self._uplink.status_changed()
         self._gpus.refresh()
+
+    def _new_worker(self, order: WorkerOrder) -> Worker:
+        if order.label.job == CELLS_JOB:
+            return CellWorker(self._shop, order)
+        if order.inside is None:
+            return Worker(self._shop, order)
+        if isinstance(home := self._workers.get(order.inside), CellWorker):
+            return Guest(self._shop, order, home)
+        return Worker(self._shop, replace(order, refusal="its cell worker has ended"))
 
     def _sample(self, running: list[Worker]) -> None:
         census = self._family.census()

@@ -11,6 +11,7 @@ from clustersession.agent.family import Family, Root
 from clustersession.agent.forking import ForkServers, can_fork
 from clustersession.agent.pump import Pump
 from clustersession.host.interfaces import INTERFACE_VARIABLES
+from clustersession.model.cells import CELLS_JOB
 from clustersession.model.orders import Label, WorkerOrder
 from clustersession.model.records import result_parcel
 from clustersession.model.specs import Program
@@ -34,6 +35,11 @@ class Launcher:
         if self._servers:
             await self._servers.server_for({}).warming
 
+    def describe(self, order: WorkerOrder, folder: str) -> None:
+        code = None if order.label.job == CELLS_JOB else self.code_path(order.label.job)
+        with open(f"{folder}/{rank.LAUNCH}", "wb") as file:
+            file.write(frames.pack(rank.Launch(order.program, code, result_parcel(order.id))))
+
     async def launch(
         self,
         order: WorkerOrder,
@@ -43,9 +49,7 @@ class Launcher:
     ) -> tuple[Root, bool] | None:
         """The process and whether it was forked, or None if it was stopped before it began."""
         program = order.program
-        with open(f"{folder}/{rank.LAUNCH}", "wb") as file:
-            launch = rank.Launch(program, self.code_path(order.label.job), result_parcel(order.id))
-            file.write(frames.pack(launch))
+        self.describe(order, folder)
         job_env = self._job_env(program)
         env = {
             "OMP_NUM_THREADS": str(order.threads),
@@ -56,7 +60,7 @@ class Launcher:
             **self._env,
             **job_env,
             **order.env,
-            **_identity(folder, order.label),
+            **identity(folder, order.label),
             "PWD": program.folder,
         }
         if self._servers and program.warm:
@@ -89,7 +93,7 @@ async def either(*futures: asyncio.Future[Any]) -> None:
     await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
 
 
-def _identity(folder: str, label: Label) -> dict[str, str]:
+def identity(folder: str, label: Label) -> dict[str, str]:
     return {
         rank.FOLDER_VARIABLE: folder,
         "CLUSTERSESSION_JOB": str(label.job),

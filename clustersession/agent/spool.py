@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from clustersession.model.cells import CellNews
 from clustersession.model.orders import Label
 from clustersession.model.records import Output, Parcel, Record
 from clustersession.wire import frames
@@ -41,7 +42,7 @@ class Spool:
         if not records and not self._dropped:
             return
         frame = frames.pack(Batch(self.last + 1, (*self._gap_notices(), *records)))
-        kept = self._keep(frame, precious=any(isinstance(r, Parcel) for r in records))
+        kept = self._keep(frame, precious=any(isinstance(r, Parcel | CellNews) for r in records))
         if kept is not None:
             self._batches.append(kept)
             self._dropped.clear()

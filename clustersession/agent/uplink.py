@@ -11,6 +11,7 @@ from clustersession.model.status import NodeStatus
 from clustersession.wire import frames
 from clustersession.wire.link import (
     Ack,
+    Brief,
     Heartbeat,
     Hello,
     JobCode,
@@ -20,7 +21,7 @@ from clustersession.wire.link import (
     Update,
 )
 
-Instruction = JobCode | NodeOrders | Shutdown
+Instruction = JobCode | NodeOrders | Brief | Shutdown
 _BACKLOG_BYTES = 256 << 10  # the most output that a status has to wait behind
 
 

@@ -41,10 +41,11 @@ class Workshop:
 
 class Worker:
     def __init__(self, shop: Workshop, order: WorkerOrder) -> None:
-        self.order, self.label = order, order.label
+        self.order, self._label = order, order.label
         self.status = WorkerStatus(order.id)
         self.root: Root | None = None
         self.meter = Meter()
+        self.started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._shop = shop
         self._folder = f"{shop.folder}/w{order.id}"
         self._lines: dict[Stream, Lines] = {"stdout": Lines(), "stderr": Lines()}
@@ -54,6 +55,14 @@ class Worker:
         self._staged: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._channel: asyncio.StreamWriter | None = None
         self._guided: Guidance | None = None
+
+    @property
+    def label(self) -> Label:
+        return self._label
+
+    @property
+    def is_busy(self) -> bool:
+        return True
 
     def obey(self, order: WorkerOrder) -> None:
         self.order = order
@@ -70,16 +79,15 @@ class Worker:
     async def live(self) -> None:
         await either(self._staged, self._stop)
         with contextlib.ExitStack() as leftovers:
-            started, refusal = None, self.order.refusal
+            refusal = self.order.refusal
             try:
                 if not refusal and not self._stop.done():
-                    started = await self._start(leftovers)
+                    await self._furnish(leftovers)
+                    await self._run(leftovers)
             except OSError as error:
                 refusal = f"{error.filename or self.order.program.target}: {error.strerror}"
             if refusal:
                 self._update(exit=_CANNOT_START, refusal=refusal)
-            if started:
-                await self._attend(*started)
             self.hand_in_output()
         self._update(gone=True)
 
@@ -91,7 +99,7 @@ class Worker:
                     Output(time.time(), self.order.id, self.label, stream, last)
                 )
 
-    async def _start(self, leftovers: contextlib.ExitStack) -> tuple[Root, bool] | None:
+    async def _furnish(self, leftovers: contextlib.ExitStack) -> None:
         pump = self._shop.pump
         os.mkdir(self._folder)
         leftovers.callback(shutil.rmtree, self._folder, ignore_errors=True)
@@ -101,6 +109,9 @@ class Worker:
         reports = os.open(f"{self._folder}/{rank.REPORTS}", os.O_RDWR)  # so that it never ends
         leftovers.callback(pump.remove, reports)
         pump.add(reports, self._report)
+
+    async def _run(self, leftovers: contextlib.ExitStack) -> None:
+        shop, pump = self._shop, self._shop.pump
         with contextlib.ExitStack() as theirs:
             streams = []
             for stream in self._lines:
@@ -109,11 +120,14 @@ class Worker:
                 theirs.callback(os.close, sink)
                 pump.add(source, functools.partial(self._output, stream))
                 streams.append(sink)
-            return await self._shop.launcher.launch(self.order, self._folder, streams, self._stop)
+            launched = await shop.launcher.launch(self.order, self._folder, streams, self._stop)
+        if launched:
+            await self._attend(*launched)
 
     async def _attend(self, root: Root, warm: bool) -> None:
         self.root = root
         self._update(pid=root.pid, warm=warm, watched=self.order.program.kind != "argv")
+        self.started.set_result(None)
         await either(root.exit, self._stop)
         if root.exit.done():
             self._exited(root.exit.result())
@@ -146,14 +160,17 @@ class Worker:
     async def _serve(self, source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
         with contextlib.closing(sink), contextlib.suppress(EOFError, OSError, ProtocolError):
             while True:
-                match await frames.receive(rank.FromWorker, source):
-                    case rank.Raised(traceback):
-                        self._shop.pump.drain()
-                        self._update(raised=traceback)
-                    case rank.Deliver(name):
-                        await self._deliver(name)
-                    case LoopStatus() as loop:
-                        self._loop_status(loop, sink)
+                await self._hear(await frames.receive(rank.FromWorker, source), sink)
+
+    async def _hear(self, message: rank.FromWorker, sink: asyncio.StreamWriter) -> None:
+        match message:
+            case rank.Raised(traceback):
+                self._shop.pump.drain()
+                self._update(raised=traceback)
+            case rank.Deliver(name):
+                await self._deliver(name)
+            case LoopStatus():
+                self._loop_status(message, sink)
 
     async def _deliver(self, name: str) -> None:
         with open(f"{self._folder}/{name}", "rb") as file:
@@ -168,7 +185,7 @@ class Worker:
     def _loop_status(self, loop: LoopStatus, channel: asyncio.StreamWriter) -> None:
         self._shop.pump.drain()  # what it wrote so far, it wrote under its old rank
         if loop.attempt:
-            self.label = Label(self.label.job, loop.attempt, loop.rank)
+            self._label = Label(self._label.job, loop.attempt, loop.rank)
         self._channel = channel
         self._update(loop=loop)
         self._guide()

@@ -14,10 +14,8 @@ from clustersession.client.job import GLANCE_WHILE_WAITING, LOG_POLL_SECONDS
 from clustersession.client.logs import Line, LogReader
 from clustersession.client.tables import RowReader
 from clustersession.client.waiting import Wait
-from clustersession.model.snapshot import ENDED
+from clustersession.model.snapshot import ENDED, ROUTINE
 from clustersession.wire.requests import ReadTable
-
-_ROUTINE = ("node_requested", "node_ready", "node_released", "job_submitted", "job_failed")
 
 
 class Printer:
@@ -39,12 +37,15 @@ class Printer:
         self.draw([])
         click.secho(message, err=True, dim=True)
 
-    def draw(self, unfinished: list[Line]) -> None:
+    def draw(self, unfinished: list[Line], ranks: int = 0) -> None:
         line = min(unfinished, key=lambda each: each.rank, default=None)
         text = "" if line is None else render.label(line) + click.unstyle(line.text)
         if text != self._drawn and not self._as_json and sys.stdout.isatty():
             self._drawn = text
             click.echo(f"\r\x1b[K{text[: shutil.get_terminal_size().columns - 1]}", nl=False)
+
+    def close(self) -> None:
+        self.draw([])
 
 
 async def follow(
@@ -60,14 +61,14 @@ async def follow(
             printer.lines(await wait.despite_outages(logs.read))
             for event in await wait.despite_outages(timeline.read) if events else ():
                 begun |= event["job"] == job
-                if begun and event["kind"] not in _ROUTINE and event["job"] in (job, None):
+                if begun and event["kind"] not in ROUTINE and event["job"] in (job, None):
                     printer.notice(event["message"])
             if events and view and view.reason not in ("", reason):
                 printer.notice(f"Job {job} is {view.state}. {view.reason}")
             reason = view.reason if view else ""
             if view.state in ENDED if view else snapshot.state == "stopped":
                 return
-            printer.draw(logs.unfinished)
+            printer.draw(logs.unfinished, sum(rank.job == job for rank in snapshot.ranks))
             await asyncio.sleep(LOG_POLL_SECONDS)
     finally:
-        printer.draw([])
+        printer.close()

@@ -22,12 +22,13 @@ from clustersession.cli.common import (
     words,
 )
 from clustersession.cli.follow import Printer, follow
-from clustersession.client import starting
+from clustersession.cli.fronts import front
+from clustersession.client import cells, starting
 from clustersession.client.job import Job
 from clustersession.client.logs import LogReader
 from clustersession.client.session import Session
 from clustersession.host.cpus import usable_cpus
-from clustersession.model.errors import BadInput
+from clustersession.model.errors import BadInput, CellFailed
 from clustersession.model.snapshot import ENDED
 
 _SPARE_SECONDS = 10  # that a session made for one job waits for another
@@ -82,6 +83,7 @@ async def run(
         if own:
             await session.stop()
         raise
+    front.get().give(job)
     if detach:
         click.echo(_how_to_go_on(session, job), err=as_json)
         if as_json:
@@ -98,15 +100,28 @@ async def run(
 @click.argument("named", metavar="[NAME]", required=False)
 @session_option
 @job_option
+@click.option(
+    "--follow/--no-follow",
+    "-f",
+    "following",
+    default=None,
+    help="Whether to go on until it ends. Default: in a terminal, but not in a notebook.",
+)
 @json_option
 @blocking
-async def attach(named: str | None, name: str | None, job_id: int | None, as_json: bool) -> None:
-    """Follow a session's job from its beginning, and exit with its status."""
+async def attach(
+    named: str | None, name: str | None, job_id: int | None, following: bool | None, as_json: bool
+) -> None:
+    """Follow a session's job or cell from its beginning, and exit with its status."""
     session = await starting.attach(named or name)
-    if job_id or await session.jobs():
-        await _watch(session, await _job(session.name, job_id), as_json)
+    front.get().give(session)
+    follows = front.get().has_terminal if following is None else following
+    snapshot = await session._connection.snapshot()
+    if job_id is None and not as_json and (cell := await cells.latest_work(session._connection)):
+        await _watch_cell(cell, follows)
+    elif job_id or snapshot.jobs:
+        await _watch(session, await _job(session.name, job_id), as_json, follows)
     else:
-        snapshot = await session._connection.snapshot()
         show(snapshot, render.status(snapshot), as_json)
 
 
@@ -137,10 +152,10 @@ async def logs(
         job = await _current_job(session)
     number = job.id if job else None
     reader = LogReader(session._connection, number, **{k: v or None for k, v in filters.items()})
-    printer = Printer(as_json)
     if not following:
-        printer.lines(await reader.read_all(tail))
+        Printer(as_json).lines(await reader.read_all(tail))
         return
+    printer = front.get().printer(as_json)
     if tail is not None:
         printer.lines(await reader.read_last(tail))
     await follow(session._connection, number, reader, printer)
@@ -156,7 +171,11 @@ async def logs(
 async def cancel(
     numbered: int | None, name: str | None, job_id: int | None, timeout: str | None, as_json: bool
 ) -> None:
-    """End a job. Its nodes stay."""
+    """End a job, or interrupt the running cell. The nodes stay."""
+    connection = (await starting.attach(name))._connection
+    if numbered is None and job_id is None and (cell := await cells.halt_running(connection)):
+        show({"cell": cell}, Text(f"Cell {cell} was interrupted."), as_json)
+        return
     job = await _job(name, job_id if numbered is None else numbered)
     await job.cancel(timeout=timeout)
     await _show(job, as_json)
@@ -232,12 +251,16 @@ async def _show(job: Job, as_json: bool) -> None:
     show(view, render.job_line(view), as_json)
 
 
-async def _watch(session: Session, job: Job, as_json: bool) -> None:
-    connection = session._connection
+async def _watch(session: Session, job: Job, as_json: bool, follows: bool = True) -> None:
+    connection, printer = session._connection, front.get().printer(as_json)
+    reader = LogReader(connection, job.id)
+    if not follows:
+        printer.lines(await reader.read_all(None))
+        printer.close()
+        await _show(job, as_json)
+        return
     try:
-        await follow(
-            connection, job.id, LogReader(connection, job.id), Printer(as_json), events=True
-        )
+        await follow(connection, job.id, reader, printer, events=True)
     except asyncio.CancelledError:
         click.echo(f"\n{_how_to_go_on(session, job)}", err=True)
         raise
@@ -247,12 +270,28 @@ async def _watch(session: Session, job: Job, as_json: bool) -> None:
     job._raise_unless_succeeded(view)
 
 
+async def _watch_cell(cell: cells.CellRun, follows: bool) -> None:
+    if follows:
+        await cell.follow()
+        await cell.check()
+        return
+    await cell.catch_up()
+    view = cell.view
+    if view.job:
+        await _show(cell.job(), as_json=False)
+    elif view.errors:
+        click.echo(f"Cell {view.number} failed. {CellFailed(view.errors)}", err=True)
+    if not view.ended:
+        click.echo(f"`{front.get().command} attach --follow` follows cell {view.number}.", err=True)
+
+
 def _how_to_go_on(session: Session, job: Job) -> str:
-    which = f"--session {session.name} --job {job.id}"
+    command, which = front.get().command, f"--session {session.name} --job {job.id}"
+    flag = "" if front.get().has_terminal else " --follow"
     return (
         f"Job {job.id} is left running.\n"
-        f"  To follow it:  clustersession attach {which}\n"
-        f"  To cancel it:  clustersession cancel {which}"
+        f"  To follow it:  {command} attach {which}{flag}\n"
+        f"  To cancel it:  {command} cancel {which}"
     )
 
 

@@ -5,7 +5,9 @@ from rich.text import Text
 
 from clustersession.cli import render
 from clustersession.cli.common import blocking, json_option, session_option, show
+from clustersession.cli.fronts import front
 from clustersession.client import starting
+from clustersession.model.errors import BadInput
 from clustersession.wire.requests import Checkup, Doctor
 
 node_option = click.option("--node", help="Only this node.")
@@ -18,7 +20,13 @@ node_option = click.option("--node", help="Only this node.")
 @blocking
 async def shell(name: str | None, node: str, command: tuple[str, ...]) -> None:
     """Open a shell on a node, inside its allocation, or run `-- COMMAND` there."""
-    if status := await (await starting.attach(name)).shell(node, command):
+    session = await starting.attach(name)
+    if not command and not front.get().has_terminal:
+        raise BadInput(
+            f"Give it a command, as in `shell {node} -- nvidia-smi`, or run "
+            f"`clustersession shell --session {session.name} {node}` in a terminal."
+        )
+    if status := await session.shell(node, command):
         raise click.exceptions.Exit(status)
 
 

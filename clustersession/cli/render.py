@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from clustersession.client.logs import Line
+from clustersession.model.cells import CELLS_JOB
 from clustersession.model.checkup import NodeReport
 from clustersession.model.sizes import size_in_words
 from clustersession.model.snapshot import JobView, NodeView, RankView, Snapshot
@@ -19,7 +20,7 @@ _COLOURS = {
     **dict.fromkeys(("ready", "running", "succeeded", "recovered"), "green"),
     **dict.fromkeys(("failed", "unreachable", "kill", "node_lost", "node_failed"), "red"),
     **dict.fromkeys(("job_failed", "rank_failed", "join_failed"), "red"),
-    **dict.fromkeys(("stopped", "cancelled"), "dim"),
+    **dict.fromkeys(("stopped", "cancelled", "idle"), "dim"),
 }
 _BARS = "▁▂▃▄▅▆▇█"
 
@@ -44,8 +45,13 @@ def status(snapshot: Snapshot) -> RenderableType:
     if snapshot.jobs:
         parts += ["", *map(job_line, snapshot.jobs[-5:])]
     if snapshot.ranks:
-        parts += ["", ranks(snapshot.ranks)]
+        parts += ["", ranks(at_work(snapshot.ranks))]
     return Group(*parts)
+
+
+def at_work(views: Sequence[RankView]) -> list[RankView]:
+    """A job's ranks or, where there are none, the cell workers."""
+    return [view for view in views if view.job != CELLS_JOB] or list(views)
 
 
 def nodes(views: Sequence[NodeView]) -> Table:

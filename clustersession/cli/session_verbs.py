@@ -17,6 +17,7 @@ from clustersession.cli.common import (
     wait_option,
     words,
 )
+from clustersession.cli.fronts import front
 from clustersession.client import profiles, starting
 from clustersession.client.session import Session
 from clustersession.client.specs import with_given
@@ -52,7 +53,9 @@ _SETTINGS = (
 @click.option("--setup", help="Shell commands that come first, such as 'conda activate ml'.")
 @click.option("--wrapper", help="A command that each node runs inside.")
 @click.option("--workdir", help="Where ranks run. Default: where `run` is called.")
-@click.option("--idle-timeout", metavar="TIME", help="Stop after this long without a job.")
+@click.option(
+    "--idle-timeout", metavar="TIME", help="Stop after this long without a job or a cell."
+)
 @click.option("--auto-replace/--no-auto-replace", default=None, help="Renew nodes that die.")
 @click.option("--warm/--no-warm", default=None, help="Keep torch imported on each node.")
 @env_option
@@ -71,6 +74,7 @@ async def up(provider: str | None, as_json: bool, **given: Any) -> None:
     implied = "ssh" if "hosts" in settings else "slurm" if "partition" in settings else "local"
     chosen, profile = profiles.resolve(provider or implied, settings)
     session = await starting.start(chosen, **with_given(profile, given))
+    front.get().give(session)
     await _show(session, as_json)
 
 

@@ -46,7 +46,13 @@ class Screen:
         job = next((j for j in snapshot.jobs if j.state not in ENDED), (None, *snapshot.jobs)[-1])
         if job:
             await self._catch_up(job)
-            parts += [render.job_line(job), "", render.ranks(snapshot.ranks), "", *self._charts()]
+            parts += [
+                render.job_line(job),
+                "",
+                render.ranks(render.at_work(snapshot.ranks)),
+                "",
+                *self._charts(),
+            ]
         parts += [Rule("events", align="left", style="dim"), *map(render.event, self._events)]
         parts.append(Rule("logs", align="left", style="dim"))
         used = len(self._console.render_lines(Group(*parts)))

@@ -2,11 +2,10 @@
 
 import asyncio
 import logging
-import pickle
 import time
 from typing import TYPE_CHECKING, Any
 
-from clustersession.client import tables
+from clustersession.client import parcels, tables
 from clustersession.client.connection import Connection
 from clustersession.client.logs import LogReader, Nodes, Pattern, Ranks
 from clustersession.client.portal import run_blocking
@@ -24,7 +23,7 @@ from clustersession.model.errors import (
 )
 from clustersession.model.records import edit_parcel
 from clustersession.model.snapshot import ENDED, Diagnosis, JobState, JobView, Snapshot
-from clustersession.wire.requests import ParcelPage, ReadParcel, ReadTable, Watch
+from clustersession.wire.requests import ReadTable, Watch
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -72,7 +71,9 @@ class Job:
         view = self._within(await wait.until(self._connection, obstacle))
         self._raise_unless_succeeded(view)
         return [
-            await self._fetch(parcel, f"Rank {rank}'s result") if parcel else None
+            await parcels.fetch(self._connection, parcel, f"Rank {rank}'s result")
+            if parcel
+            else None
             for rank, parcel in enumerate(view.results)
         ]
 
@@ -126,23 +127,12 @@ class Job:
         """
         if not isinstance(code, str):
             raise BadInput(f"eval takes Python source as a string, not a {type(code).__name__}.")
-        wait = Wait(f"job {self.id} to run the code, which stays queued until it has", timeout)
-        await self._reach_loop(wait)
-        edit = (await self._connection.submit(Evaluate(self.id, code))).answer
-
-        def obstacle(snapshot: Snapshot) -> str | None:
-            view = self._within(snapshot)
-            if view.edit >= edit:
-                return None
-            self._raise_if_ended(view, "running the code")
-            return view.reason
-
-        await wait.until(self._connection, obstacle)
-        outcomes = await self._fetch(edit_parcel(self.id, edit), "The code has run, but its value")
+        outcomes = await self._edit(code, False, timeout)
         if errors := {rank: error for rank, (_, error) in enumerate(outcomes) if error}:
             raise CellFailed(errors)
         return [
-            _unpickle(value, f"Rank {rank}'s value") for rank, (value, _) in enumerate(outcomes)
+            parcels.unpickle(value, f"Rank {rank}'s value")
+            for rank, (value, _) in enumerate(outcomes)
         ]
 
     async def logs(
@@ -227,19 +217,22 @@ class Job:
 
         await wait.until(self._connection, obstacle)
 
-    async def _fetch(self, parcel: str, what: str) -> Any:
-        data = bytearray()
-        while True:
-            page: ParcelPage = await self._connection.read(ReadParcel(parcel, len(data)))
-            if page.data is None:
-                raise ClusterError(f"{what} was lost on its way, with a node or to a full disk.")
-            data += page.data
-            if not page.more:
-                return _unpickle(data, what)
+    async def _edit(
+        self, code: str, shows: bool, timeout: Duration | None
+    ) -> list[tuple[bytes, str]]:
+        """Each rank's pickled value or output, and its traceback."""
+        wait = Wait(f"job {self.id} to run the code, which stays queued until it has", timeout)
+        await self._reach_loop(wait)
+        edit = (await self._connection.submit(Evaluate(self.id, code, shows))).answer
 
+        def obstacle(snapshot: Snapshot) -> str | None:
+            view = self._within(snapshot)
+            if view.edit >= edit:
+                return None
+            self._raise_if_ended(view, "running the code")
+            return view.reason
 
-def _unpickle(data: bytes | bytearray, what: str) -> Any:
-    try:
-        return pickle.loads(data)
-    except Exception as error:
-        raise ClusterError(f"{what} cannot be loaded in this process: {error!r}.") from error
+        await wait.until(self._connection, obstacle)
+        parcel, what = edit_parcel(self.id, edit), "The code has run, but its value"
+        outcomes: list[tuple[bytes, str]] = await parcels.fetch(self._connection, parcel, what)
+        return outcomes

@@ -38,7 +38,7 @@ class LogReader:
         grep: Pattern | None = None,
     ) -> None:
         self._connection = connection
-        self._query = ReadLogs(job, _ranks(rank), _nodes(node))
+        self._query = ReadLogs(job, rank_numbers(rank), _nodes(node))
         self._pattern = None if grep is None else checks.pattern(grep)
         self.unfinished: list[Line] = []  # as of the last read
 
@@ -73,15 +73,19 @@ class LogReader:
         return lines[max(0, len(lines) - tail) :]
 
     def _lines(self, chunks: Iterable[Chunk]) -> Iterator[Line]:
-        for chunk in chunks:
-            label = chunk.label
-            origin = (chunk.time, label.job, label.attempt, chunk.node, label.rank, chunk.stream)
-            for text in chunk.lines.decode(errors="backslashreplace").split("\n")[:-1]:
-                if self._pattern is None or self._pattern.search(text):
-                    yield Line(*origin, text)
+        pattern = self._pattern
+        return (line for line in lines_of(chunks) if pattern is None or pattern.search(line.text))
 
 
-def _ranks(rank: Ranks) -> tuple[int, ...] | None:
+def lines_of(chunks: Iterable[Chunk]) -> Iterator[Line]:
+    for chunk in chunks:
+        label = chunk.label
+        origin = (chunk.time, label.job, label.attempt, chunk.node, label.rank, chunk.stream)
+        for text in chunk.lines.decode(errors="backslashreplace").split("\n")[:-1]:
+            yield Line(*origin, text)
+
+
+def rank_numbers(rank: Ranks) -> tuple[int, ...] | None:
     if rank is None:
         return None
     ranks = rank if isinstance(rank, Iterable) and not isinstance(rank, str) else [rank]

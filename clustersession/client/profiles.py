@@ -54,6 +54,11 @@ def resolve(name: str, settings: Mapping[str, Any]) -> tuple[ProviderSpec, dict[
     return _build(name, {}, settings, Path.cwd())
 
 
+def names() -> list[str]:
+    """All that `resolve` takes."""
+    return [*(name for path in profile_files() for name in _read(path)), *provider_names()]
+
+
 def profile_files() -> list[Path]:
     """The project's, in this folder or the nearest above it, and then the user's."""
     import platformdirs

@@ -1,20 +1,23 @@
 """A session, for async code."""
 
 import os
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from clustersession.client import programs, tables
+from clustersession.client.cells import packed_for_push, run_cell
 from clustersession.client.connection import Connection
 from clustersession.client.job import Job
-from clustersession.client.logs import LogReader, Nodes, Pattern, Ranks
+from clustersession.client.logs import LogReader, Nodes, Pattern, Ranks, rank_numbers
 from clustersession.client.portal import run_blocking
 from clustersession.client.terminal import run_shell
 from clustersession.client.waiting import Wait, unready_nodes
 from clustersession.model import checks
-from clustersession.model.commands import Kill, Restart, Run, Scale, Stop
+from clustersession.model.cells import Cell, CellKind
+from clustersession.model.commands import Kill, ResetCells, Restart, Run, Scale, Stop
 from clustersession.model.durations import Duration, seconds
 from clustersession.model.errors import BadInput, ClusterError, Overtaken
 from clustersession.model.snapshot import SessionState, Snapshot
@@ -95,6 +98,31 @@ class Session:
         )
         accepted = await self._connection.submit(Run(spec), frames.pack(code))
         return Job(self._connection, accepted.answer, spec.name)
+
+    async def execute(self, code: str, *, ranks: Ranks = None, setup: bool = False) -> list[Any]:
+        """Run code on all ranks, or on these, and return each one's last value, in rank order.
+
+        Ranks keep their variables from one call to the next, and their output is printed here.
+        New ranks replay `setup` code, which may not communicate. Raises CellFailed.
+        """
+        if not isinstance(code, str):
+            raise BadInput(f"execute takes Python source as a string, not a {type(code).__name__}.")
+        if setup and ranks is not None:
+            raise BadInput("Setup code runs on all ranks; leave out ranks=.")
+        cell = self._cell(_dedented(code), "setup" if setup else "plain", ranks, shows=False)
+        return await (await run_cell(self._connection, cell)).values()
+
+    async def push(self, /, **values: object) -> None:
+        """Give every rank these variables, those that come later included."""
+        if not values:
+            raise BadInput("push needs variables, as in push(batch_size=64).")
+        with packed_for_push(self._connection, values) as file:
+            cell = Cell(", ".join(values), self._folder(), "push", file=file)
+            await (await run_cell(self._connection, cell)).values()
+
+    async def reset_cells(self) -> None:
+        """End the cell workers, and forget their variables, the pushes and the setup code."""
+        await self._connection.submit(ResetCells())
 
     async def jobs(self) -> list[Job]:
         """Every job of the session, oldest first."""
@@ -224,6 +252,12 @@ class Session:
         """The output of all jobs, a row a line."""
         return tables.logs(await LogReader(self._connection, None, rank, node, grep).read_all(tail))
 
+    def _cell(self, source: str, kind: CellKind, ranks: Ranks, shows: bool) -> Cell:
+        numbers = rank_numbers(ranks)
+        if numbers == ():
+            raise BadInput("ranks is empty; leave it out to run on all.")
+        return Cell(source, self._folder(), kind, numbers and tuple(sorted(set(numbers))), shows)
+
     def _folder(self) -> str:
         return self._connection.spec.workdir or os.getcwd()
 
@@ -245,6 +279,11 @@ async def wait_until_ready(connection: Connection, wait: Wait, wanted: int | Non
 async def wait_until_stopped(connection: Connection, wait: Wait) -> None:
     await wait.until(connection, lambda s: None if s.state == "stopped" else unready_nodes(s))
     await connection.controller_gone()
+
+
+def _dedented(code: str) -> str:
+    """Code in triple quotes is often indented as a whole."""
+    return textwrap.dedent(code) if code.lstrip("\n")[:1].isspace() else code
 
 
 def _within(folder: str, path: str) -> str:

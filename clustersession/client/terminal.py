@@ -12,6 +12,7 @@ import tty
 from collections.abc import Callable, Iterator
 
 from clustersession.client.connection import Connection
+from clustersession.client.screens import kernel_shell
 from clustersession.model.errors import ClusterError
 from clustersession.wire import frames
 from clustersession.wire.errands import Exit, Keys, Screen
@@ -21,7 +22,8 @@ _POLL_SECONDS = 0.1
 
 
 async def run_shell(connection: Connection, node: str, folder: str, argv: tuple[str, ...]) -> int:
-    size = _size() if os.isatty(0) and os.isatty(1) else None
+    notebook = kernel_shell() is not None  # its process's own streams are the server's
+    size = _size() if os.isatty(0) and os.isatty(1) and not notebook else None
     wish = OpenShell(node, folder, argv, os.environ.get("TERM", "dumb"), size)
     loop, over = asyncio.get_running_loop(), threading.Event()
     async with connection.stream(wish) as (source, sink):
@@ -29,6 +31,9 @@ async def run_shell(connection: Connection, node: str, folder: str, argv: tuple[
         def send(keys: Keys) -> None:
             loop.call_soon_threadsafe(sink.write, frames.pack(keys))
 
+        if notebook:
+            over.set()
+            send(Keys(b""))
         with _raw() if size else contextlib.nullcontext():
             typist = loop.run_in_executor(None, _type, send, size, over)
             try:

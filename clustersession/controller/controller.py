@@ -8,6 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from clustersession import machine
+from clustersession.controller.cells.crew import Crew
+from clustersession.controller.cells.ledger import Ledger
+from clustersession.controller.cells.porter import Porter
+from clustersession.controller.cells.runner import CellRunner
 from clustersession.controller.conversation import Switchboard
 from clustersession.controller.courier import Courier
 from clustersession.controller.fleet import Fleet
@@ -24,7 +28,10 @@ from clustersession.machine.orders import orders_for_nodes
 from clustersession.machine.state import State
 from clustersession.machine.turn import Allocate, Boot, Collect, Effect, Release, Turn
 from clustersession.machine.view import snapshot_of
+from clustersession.model.cells import CELLS_JOB, CellNews
+from clustersession.model.commands import Cancel, ResetCells
 from clustersession.model.errors import ClusterError
+from clustersession.model.records import code_parcel
 from clustersession.model.snapshot import Happening, Snapshot
 from clustersession.model.specs import Term
 from clustersession.providers import Desk, find_provider
@@ -45,7 +52,7 @@ class Controller:
             if self._saved
             else State(charter.spec, charter.spec.nodes, charter.capacity)
         )
-        self.recorder = Recorder(self.writer, self._on_news)
+        self.recorder = Recorder(self.writer, self._on_news, self._on_cell)
         self.version = owner.epoch << 32  # never one that an earlier controller gave out
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.questions = Questions()
@@ -66,6 +73,15 @@ class Controller:
             provider.doubt,
         )
         self._fleet = Fleet(board, provider, self._courier)
+        crew = Crew(state, Porter(state, folders, self.transfers), self.post, self._fleet.brief)
+        ledger = Ledger(self.writer, self.recorder)
+        self.cells: CellRunner = CellRunner(
+            state,
+            crew,
+            ledger,
+            self.caught_up,
+            lambda job: self.submit(Submit(f"halt {job}", Cancel(job))),
+        )
         self._effects: list[Effect] = []
         self._acting: asyncio.Handle | None = None
         self._alarm: asyncio.TimerHandle | None = None
@@ -75,13 +91,18 @@ class Controller:
     async def run(self) -> None:
         """Returns when the session has stopped."""
         self.post(Adopted() if self._saved else Tick())
+        self._act()
+        cells = asyncio.create_task(self.cells.serve())
         while not self.ended.done():
-            await asyncio.wait([self.ended], timeout=1.0)
+            await asyncio.wait([self.ended, cells], timeout=1, return_when=asyncio.FIRST_COMPLETED)
+            if cells.done():
+                cells.result()  # it ends only by a crash
             self.recorder.commit()
             self._fleet.keep_time()
-            if job := self.state.current_job:
-                self.recorder.forget_before(job.id, job.attempt)
+            self.cells.keep_time()
+            self.recorder.forget_all_but(self._present_attempts())
         self.ended.result()
+        self.cells.forget_setup()
         await self._fleet.close()
 
     def post(self, event: Event) -> None:
@@ -99,6 +120,8 @@ class Controller:
         if request.code is not None:
             self._keep_code(len(self.state.jobs) + 1, request.code)
         turn = machine.on_command(self.state, request.command, time.time())
+        if isinstance(request.command, ResetCells):
+            self.cells.forget_setup()
         self._take(turn)
         with self.recorder.tolerating_full_disk():
             self.writer.save_answer(request.id, turn.answer)
@@ -115,6 +138,8 @@ class Controller:
         if job and step is not None:
             jobs[job.id - 1] = replace(jobs[job.id - 1], step=step)
         ranks = tuple(map(self.recorder.with_latest, view.ranks))
+        cells = self.state.cells  # which change without a turn
+        view = replace(view, cell=cells.running, latest_is_cell=cells.latest)
         return replace(view, jobs=tuple(jobs), ranks=ranks, version=self.version)
 
     async def until(self, condition: Callable[[], bool]) -> None:
@@ -126,6 +151,10 @@ class Controller:
         if not self._fleet.caught_up:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self.until(lambda: self._fleet.caught_up), _CATCH_UP_SECONDS)
+
+    def _present_attempts(self) -> set[tuple[int, int]]:
+        job = self.state.current_job
+        return {(CELLS_JOB, self.state.cells.attempt), *([(job.id, job.attempt)] if job else [])}
 
     def _desk(self) -> Desk:
         nodes = self.state.nodes
@@ -175,6 +204,7 @@ class Controller:
             orders, nodes = orders_for_nodes(self.state, self._charter.id), self.state.nodes
             self._fleet.command({n: self._courier.gate(nodes[n], o) for n, o in orders.items()})
             self._view = snapshot_of(self.state)
+            self.cells.notice([effect for effect in effects if isinstance(effect, Happening)])
         except Exception as error:
             self._die(error)
         self.version += 1
@@ -207,12 +237,15 @@ class Controller:
         else:
             self._announce()
 
+    def _on_cell(self, news: CellNews) -> None:
+        self.cells.hear(news)
+
     def _announce(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
 
     def _code_path(self, job: int) -> Path:
-        return self.writer.folder / "parcels" / f"code-{job}"
+        return self.writer.parcel_path(code_parcel(job))
 
     def _keep_code(self, job: int, code: bytes) -> None:
         try:

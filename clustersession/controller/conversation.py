@@ -9,6 +9,7 @@ from clustersession.controller.recorder import Recorder
 from clustersession.links.dialer import Dialer
 from clustersession.links.handshake import AgentGone, why_ended
 from clustersession.machine.events import Event, Heard, Observed
+from clustersession.model.cells import CELLS_JOB
 from clustersession.model.errors import ClusterError, Hopeless
 from clustersession.model.orders import NodeOrders
 from clustersession.model.specs import Allocation
@@ -17,6 +18,7 @@ from clustersession.wire import frames
 from clustersession.wire.link import (
     Ack,
     Batch,
+    Brief,
     FromAgent,
     Hello,
     JobCode,
@@ -51,6 +53,7 @@ class Conversation:
         self._agent = f"{node}/{boot}"
         self._link: Link | None = None
         self._orders: NodeOrders | None = None
+        self._briefs: dict[int, Brief] = {}
         self._code_sent: set[int] = set()
         self._acknowledged = self._announced = 0
         self._heard_at, self._silent = time.monotonic(), False
@@ -85,7 +88,12 @@ class Conversation:
     def command(self, orders: NodeOrders) -> None:
         if orders != self._orders:
             self._orders = orders
+            self._briefs = {w.id: b for w in orders.workers if (b := self._briefs.get(w.id))}
             self._send_orders()
+
+    def brief(self, brief: Brief) -> None:
+        self._briefs[brief.worker] = brief
+        self._send(brief)
 
     def ask_to_end(self) -> bool:
         """Whether the agent can be expected to hand in its last output and go."""
@@ -122,6 +130,8 @@ class Conversation:
             self._link, self._code_sent, self._linked_at = link, set(), time.monotonic()
             self._send(Hello(board.epoch, board.recorder.received(self._agent)))
             self._send_orders()
+            for brief in self._briefs.values():
+                self._send(brief)
             while True:
                 self._hear(await frames.receive(FromAgent, link.reader))
         except EOFError:
@@ -148,7 +158,8 @@ class Conversation:
     def _send_orders(self) -> None:
         if self._orders is None or self._link is None:
             return
-        for job in {worker.label.job for worker in self._orders.workers} - self._code_sent:
+        jobs = {worker.label.job for worker in self._orders.workers}
+        for job in jobs - self._code_sent - {CELLS_JOB}:
             self._code_sent.add(job)
             self._send(JobCode(job, self._board.code_of(job)))
         self._send(self._orders)

@@ -85,11 +85,13 @@ class Courier:
             self._chores.pop(name).cancel()
 
     def _gated(self, node: Node, job: Job, order: WorkerOrder) -> WorkerOrder:
+        if order.label.job != job.id:  # a cell worker, whose files come with its cells
+            return order
         if self._folders.known_shared(node, order.program.folder) and not self._transfers.owed_to(
             node
         ):
             return self._with_checkpoint(node, job, order)
-        staging = self._chore(node, job, "stage", lambda: _insist(lambda: self._stage(node, job)))
+        staging = self._chore(node, job, "stage", lambda: insist(lambda: self._stage(node, job)))
         if not staging.done():
             return replace(order, staging=True)
         if error := staging.exception():
@@ -146,7 +148,7 @@ class Courier:
 
     async def _rescue(self, node: Node, job: Job) -> None:
         try:
-            await _insist(lambda: self._secure(node, job))
+            await insist(lambda: self._secure(node, job))
         except FileError as error:
             message = f"A checkpoint on {node.name} could not be copied to safety: {error}."
             self._post(Noted("checkpoint_at_risk", message, node.name, job.id, warning=True))
@@ -162,7 +164,7 @@ class Courier:
     async def _restore(self, node: Node, job: Job) -> None:
         await asyncio.gather(*self._emptying(), return_exceptions=True)
         try:
-            await _insist(lambda: self._vault.restore(node, job))
+            await insist(lambda: self._vault.restore(node, job))
         except FileError as error:
             message = f"The checkpoint could not be copied to {node.name}: {error}."
             self._post(Noted("checkpoint_at_risk", message, node.name, job.id, warning=True))
@@ -206,7 +208,7 @@ class Courier:
         self._post(Tick())  # so that the orders pass the gate again
 
 
-async def _insist(work: Callable[[], Awaitable[T]]) -> T:
+async def insist(work: Callable[[], Awaitable[T]]) -> T:
     """Through dropped links. A node that stays away is released, which cancels this."""
     while True:
         try:

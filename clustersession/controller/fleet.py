@@ -14,6 +14,7 @@ from clustersession.model.errors import ClusterError, Hopeless
 from clustersession.model.orders import NodeOrders
 from clustersession.model.specs import Allocation
 from clustersession.providers import Provider
+from clustersession.wire.link import Brief
 
 _FAREWELL_SECONDS = 2.0
 _END_SECONDS = 60.0
@@ -64,6 +65,10 @@ class Fleet:
         for name, node_orders in orders.items():
             if conversation := self._conversations.get(name):
                 conversation.command(node_orders)
+
+    def brief(self, node: str, brief: Brief) -> None:
+        if conversation := self._conversations.get(node):
+            conversation.brief(brief)
 
     def keep_time(self) -> None:
         for conversation in list(self._conversations.values()):

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from clustersession.history.writer import StorageError, Writer
+from clustersession.model.cells import CELLS_JOB, CellNews
 from clustersession.model.errors import ProtocolError
 from clustersession.model.orders import Label
 from clustersession.model.records import Chunk, Output, Parcel, Progress, Report, Reports, Sample
@@ -23,9 +24,11 @@ _log = logging.getLogger(__name__)
 class Recorder:
     """A full disk costs records, with a notice, and never stops the controller."""
 
-    def __init__(self, writer: Writer, on_news: Callable[[bool], None]) -> None:
+    def __init__(
+        self, writer: Writer, on_news: Callable[[bool], None], on_cell: Callable[[CellNews], None]
+    ) -> None:
         """`on_news` is told whether an attempt has just reported its first step."""
-        self._writer, self._on_news = writer, on_news
+        self._writer, self._on_news, self._on_cell = writer, on_news, on_cell
         self._stored = writer.cursors()
         self._received = dict(self._stored)
         self._unfinished: dict[tuple[int, str], Chunk] = {}
@@ -60,6 +63,8 @@ class Recorder:
                         self._writer.add_sample(node, record)
                     case Parcel():
                         self._writer.add_parcel(record)
+                    case CellNews():
+                        self._on_cell(record)
         self._on_news(len(self._progress) > attempts)
 
     def finish_lines(self, node: str) -> None:
@@ -74,7 +79,10 @@ class Recorder:
         return tuple(
             chunk
             for chunk in self._unfinished.values()
-            if query.job in (None, chunk.label.job)
+            if (
+                query.job in (None, chunk.label.job)
+                or (query.cells and chunk.label.job == CELLS_JOB)
+            )
             and (query.ranks is None or chunk.label.rank in query.ranks)
             and (query.nodes is None or chunk.node in query.nodes)
         )
@@ -93,9 +101,10 @@ class Recorder:
         report = self._reports.get(label)
         return replace(rank, step=report.step, values=report.values) if report else rank
 
-    def forget_before(self, job: int, attempt: int) -> None:
+    def forget_all_but(self, attempts: set[tuple[int, int]]) -> None:
+        """Each is a job and its attempt."""
         for latest in (self._loads, self._reports):
-            for label in [old for old in latest if (old.job, old.attempt) < (job, attempt)]:
+            for label in [old for old in latest if (old.job, old.attempt) not in attempts]:
                 del latest[label]
 
     def commit(self) -> None:
@@ -151,7 +160,9 @@ class Recorder:
             report = replace(report, values={**earlier.values, **report.values})
         self._reports[label] = report
         known = self._progress.get(attempt)
-        if report.step is not None and (known is None or report.step > known.step):
+        if job == CELLS_JOB or report.step is None:
+            return
+        if known is None or report.step > known.step:
             first = (known.first_step, known.first_time) if known else (report.step, report.time)
             self._progress[attempt] = Progress(*attempt, *first, report.step)
             self._news.add(attempt)

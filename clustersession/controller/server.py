@@ -15,10 +15,14 @@ from clustersession.providers import Link
 from clustersession.wire import frames
 from clustersession.wire.requests import (
     Accepted,
+    AnswerCell,
     Checkup,
+    Discard,
     Doctor,
     Done,
     Download,
+    FollowCell,
+    HaltCell,
     LogPage,
     OpenShell,
     Query,
@@ -26,6 +30,7 @@ from clustersession.wire.requests import (
     Refused,
     Reply,
     Request,
+    RunCell,
     Submit,
     Upload,
     Watch,
@@ -67,6 +72,11 @@ async def _answer(controller: Controller, request: Request, shells: list[Link]) 
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(changed, request.seconds)
             return controller.snapshot()
+        case RunCell() | FollowCell() | HaltCell() | AnswerCell():
+            return await controller.cells.answer(request)
+        case Discard(parcel):
+            controller.writer.parcel_path(parcel).unlink(missing_ok=True)
+            return Done()
         case Upload():
             await controller.transfers.upload(request)
             return Done()

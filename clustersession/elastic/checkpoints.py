@@ -64,6 +64,10 @@ class Checkpoints:
                 "give each Loop a folder of its own."
             )
 
+    def release(self) -> None:
+        _claims.pop((self.job, self.folder.resolve()), None)
+        self._saved = None
+
     def is_due(self, step: int, last_call: float | None) -> bool:
         if last_call not in (None, self._heeded) and time.time() >= (last_call or 0):
             self._heeded = last_call

@@ -1,18 +1,16 @@
 """Runs `job.eval` code among the script's own variables."""
 
-import ast
 import ctypes
 import sys
-import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from clustersession.model.orders import Edit
-from clustersession.worker.channel import pickled
-from clustersession.worker.frozen import list_in_tracebacks
+from clustersession.worker import displays, evaluation
+from clustersession.worker.channel import pickled, pickled_value
 
-Outcome = tuple[bytes, str]  # the pickled value, or else a traceback
+Outcome = tuple[bytes, str]  # the pickled value or output, and any traceback
 
 
 def run_edit(
@@ -24,31 +22,22 @@ def run_edit(
     """`frame` is where the script began its loop, and `defaults` are names that it may lack."""
     before = {**defaults, **frame.f_globals, **frame.f_locals}
     names = dict(before)
+    shown: list[tuple[str, Any]] = []
     try:
-        return pickled(_last_value(edit, names)), ""
+        codes = evaluation.compile_cell(edit.code, f"<eval {edit.id}>")
+        if not edit.shows:
+            return pickled_value(evaluation.last_value(codes, names)), ""
+        with displays.captured() as shown:
+            value = evaluation.last_value(codes, names)
+            displays.show_ending(None if evaluation.is_silenced(edit.code) else value)
+        return pickled(shown), ""
     except (Exception, SystemExit) as error:
         if isinstance(error, Exception) and is_lost_peer(error):
             raise
-        place = error.__traceback__
-        while place and place.tb_frame.f_code.co_filename in (__file__, ast.__file__):
-            place = place.tb_next
-        return b"", "".join(traceback.format_exception(error.with_traceback(place)))
+        return pickled(shown), evaluation.describe(error)
     finally:
         changed = {k: v for k, v in names.items() if k not in before or before[k] is not v}
         _assign(frame, changed)
-
-
-def _last_value(edit: Edit, names: dict[str, Any]) -> Any:
-    file = f"<eval {edit.id}>"
-    list_in_tracebacks(file, edit.code)
-    tree = ast.parse(edit.code, file)
-    last = tree.body[-1] if tree.body else None
-    if not isinstance(last, ast.Expr):
-        exec(compile(tree, file, "exec"), names)
-        return None
-    tree.body.pop()
-    exec(compile(tree, file, "exec"), names)
-    return eval(compile(ast.Expression(last.value), file, "eval"), names)
 
 
 def _assign(frame: FrameType, changed: dict[str, Any]) -> None:

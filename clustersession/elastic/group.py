@@ -25,6 +25,12 @@ class Interrupted(RuntimeError):
     """The attempt lost a member."""
 
 
+def is_transport_error(error: BaseException) -> bool:
+    if isinstance(error, dist.DistError | Interrupted):
+        return True
+    return isinstance(error, RuntimeError) and bool(_TRANSPORT_ERROR.search(str(error)))
+
+
 class Group:
     def __init__(
         self, seat: Seat, open_store: Callable[["Group"], dist.Store], patience: timedelta
@@ -106,11 +112,7 @@ class Group:
         """Whether this is a failure of communication, and not of the script."""
         if error is None:
             return False
-        if isinstance(error, dist.DistError):
-            return True
-        if isinstance(error, RuntimeError) and (
-            self.severed or _TRANSPORT_ERROR.search(str(error))
-        ):
+        if is_transport_error(error) or (self.severed and isinstance(error, RuntimeError)):
             return True
         return self.explains(error.__cause__)
 

@@ -3,7 +3,8 @@
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator, MutableMapping
+import weakref
+from collections.abc import Callable, Generator, Iterator, MutableMapping
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -77,6 +78,7 @@ class Loop:
         self._periodic: list[tuple[int, Callable[[], object]]] = []
         self._for_leader: list[Callable[[], object]] = []
         self._led = 0  # how many of those have run in this process
+        self._passes: weakref.WeakSet[Generator[Step, None, None]] = weakref.WeakSet()
         self._step: Step | None = None
         self._caller: FrameType | None = None
 
@@ -124,7 +126,7 @@ class Loop:
             raise BadInput(f"A dataset of {len(dataset)} samples gives no batch of {batch_size}.")
         steps = whole_number(epochs, "epochs", 0) * schedule.steps_per_epoch
         feed = Feed(dataset, schedule, steps, collate_fn, loader_options)
-        return self._run(schedule, steps, feed, True, sys._getframe(1))
+        return self._begin(self._run(schedule, steps, feed, True, sys._getframe(1)))
 
     def steps(self, n: int, batch_size: int | None = None, seed: int = 0) -> Iterator[Step]:
         """Steps without a dataset. With a `batch_size`, `step.indices` is this rank's part of
@@ -133,7 +135,9 @@ class Loop:
         size = 1 if batch_size is None else whole_number(batch_size, "batch_size", 1)
         schedule = Schedule(size, size, whole_number(seed, "seed", 0))
         steps = whole_number(n, "The number of steps", 0)
-        return self._run(schedule, steps, None, batch_size is not None, sys._getframe(1))
+        return self._begin(
+            self._run(schedule, steps, None, batch_size is not None, sys._getframe(1))
+        )
 
     def every(self, n: int, fn: Callable[[], object]) -> None:
         """Call `fn()` on every rank after each n-th step. It may communicate, and is called again
@@ -154,13 +158,24 @@ class Loop:
         else:
             self._state.position.stopped = True
 
+    def _begin(self, steps: Generator[Step, None, None]) -> Iterator[Step]:
+        self._passes.add(steps)
+        return steps
+
+    def _retire(self) -> None:
+        for steps in list(self._passes):  # a variable, such as a progress bar, may still hold one
+            if inspect.getgeneratorstate(steps) == inspect.GEN_SUSPENDED:
+                steps.close()
+        self._member.retire()
+
     def _run(
         self, schedule: Schedule, steps: int, feed: Feed | None, sized: bool, caller: FrameType
-    ) -> Iterator[Step]:
+    ) -> Generator[Step, None, None]:
         if self._caller is not None:
             raise BadInput("This loop is already running; finish one pass before the next.")
         member = self._member
         member.enter({f"the {name}": str(value) for name, value in vars(schedule).items()})
+        supervisor().on_dismissal.add(self._retire)
         self._caller = caller
         guards = [
             o.register_step_pre_hook(self._refuse_direct_step) for o in self._state.optimizers

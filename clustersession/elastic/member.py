@@ -13,7 +13,7 @@ from clustersession.elastic.checkpoints import Checkpoints
 from clustersession.elastic.edits import Outcome
 from clustersession.elastic.group import Group
 from clustersession.elastic.joining import Card
-from clustersession.elastic.replica import Replica
+from clustersession.elastic.replica import Replica, have_drifted
 from clustersession.elastic.state import Parts, TrainingState
 from clustersession.elastic.supervision import supervisor
 from clustersession.elastic.transfer import hand_over
@@ -42,7 +42,7 @@ class Member:
         self.state, self.replica, self._checkpoints = state, replica, checkpoints
         self._run_edit = run_edit
         self._supervisor = supervisor()
-        self._job = self._supervisor.job_identity()
+        self._job = self._entered_in = ""
         self._data: dict[str, str] = {}
         self._call = 0
         self._agreed: Directive | None = None  # known to all ranks, and not yet obeyed
@@ -59,7 +59,12 @@ class Member:
         """Begin one pass of the loop, over batches that `data` describes."""
         if self._ahead:  # undo what the script has done on its way past a pass that was over
             self.state.restore(self._ahead.assemble())
-        boss, position = self._supervisor, self.state.position
+        self._supervisor = boss = supervisor().for_training()
+        position = self.state.position
+        if self._entered_in != (job := boss.job_identity()):
+            # A Loop in a cell worker can outlive its job. Passes and edits count within one.
+            self._job = self._entered_in = job
+            position.call, position.edits, position.unsure = 0, 0, self.state.held
         if dist.is_initialized() and boss.group is None:
             raise BadInput("The loop makes its own process group: remove init_process_group().")
         if boss.group and boss.group.connected and not dist.is_initialized():
@@ -127,7 +132,7 @@ class Member:
             group.check()
         for buffer in self.replica.module.buffers():  # DDP equalises them only before a forward
             dist.broadcast(buffer, 0)
-        if self.replica.has_drifted():
+        if have_drifted(self.replica.parameters):
             self._supervisor.warn(_DRIFTED)
         if group.seat.rank == 0:
             self._save_now()
@@ -139,6 +144,13 @@ class Member:
             self._checkpoints.finish()
         if self.joined:
             self._supervisor.announce(phase="outside")
+
+    def retire(self) -> None:
+        """Its job is over, and its process lives on."""
+        self._call, self._agreed, self._ahead, self.joined = 0, None, None, False
+        self.replica.unbind()
+        if self._checkpoints:
+            self._checkpoints.release()
 
     def is_lost_peer(self, error: BaseException) -> bool:
         group = self._supervisor.group

@@ -1,6 +1,6 @@
 """This rank's copy of the model: its DDP wrapper, its gradients' weight, and their undoing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -76,23 +76,6 @@ class Replica:
         if self._trainable != [parameter.requires_grad for parameter in self.parameters]:
             self.bind()
 
-    def has_drifted(self) -> bool:
-        """Whether the ranks' weights differ by more than rounding. All ranks must call it."""
-        with torch.no_grad():
-            sums = [
-                (p.sum(dtype=torch.float64), p.abs().sum(dtype=torch.float64))
-                for p in self.parameters
-                if p.is_floating_point()
-            ]
-        own = torch.tensor(
-            [[float(signed), float(size)] for signed, size in sums],
-            device="cpu",
-            dtype=torch.float64,
-        )
-        extremes = torch.stack([own, -own])
-        dist.all_reduce(extremes, dist.ReduceOp.MAX)
-        return bool((extremes.sum(0) > 1e-4 * extremes[0, :, 1:]).any())
-
     def unbind(self) -> None:
         self.scale_gradients(1.0)
         self.ddp.unbind()
@@ -154,3 +137,19 @@ class Replica:
             return None
         # The mean over an empty share is NaN, and zero times that is too.
         return gradient * self._scale if self._scale else torch.zeros_like(gradient)
+
+
+def have_drifted(parameters: Sequence[torch.Tensor], tolerance: float = 1e-4) -> bool:
+    """Whether the ranks' weights differ by more than rounding. All ranks must call it."""
+    with torch.no_grad():
+        sums = [
+            (p.sum(dtype=torch.float64), p.abs().sum(dtype=torch.float64))
+            for p in parameters
+            if p.is_floating_point()
+        ]
+    own = torch.tensor(
+        [[float(signed), float(size)] for signed, size in sums], device="cpu", dtype=torch.float64
+    )
+    extremes = torch.stack([own, -own])
+    dist.all_reduce(extremes, dist.ReduceOp.MAX)
+    return bool((extremes.sum(0) > tolerance * extremes[0, :, 1:]).any())

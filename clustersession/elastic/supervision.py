@@ -1,9 +1,10 @@
 """Who gives this process its seats: a session's agent, or else torchrun's variables."""
 
 import atexit
-import functools
+import contextlib
 import os
 import secrets
+import socket
 import sys
 import threading
 import time
@@ -39,6 +40,8 @@ class Supervisor:
         self.status = LoopStatus("waiting")
         self.group: Group | None = None
         self.models: list[weakref.ref[nn.Module]] = []  # of each loop that it has entered
+        self._own_identity = secrets.token_hex(5)
+        self.on_dismissal: set[Callable[[], None]] = set()
         self._store: dist.Store | None = None
         atexit.register(self.close_group)
 
@@ -46,11 +49,15 @@ class Supervisor:
     def passes(self) -> int:
         return len(self.models)
 
+    def for_training(self) -> "Supervisor":
+        """The one that a loop runs under, from now on."""
+        return self
+
     def job_identity(self) -> str:
         run = os.environ.get("TORCHELASTIC_RUN_ID")
         if run == "none":  # torchrun's default; its own process is the same for all restarts
             return f"torchrun-{os.getppid()}"
-        return run or secrets.token_hex(5)
+        return run or self._own_identity
 
     def announce(self, **changes: Any) -> None:
         self.status = replace(self.status, **changes)
@@ -107,7 +114,8 @@ class SessionSupervisor(Supervisor):
         self._agent = channel.connect()
         self._changed = threading.Condition()
         self._trainer = threading.get_ident()
-        threading.Thread(target=self._listen, name="clustersession-guidance", daemon=True).start()
+        self._listener = threading.Thread(target=self._listen, name="clustersession", daemon=True)
+        self._listener.start()
 
     def announce(self, **changes: Any) -> None:
         with self._changed:
@@ -124,11 +132,8 @@ class SessionSupervisor(Supervisor):
             seat = self._offered_seat()
             if seat is None or self.guidance.leave:
                 return None
-            self.group, self._trainer = Group(seat, _open_store, _PATIENCE), threading.get_ident()
-        os.environ.update(RANK=str(seat.rank), WORLD_SIZE=str(seat.world_size))
-        os.environ.update(dict.fromkeys(os.environ[OURS_VARIABLE].split(), self.guidance.interface))
-        if to := reporter():
-            to.attempt, to.rank, to.world_size = seat.attempt, seat.rank, seat.world_size
+            self.group, self._trainer = open_group(seat), threading.get_ident()
+        adopt_seat(seat, self.guidance.interface)
         return self.group
 
     def call_regroup(self, group: Group) -> None:
@@ -147,6 +152,21 @@ class SessionSupervisor(Supervisor):
             group, self.group = self.group, None
         if group:
             group.close()
+
+    def sever_present_group(self) -> None:
+        with self._changed:
+            if self.group:
+                self.sever(self.group)
+
+    def dismiss(self) -> None:
+        """The job is over, and the process lives on."""
+        for retire in self.on_dismissal:
+            retire()
+        self.close_group()
+        atexit.unregister(self.close_group)
+        with self._agent, contextlib.suppress(OSError):
+            self._agent.shutdown(socket.SHUT_WR)
+            self._listener.join()  # so that the agent has heard all before the job's end
 
     def _offered_seat(self) -> Seat | None:
         seat = self.guidance.seat
@@ -201,6 +221,18 @@ class SessionSupervisor(Supervisor):
                 return
 
 
+def open_group(seat: Seat) -> Group:
+    return Group(seat, _open_store, _PATIENCE)
+
+
+def adopt_seat(seat: Seat, interface: str) -> None:
+    os.environ.update(RANK=str(seat.rank), WORLD_SIZE=str(seat.world_size))
+    os.environ.update(MASTER_ADDR=seat.address, MASTER_PORT=str(seat.port))
+    os.environ.update(dict.fromkeys(os.environ[OURS_VARIABLE].split(), interface))
+    if to := reporter():
+        to.attempt, to.rank, to.world_size = seat.attempt, seat.rank, seat.world_size
+
+
 def _open_store(group: Group) -> dist.Store:
     seat = group.seat
     if seat.rank != 0 and not wait_for_store(
@@ -218,6 +250,14 @@ def _open_store(group: Group) -> dist.Store:
     return store
 
 
-@functools.cache
+_appointed: list[Supervisor] = []
+
+
+def appoint(successor: Supervisor) -> None:
+    _appointed[:] = [successor]
+
+
 def supervisor() -> Supervisor:
-    return SessionSupervisor() if channel.worker_folder() else Supervisor()
+    if not _appointed:
+        appoint(SessionSupervisor() if channel.worker_folder() else Supervisor())
+    return _appointed[0]

@@ -1,6 +1,8 @@
-"""Every use that the elastic loop makes of torch's private interfaces."""
+"""Every use that the elastic loop and cells make of torch's private interfaces."""
 
 import contextlib
+import functools
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -12,6 +14,38 @@ from torch.nn.parallel import DistributedDataParallel
 def detach_reducer(model: DistributedDataParallel) -> None:
     """Without this, the old wrapper's hooks fire in the new wrapper's backward pass."""
     model._remove_autograd_hooks()
+
+
+def can_rebind(model: DistributedDataParallel) -> bool:
+    """Whether `rebind` would give it back all that it has."""
+    unusual = model._comm_hooks or model._delay_all_reduce_params or model.static_graph
+    return model.process_group is dist.group.WORLD and not unusual
+
+
+def release(model: DistributedDataParallel) -> None:
+    detach_reducer(model)
+    vars(model).update(reducer=None, logger=None, process_group=None)
+
+
+def rebind(model: DistributedDataParallel) -> None:
+    """To the default group, without communicating, as if it had just been unpickled."""
+    fresh = {"_has_rebuilt_buckets": False, "require_backward_grad_sync": True}
+    model.__setstate__(fresh)
+
+
+def count_collectives(group: Any) -> int:
+    return sum(group._get_backend(d)._get_sequence_number_for_group() for d in group._device_types)
+
+
+def around_new_groups(watch: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+    create = c10d._new_process_group_helper
+
+    @functools.wraps(create)
+    def watched(*args: Any, **keywords: Any) -> Any:
+        with watch():
+            return create(*args, **keywords)
+
+    c10d._new_process_group_helper = watched
 
 
 def check_reduction_finished(model: DistributedDataParallel) -> None:

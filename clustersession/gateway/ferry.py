@@ -13,6 +13,7 @@ from clustersession.gateway.line import Line
 from clustersession.history.sessions import SessionFolder
 from clustersession.links.outputs import fetch_output, is_outside
 from clustersession.links.places import FileError, Place, copy, copy_whole, here, is_shared, sync
+from clustersession.model.cells import Cell
 from clustersession.model.errors import ClusterError
 from clustersession.model.snapshot import ENDED, Snapshot
 from clustersession.model.specs import JobSpec
@@ -35,6 +36,7 @@ class Ferry:
         self._folder, self._line = folder.path, line
         self._limit = folder.charter().spec.sync_limit
         self._copies: dict[str, str] = {}
+        self._synced: set[str] = set()
         self._fetching = asyncio.Lock()
 
     async def far_folder(self, folder: str) -> str:
@@ -50,14 +52,14 @@ class Ferry:
         return self._copies.get(folder, folder)
 
     async def send_job(self, spec: JobSpec, command: str) -> JobSpec:
-        folder, far = spec.program.folder, await self.far_folder(spec.program.folder)
-        if far != folder:
-            entries = await asyncio.to_thread(list_workdir, folder, self._limit)
-            # What an earlier job is making there is newer than what lies here.
-            coming = [o for each in self._homeward().values() for o in each.spec.outputs]
-            async with self._line.hand() as hand:
-                await sync(here(folder), Place(hand, far), entries, self._stamp(command), coming)
+        far = await self._sync(spec.program.folder, self._stamp(command))
         return replace(spec, program=replace(spec.program, folder=far))
+
+    async def send_cell(self, cell: Cell) -> Cell:
+        if cell.may_import or cell.folder not in self._synced:
+            await self._sync(cell.folder, self._stamp("cells"))
+        file = cell.file and await self.send(cell.file)
+        return replace(cell, folder=await self.far_folder(cell.folder), file=file)
 
     def expect_outputs(self, job: int, spec: JobSpec, command: str) -> None:
         if spec.outputs and spec.program.folder != spec.program.home:
@@ -93,6 +95,17 @@ class Ferry:
             await copy(far, here(self._folder), await far.survey(*_HISTORY))
             await copy_whole(far / "controller.log", here(self._folder / "login-controller.log"))
             await copy_whole(far / "final.json", here(self._folder / "final.json"))
+
+    async def _sync(self, folder: str, stamp: str) -> str:
+        far = await self.far_folder(folder)
+        if far != folder:
+            entries = await asyncio.to_thread(list_workdir, folder, self._limit)
+            # What an earlier job is making there is newer than what lies here.
+            coming = [o for each in self._homeward().values() for o in each.spec.outputs]
+            async with self._line.hand() as hand:
+                await sync(here(folder), Place(hand, far), entries, stamp, coming)
+        self._synced.add(folder)
+        return far
 
     async def _fetch(self, job: int, homeward: _Homeward) -> None:
         program, outputs = homeward.spec.program, homeward.spec.outputs

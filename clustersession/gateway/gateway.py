@@ -23,6 +23,7 @@ from clustersession.wire.requests import (
     Question,
     Reply,
     Request,
+    RunCell,
     Submit,
     Upload,
     Watch,
@@ -83,6 +84,8 @@ class Gateway:
         match request:
             case Submit(command=Run(spec)):
                 return replace(request, command=Run(await ferry.send_job(spec, request.id)))
+            case RunCell():
+                return replace(request, cell=await ferry.send_cell(request.cell))
             case Upload():
                 source = await ferry.send(request.source)
                 return replace(

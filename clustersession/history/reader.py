@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from clustersession.history.logfiles import segment_path
+from clustersession.model.cells import CELLS_JOB
 from clustersession.model.orders import Label
 from clustersession.model.records import Chunk
 from clustersession.wire.requests import (
@@ -29,7 +30,7 @@ def answer(folder: Path, database: sqlite3.Connection, query: Query) -> Page:
         case ReadTable():
             return _table(database, query)
         case ReadLogs():
-            return _logs(folder, database, query)
+            return logs(folder, database, query)
         case ReadParcel():
             return _parcel(folder, query)
 
@@ -48,10 +49,11 @@ def _table(database: sqlite3.Connection, query: ReadTable) -> TablePage:
     return TablePage(columns, [row[1:] for row in rows], cursor, len(rows) == _PAGE_ROWS)
 
 
-def _logs(folder: Path, database: sqlite3.Connection, query: ReadLogs) -> LogPage:
-    conditions: list[str] = ["1"]
+def logs(folder: Path, database: sqlite3.Connection, query: ReadLogs) -> LogPage:
+    # A cell worker that has no attempt yet is replaying what has been seen before.
+    conditions = ["attempt > 0" if query.cells else "stream != 'shown'"]
     values: list[Any] = []
-    jobs = None if query.job is None else (query.job,)
+    jobs = None if query.job is None else (query.job, *[CELLS_JOB] * query.cells)
     for column, allowed in (("job", jobs), ("rank", query.ranks), ("node", query.nodes)):
         if allowed is not None:
             conditions.append(f"{column} IN ({','.join('?' * len(allowed))})")
@@ -59,6 +61,9 @@ def _logs(folder: Path, database: sqlite3.Connection, query: ReadLogs) -> LogPag
     if query.cursor is not None:
         conditions.append("id < ?" if query.backwards else "id > ?")
         values.append(query.cursor)
+    if query.last is not None:
+        conditions.append("id <= ?")
+        values.append(query.last)
     order = f"id {'DESC' if query.backwards else 'ASC'} LIMIT {_PAGE_ROWS}"
     rows = database.execute(
         f"SELECT * FROM chunks WHERE {' AND '.join(conditions)} ORDER BY {order}", values

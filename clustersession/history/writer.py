@@ -18,8 +18,10 @@ class Writer:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.database = database.open_for_writing(folder)
-        last = "SELECT segment, offset + size FROM chunks ORDER BY id DESC LIMIT 1"
-        self._logs = LogFiles(folder, *(self.database.execute(last).fetchone() or (0, 0)))
+        last = "SELECT id, segment, offset + size FROM chunks ORDER BY id DESC LIMIT 1"
+        chunk, *end = self.database.execute(last).fetchone() or (0, 0, 0)
+        self.last_chunk: int = chunk
+        self._logs = LogFiles(folder, *end)
         (folder / "parcels").mkdir(exist_ok=True)
 
     def state(self) -> bytes | None:
@@ -65,15 +67,19 @@ class Writer:
         segment, offset = self._logs.append(chunk.lines)
         label = chunk.label
         row = (chunk.time, label.job, label.attempt, label.rank, chunk.node, chunk.stream)
-        self.database.execute(
+        added = self.database.execute(
             "INSERT INTO chunks VALUES (NULL, ?,?,?,?,?,?, ?,?,?)",
             (*row, segment, offset, len(chunk.lines)),
         )
+        self.last_chunk = added.lastrowid or 0
         if offset == 0 and (dropped := self._logs.drop_oldest()) is not None:
             self._mark_dropped(dropped)
 
+    def parcel_path(self, name: str) -> Path:
+        return self.folder / "parcels" / Path(name).name
+
     def add_parcel(self, parcel: Parcel) -> None:
-        path = self.folder / "parcels" / Path(parcel.name).name
+        path = self.parcel_path(parcel.name)
         draft = path.with_suffix(".part")
         with draft.open("r+b" if parcel.offset else "wb") as file:
             file.seek(parcel.offset)

@@ -71,9 +71,13 @@ def placements(job: Job, nodes: Sequence[Node], port: int) -> list[tuple[Node, P
     return placed
 
 
-def add_worker(state: State, node: Node, place: Placement) -> Worker:
+def new_worker(state: State, node: Node, place: Placement) -> Worker:
     state.workers_made += 1
-    worker = Worker(state.workers_made, node.name, place, WorkerStatus(state.workers_made))
+    return Worker(state.workers_made, node.name, place, WorkerStatus(state.workers_made))
+
+
+def add_worker(state: State, node: Node, place: Placement) -> Worker:
+    worker = new_worker(state, node, place)
     state.workers[worker.id] = worker
     return worker
 

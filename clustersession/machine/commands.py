@@ -1,6 +1,6 @@
 """Commands change what is wanted. Every check comes before any change."""
 
-from clustersession.machine import attempts, nodes
+from clustersession.machine import attempts, cells, nodes
 from clustersession.machine.state import Drain, Elastic, Job, Node, State
 from clustersession.machine.turn import Turn
 from clustersession.model.commands import (
@@ -9,6 +9,7 @@ from clustersession.model.commands import (
     Evaluate,
     Kill,
     Pause,
+    ResetCells,
     Restart,
     Run,
     Scale,
@@ -40,11 +41,13 @@ def obey(turn: Turn, command: Command) -> int:
         case Pause(job, paused):
             attempts.direct(_loop(state, job), paused=paused)
             turn.note("pause" if paused else "resume", _pause_message(job, paused), job=job)
-        case Evaluate(job, code):
+        case Evaluate(job, code, shows):
             loop = _loop(state, job)
-            loop.edits.append(Edit(loop.edits_done + len(loop.edits) + 1, code))
+            loop.edits.append(Edit(loop.edits_done + len(loop.edits) + 1, code, shows))
             turn.note("eval", f"Job {job} runs this on every rank: {code[:200]}", job=job)
             return loop.edits[-1].id
+        case ResetCells():
+            cells.reset(turn)
     return 0
 
 
@@ -105,6 +108,7 @@ def _run(turn: Turn, spec: JobSpec) -> int:
             )
     job = Job(len(state.jobs) + 1, spec)
     state.jobs.append(job)
+    state.cells.latest = False
     turn.note("job_submitted", f"Job {job.id} ({spec.name}) was submitted.", job=job.id)
     return job.id
 

@@ -77,6 +77,30 @@ class Collected:
 
 
 @dataclass(frozen=True)
+class CellsWanted:
+    pass
+
+
+@dataclass(frozen=True)
+class Primed:
+    worker: int
+
+
+@dataclass(frozen=True)
+class Reseat:
+    """The cell workers need a new process group."""
+
+
+@dataclass(frozen=True)
+class Promoted:
+    """A running cell becomes a job."""
+
+    cell: int
+    folder: str
+    workers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Tick:
     pass
 
@@ -87,4 +111,5 @@ class Adopted:
 
 
 NodeEvent = Allocated | Observed | Heard | Lost | Released | Noticed
-Event = NodeEvent | Progress | Noted | Secured | Collected | Tick | Adopted
+CellEvent = CellsWanted | Primed | Reseat | Promoted
+Event = NodeEvent | CellEvent | Progress | Noted | Secured | Collected | Tick | Adopted

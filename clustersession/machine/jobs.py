@@ -1,6 +1,6 @@
 """Runs the jobs one at a time, in the order of their arrival."""
 
-from clustersession.machine import attempts, regrouping, restarting
+from clustersession.machine import attempts, guests, regrouping, restarting
 from clustersession.machine.state import Job
 from clustersession.machine.turn import Collect, Turn
 
@@ -14,6 +14,8 @@ def reconcile(turn: Turn) -> None:
         _forget_stopped(turn)
         if current.outcome is None and current.elastic:
             regrouping.advance(turn, current, current.elastic)
+        elif current.outcome is None and current.cell:
+            guests.advance(turn, current)
         elif current.outcome is None:
             restarting.advance(turn, current)
         if current.outcome is None:
@@ -28,7 +30,9 @@ def reconcile(turn: Turn) -> None:
 
 def _wind_down(turn: Turn, job: Job) -> None:
     out_of_time = job.diagnosis is not None and job.diagnosis.kind == "time_limit"
-    if (job.outcome == "cancelled" or out_of_time) and job.elastic and job.elastic.checkpoints:
+    # A cell's model lives on, so it must be left at a step boundary even with nothing to save.
+    kept = job.cell or (job.elastic and job.elastic.checkpoints)
+    if (job.outcome == "cancelled" or out_of_time) and job.elastic and kept:
         regrouping.save_and_leave(turn, job, job.elastic)
     else:
         attempts.stop(turn.state.crew(), job.spec.grace)

@@ -1,6 +1,6 @@
 """Works toward the wanted number of nodes."""
 
-from clustersession.machine import attempts, expiry, network
+from clustersession.machine import attempts, cells, expiry, network
 from clustersession.machine.state import Drain, Node, State, Worker
 from clustersession.machine.turn import Allocate, Boot, Release, Turn
 from clustersession.model.snapshot import Diagnosis
@@ -46,7 +46,7 @@ def finish_drains(turn: Turn) -> None:
         deadline = node.drain.since + _drain_seconds(state, workers)
         if node.retiring and node.term and not state.stopping:
             deadline = max(deadline, node.term.ends_at)  # its successor may be slow to set up
-        if workers and not turn.passed(deadline):
+        if (workers or cells.is_at_work_on(state, node)) and not turn.passed(deadline):
             continue
         cause = f"{node.name} was ended, its ranks not having stopped in time"
         if workers:
@@ -145,6 +145,7 @@ def _lose_workers(turn: Turn, node: Node, cause: str) -> None:
     for worker in list(turn.state.workers.values()):
         if worker.node == node.name:
             attempts.lose_worker(turn, worker, cause)
+    cells.lose_node(turn.state, node, cause)
 
 
 def _drain_seconds(state: State, workers: list[Worker]) -> float:
@@ -157,10 +158,11 @@ def _drain_seconds(state: State, workers: list[Worker]) -> float:
 
 def _stop_if_idle(turn: Turn) -> None:
     state, limit = turn.state, turn.state.spec.idle_timeout
-    if limit is None or state.current_job or not state.started or state.stopping:
+    busy = state.current_job or state.cells.running
+    if limit is None or busy or not state.started or state.stopping:
         state.idle_since = None
         return
     if state.idle_since is None:
         state.idle_since = turn.now
     if turn.passed(state.idle_since + limit):
-        stop_session(turn, f"The session is stopping, having had no job for {limit:g} s.")
+        stop_session(turn, f"The session is stopping, having been idle for {limit:g} s.")

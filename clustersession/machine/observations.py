@@ -1,9 +1,10 @@
 """Events change what is known."""
 
-from clustersession.machine import nodes
+from clustersession.machine import cells, nodes
 from clustersession.machine.events import (
     Adopted,
     Allocated,
+    CellsWanted,
     Collected,
     Event,
     Heard,
@@ -12,7 +13,10 @@ from clustersession.machine.events import (
     Noted,
     Noticed,
     Observed,
+    Primed,
+    Promoted,
     Released,
+    Reseat,
     Secured,
     Tick,
 )
@@ -38,6 +42,8 @@ def observe(turn: Turn, event: Event) -> None:
             if turn.state.nodes.pop(name, None):
                 message = f"{name} is released{f', but {problem}' if problem else ''}."
                 turn.note("release_failed" if problem else "node_released", message, name)
+        case CellsWanted() | Primed() | Reseat() | Promoted():
+            cells.observe(turn, event)
         case Tick():
             pass
         case _:
@@ -73,7 +79,7 @@ def _node_status(turn: Turn, node: Node, status: NodeStatus) -> None:
     node.warmed, node.interface = status.ready, node.interface or status.facts.interfaces[0]
     node.used_ports = tuple(port for port in node.used_ports if port in status.ports)
     for seen in status.workers:
-        worker = turn.state.workers.get(seen.id)
+        worker = turn.state.workers.get(seen.id) or turn.state.cells.workers.get(seen.id)
         if worker and not worker.status.gone:
             _worker_status(turn, worker, seen)
 
@@ -83,7 +89,7 @@ def _worker_status(turn: Turn, worker: Worker, status: WorkerStatus) -> None:
     if worker.failed_at is None and (status.raised is not None or status.exit):
         worker.failed_at = turn.now
     job = turn.state.current_job
-    if job and status.loop and status.loop != before:
+    if job and worker.id in turn.state.workers and status.loop and status.loop != before:
         _loop_status(turn, job, worker, status.loop, before)
 
 

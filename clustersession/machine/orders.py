@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from clustersession.machine import attempts, network
+from clustersession.machine import attempts, cells, network
 from clustersession.machine.state import Job, Node, State, Worker
+from clustersession.model.cells import CELLS_JOB
 from clustersession.model.checkpoint_names import run_id
 from clustersession.model.orders import Guidance, Label, NodeOrders, Peer, WorkerOrder
 from clustersession.runtimes import Context, find_runtime
@@ -14,12 +15,17 @@ def orders_for_nodes(state: State, session_id: str) -> dict[str, NodeOrders]:
     up = {name: state.nodes[name] for name in ring}
     addresses = tuple(sorted({a for node in up.values() for a in _peer(node).addresses}))
     workers: dict[str, list[WorkerOrder]] = {name: [] for name in up}
-    for worker in state.workers.values():
-        if job and not worker.status.gone:
+    service = cells.as_job(state)
+    everyone = [
+        *((service, worker) for worker in state.cells.workers.values()),
+        *((job, worker) for worker in state.workers.values() if job),
+    ]
+    for owner, worker in sorted(everyone, key=lambda pair: pair[1].id):
+        if not worker.status.gone:
             node = up[worker.node]
             scratch = f"{attempts.facts_of(node).folder}/w{worker.id}"
-            context = Context(run_id(session_id, job.id), scratch)
-            workers[node.name].append(_worker_order(job, worker, node, context, addresses))
+            context = Context(run_id(session_id, owner.id), scratch)
+            workers[node.name].append(_worker_order(owner, worker, node, context, addresses))
     return {
         name: NodeOrders(
             tuple(orders),
@@ -57,7 +63,7 @@ def _worker_order(
         )
     return WorkerOrder(
         worker.id,
-        Label(job.id, first.attempt, first.rank),
+        cells.label_of(worker) if job.id == CELLS_JOB else Label(job.id, first.attempt, first.rank),
         program,
         find_runtime(job.spec.runtime).environment(job.spec, worker.place, context),
         worker.place.local_rank,
@@ -66,4 +72,5 @@ def _worker_order(
         guidance,
         job.spec.signal,
         interface,
+        inside=worker.inside,
     )

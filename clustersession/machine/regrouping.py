@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from clustersession.machine import attempts, casualties
+from clustersession.machine import attempts, casualties, cells
 from clustersession.machine.state import Elastic, Job, Node, State, Worker
 from clustersession.machine.turn import Turn
 from clustersession.model.orders import Seat
@@ -101,8 +101,12 @@ def _start_newcomers(state: State, job: Job, nodes: list[Node]) -> None:
         if not (w.status.gone and w.stop_within is not None)
     }
     for node, place in attempts.placements(job, nodes, port=0):
-        if (node.name, place.local_rank) not in taken:
+        if (node.name, place.local_rank) in taken:
+            continue
+        if job.cell is None:
             attempts.add_worker(state, node, place)
+        elif inside := cells.worker_at(state, node.name, place.local_rank):
+            attempts.add_worker(state, node, place).inside = inside.id
 
 
 def _choose_members(turn: Turn, job: Job, elastic: Elastic, nodes: list[Node]) -> None:

@@ -62,6 +62,7 @@ class Worker:
     lost: bool = False  # with its node
     leaving: float | None = None  # since when its loop has been told to
     stop_within: float | None = None
+    inside: int | None = None  # the cell worker that it is a guest of
 
     @property
     def loop(self) -> LoopStatus | None:
@@ -133,6 +134,22 @@ class Job:
     elastic: Elastic | None = None
     results: tuple[str | None, ...] = ()
     files: Literal["on nodes", "coming", "home"] = "on nodes"  # its outputs and last checkpoint
+    cell: int | None = None  # that it is
+    begun_in: tuple[int, ...] = ()  # the cell workers that were running that cell, in rank order
+
+
+@dataclass
+class Cells:
+    """The workers that hold the namespaces. They outlive jobs, and start with the first cell."""
+
+    wanted: bool = False
+    workers: dict[int, Worker] = field(default_factory=dict)
+    primed: list[int] = field(default_factory=list)  # they have replayed pushes and setup cells
+    attempt: int = 0
+    running: int | None = None
+    latest: bool = False  # a cell has begun since the last script was submitted
+    fates: dict[int, str] = field(default_factory=dict)  # of those that ended in this attempt
+    failed_starts: list[str] = field(default_factory=list)  # since the last cell was asked for
 
 
 @dataclass
@@ -143,6 +160,7 @@ class State:
     nodes: dict[str, Node] = field(default_factory=dict)
     jobs: list[Job] = field(default_factory=list)
     workers: dict[int, Worker] = field(default_factory=dict)  # all of the current job
+    cells: Cells = field(default_factory=Cells)
     nodes_made: int = 0
     workers_made: int = 0
     cut_since: float | None = None  # some nodes cannot reach each other

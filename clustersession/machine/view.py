@@ -1,6 +1,6 @@
 """The state, as users see it."""
 
-from clustersession.machine import regrouping
+from clustersession.machine import cells, regrouping
 from clustersession.machine.state import Job, Node, State, Worker
 from clustersession.model.snapshot import (
     JobState,
@@ -26,7 +26,7 @@ def snapshot_of(state: State) -> Snapshot:
         state=_session_state(state),
         wanted=state.wanted,
         nodes=tuple(map(_node_view, state.nodes.values())),
-        ranks=tuple(sorted(ranks, key=lambda rank: rank.rank)),
+        ranks=(*sorted(ranks, key=lambda rank: rank.rank), *_cell_ranks(state)),
         jobs=tuple(_job_view(state, job, current) for job in state.jobs),
         problem=state.problem,
     )
@@ -74,6 +74,23 @@ def _rank_view(job: Job, worker: Worker, pid: int) -> RankView:
     return RankView(job.id, seat.attempt, seat.rank, worker.node, pid, state, worker.status.warm)
 
 
+def _cell_ranks(state: State) -> list[RankView]:
+    """One that has a guest is shown as that rank of its job."""
+    lodgings, views = {worker.inside for worker in state.crew()}, []
+    for worker in cells.lineup(state):
+        label, status = cells.label_of(worker), worker.status
+        if status.pid and worker.id not in lodgings:
+            word = (
+                "starting" if worker.seat is None else "running" if state.cells.running else "idle"
+            )
+            views.append(
+                RankView(
+                    label.job, label.attempt, label.rank, worker.node, status.pid, word, status.warm
+                )
+            )
+    return views
+
+
 def _job_view(state: State, job: Job, current: Job | None) -> JobView:
     queued = current is not None and current.id < job.id and not job.done
     elastic = job.elastic
@@ -91,6 +108,7 @@ def _job_view(state: State, job: Job, current: Job | None) -> JobView:
         diagnosis=job.diagnosis,
         results=job.results,
         edit=elastic.edits_done if elastic else 0,
+        cell=job.cell,
     )
 
 

@@ -46,6 +46,12 @@ class Pause:
 class Evaluate:
     job: int
     code: str
+    shows: bool = False
 
 
-Command = Scale | Kill | Restart | Stop | Run | Cancel | Pause | Evaluate
+@dataclass(frozen=True)
+class ResetCells:
+    pass
+
+
+Command = Scale | Kill | Restart | Stop | Run | Cancel | Pause | Evaluate | ResetCells

@@ -1,6 +1,7 @@
 """Every exception that clustersession raises."""
 
 from clustersession.model.snapshot import Diagnosis
+from clustersession.model.words import ranks_in_words
 
 
 class ClusterError(Exception):
@@ -32,9 +33,9 @@ class JobFailed(ClusterError):
 
 
 class CellFailed(ClusterError):
-    """Code that was sent to the ranks raised on some of them.
+    """Code that was sent to the ranks raised on some of them, or they were lost.
 
-    `rank` is the lowest of those, and `errors` maps each of them to its traceback.
+    `rank` is the lowest of those, and `errors` maps each of them to its traceback or its fate.
     """
 
     def __init__(self, errors: dict[int, str]) -> None:
@@ -43,11 +44,11 @@ class CellFailed(ClusterError):
         self.rank = min(errors)
 
     def __str__(self) -> str:
-        ranks_by_error: dict[str, list[str]] = {}
+        ranks_by_error: dict[str, list[int]] = {}
         for rank, error in sorted(self.errors.items()):
-            ranks_by_error.setdefault(error.rstrip(), []).append(str(rank))
+            ranks_by_error.setdefault(error.rstrip(), []).append(rank)
         return "\n".join(
-            f"On rank {', '.join(ranks)}:\n{error}" for error, ranks in ranks_by_error.items()
+            f"On {ranks_in_words(ranks)}:\n{error}" for error, ranks in ranks_by_error.items()
         )
 
 

@@ -47,6 +47,7 @@ class Edit:
 
     id: int
     code: str
+    shows: bool = False  # its output and its displayed value come back, and not the value itself
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,7 @@ class WorkerOrder:
     interface: str = ""
     staging: bool = False  # it must not start yet, since its files are on their way
     refusal: str | None = None  # why they will not come
+    inside: int | None = None  # the cell worker that it is a guest of, in place of a process
 
 
 @dataclass(frozen=True)

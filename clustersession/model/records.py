@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from clustersession.model.cells import CellNews
 from clustersession.model.orders import Label
 from clustersession.model.status import Load
 
-Stream = Literal["stdout", "stderr", "notice"]
+Stream = Literal["stdout", "stderr", "notice", "shown"]
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Parcel:
     data: bytes
 
 
-Record = Output | Reports | Sample | Parcel
+Record = Output | Reports | Sample | Parcel | CellNews
 
 
 @dataclass(frozen=True)
@@ -82,9 +83,17 @@ class Progress:
     step: int
 
 
+def code_parcel(job: int) -> str:
+    return f"code-{job}"
+
+
 def result_parcel(worker: int) -> str:
     return f"result-{worker}"
 
 
 def edit_parcel(job: int, edit: int) -> str:
     return f"edit-{job}-{edit}"
+
+
+def value_parcel(rank: int, cell: int) -> str:
+    return f"value-{cell}-{rank}"

@@ -14,6 +14,8 @@ JobState = Literal[
     "pending", "running", "recovering", "waiting", "paused", "succeeded", "failed", "cancelled"
 ]
 ENDED: tuple[JobState, ...] = ("succeeded", "failed", "cancelled")
+# Kinds of event that whoever follows a job is spared.
+ROUTINE = ("node_requested", "node_ready", "node_released", "job_submitted", "job_failed")
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ class JobView:
     diagnosis: Diagnosis | None = None
     results: tuple[str | None, ...] = ()  # each rank's parcel; None where it returns nothing
     edit: int = 0  # the last edit that every rank has run
+    cell: int | None = None  # that it is
 
 
 @dataclass(frozen=True)
@@ -99,3 +102,5 @@ class Snapshot:
     jobs: tuple[JobView, ...] = ()
     problem: str | None = None  # why the wanted nodes will not come
     version: int = 0
+    cell: int | None = None  # the one that is running
+    latest_is_cell: bool = False  # one has begun since the last script was submitted

@@ -66,7 +66,7 @@ class Term:
 
 @dataclass(frozen=True)
 class Program:
-    kind: Literal["script", "module", "argv", "function"]
+    kind: Literal["script", "module", "argv", "function", "cell"]
     target: str
     args: tuple[str, ...] = ()
     folder: str = "/"

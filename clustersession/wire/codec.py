@@ -6,6 +6,7 @@ Unknown fields are ignored and missing ones take their defaults, so fields can b
 
 import dataclasses
 import functools
+import json
 import types
 import typing
 from collections.abc import Callable, Sequence
@@ -38,6 +39,11 @@ def decode(kind: Any, data: Any, blobs: Sequence[bytes] = ()) -> Any:
         return _decoder(kind)(data, blobs)
     except (TypeError, ValueError, LookupError, AttributeError) as error:
         raise ProtocolError(f"A message is damaged or from another version: {error!r}.") from None
+
+
+def to_line(value: object) -> bytes:
+    """As a line of JSON, for a value that holds no bytes."""
+    return json.dumps(encode(value, []), separators=(",", ":")).encode() + b"\n"
 
 
 @functools.cache

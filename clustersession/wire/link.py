@@ -20,6 +20,15 @@ class JobCode:
 
 
 @dataclass(frozen=True)
+class Brief:
+    """A cell worker's Duty, which its agent passes on unread."""
+
+    worker: int
+    duty: int
+    frame: bytes
+
+
+@dataclass(frozen=True)
 class Ack:
     stored: int
 
@@ -55,5 +64,5 @@ class Superseded:
     """The agent has heard from a newer controller."""
 
 
-ToAgent = Hello | JobCode | NodeOrders | Ack | Shutdown
+ToAgent = Hello | JobCode | NodeOrders | Brief | Ack | Shutdown
 FromAgent = Batch | Update | Heartbeat | Superseded

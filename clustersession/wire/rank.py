@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from clustersession.model.cells import CellNews
 from clustersession.model.specs import Program
 from clustersession.model.status import LoopStatus
 
@@ -15,7 +16,7 @@ OURS_VARIABLE = "CLUSTERSESSION_CHOSEN"  # names the interface variables that th
 @dataclass(frozen=True)
 class Launch:
     program: Program
-    code_path: str
+    code_path: str | None
     result_parcel: str
 
 
@@ -31,7 +32,33 @@ class Deliver:
     parcel: str
 
 
-FromWorker = Raised | Deliver | LoopStatus
+@dataclass(frozen=True)
+class Listening:
+    """A cell worker's duties and lodgings are to come over this connection."""
+
+
+@dataclass(frozen=True)
+class Show:
+    line: bytes  # a Shown
+
+
+@dataclass(frozen=True)
+class Lodging:
+    """A cell worker is to run a job's cell, and to speak for it from that guest's folder."""
+
+    guest: int
+    folder: str
+    env: dict[str, str]
+    under_way: bool  # it is the run of that cell that has already begun there
+    evicted: bool = False
+
+
+@dataclass(frozen=True)
+class Departed:
+    exit: int
+
+
+FromWorker = Raised | Deliver | LoopStatus | Listening | Show | CellNews | Departed
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from clustersession.model.cells import Cell, CellView
 from clustersession.model.checkup import NodeReport
 from clustersession.model.commands import Command
 from clustersession.model.records import Chunk
@@ -32,6 +33,8 @@ class ReadLogs:
     nodes: tuple[str, ...] | None = None
     cursor: int | None = None  # go on from this chunk
     backwards: bool = False
+    cells: bool = False  # the cell workers' output too, and what they displayed
+    last: int | None = None  # the chunk to stop at
 
 
 @dataclass(frozen=True)
@@ -80,8 +83,41 @@ class OpenShell:
     size: tuple[int, int] | None
 
 
+@dataclass(frozen=True)
+class Discard:
+    parcel: str
+
+
+@dataclass(frozen=True)
+class RunCell:
+    id: str  # a repeat of the same id runs nothing twice
+    cell: Cell
+
+
+@dataclass(frozen=True)
+class FollowCell:
+    """Like the other requests about a cell, it is answered at the cell's end, or in a moment."""
+
+    id: str | None  # None is the latest
+    cursor: int | None = None
+
+
+@dataclass(frozen=True)
+class HaltCell:
+    id: str
+
+
+@dataclass(frozen=True)
+class AnswerCell:
+    id: str
+    rank: int
+    prompt: int
+    text: str | None  # None where there is nobody to ask
+
+
 Query = ReadLogs | ReadTable | ReadParcel
-Request = Submit | Watch | Query | Upload | Download | Doctor | OpenShell
+CellRequest = RunCell | FollowCell | HaltCell | AnswerCell
+Request = Submit | Watch | Query | Upload | Download | Doctor | OpenShell | Discard | CellRequest
 
 
 @dataclass(frozen=True)
@@ -146,5 +182,12 @@ class ParcelPage:
     more: bool = False
 
 
+@dataclass(frozen=True)
+class CellPage:
+    id: str
+    view: CellView
+    output: LogPage
+
+
 Page = LogPage | TablePage | ParcelPage
-Reply = Accepted | Refused | Snapshot | Page | Done | Checkup
+Reply = Accepted | Refused | Snapshot | Page | Done | Checkup | CellPage

@@ -4,6 +4,7 @@ import os
 import socket
 
 from clustersession.host.libraries import add_bundled_libraries
+from clustersession.model.errors import ClusterError
 from clustersession.wire import frames, rank
 
 
@@ -16,28 +17,32 @@ def job_id() -> int:
     return int(os.environ["CLUSTERSESSION_JOB"])
 
 
-def connect() -> socket.socket:
+def connect(folder: str | None = None) -> socket.socket:
     connection = socket.socket(socket.AF_UNIX)
     connection.settimeout(None)  # whatever default the script has set
     try:
-        connection.connect(f"{worker_folder()}/{rank.SOCKET}")
+        connection.connect(f"{folder or worker_folder()}/{rank.SOCKET}")
     except OSError:
         connection.close()
         raise
     return connection
 
 
-def tell(message: rank.FromWorker) -> None:
+def tell(message: rank.FromWorker, folder: str | None = None) -> None:
     """Returns once the agent has dealt with it."""
-    with connect() as connection:
+    with connect(folder) as connection:
         connection.sendall(frames.pack(message))
         connection.shutdown(socket.SHUT_WR)
         connection.recv(1)
 
 
 def deliver(parcel: str, value: object) -> None:
+    deliver_pickled(parcel, pickled(value))
+
+
+def deliver_pickled(parcel: str, data: bytes) -> None:
     with open(f"{worker_folder()}/{parcel}", "wb") as file:
-        file.write(pickled(value))
+        file.write(data)
     tell(rank.Deliver(parcel))
 
 
@@ -47,3 +52,14 @@ def pickled(value: object) -> bytes:
 
     data: bytes = cloudpickle.dumps(value)
     return data
+
+
+def pickled_value(value: object) -> bytes:
+    """Of code that has run."""
+    try:
+        return pickled(value)
+    except Exception as error:
+        raise ClusterError(
+            f"The code has run, but its last value, a {type(value).__name__}, cannot be sent back "
+            f"({error}). End it with `None`."
+        ) from None

@@ -26,6 +26,12 @@ def freeze_imports(sources: dict[str, Source]) -> None:
     sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder(sources))
 
 
+def provide_imports(sources: dict[str, Source]) -> None:
+    """Only for the modules that are not found here."""
+    if sources:
+        sys.meta_path.insert(sys.meta_path.index(PathFinder) + 1, _Finder(sources))
+
+
 class _Loader(SourceFileLoader):
     def __init__(self, name: str, source: Source) -> None:
         super().__init__(name, source.path)

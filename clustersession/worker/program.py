@@ -28,8 +28,9 @@ def run() -> None:
     try:
         with open(f"{folder}/{rank.LAUNCH}", "rb") as file:
             launch: rank.Launch = frames.read(rank.Launch, file)
-        with open(launch.code_path, "rb") as file:
-            code: Code = frames.read(Code, file)
+        code = (
+            frames.unpack(Code, Path(launch.code_path).read_bytes()) if launch.code_path else Code()
+        )
         _execute(launch, code)
     except SystemExit:
         raise

@@ -21,6 +21,9 @@ class Reporter:
         self.rank = int(os.environ.get("RANK", "0"))
         self.world_size = int(os.environ.get("WORLD_SIZE", "1"))
 
+    def close(self) -> None:
+        os.close(self._pipe)
+
     def send(self, step: int | None, values: dict[str, float]) -> None:
         self.step = self.step if step is None else step
         row = {
@@ -44,6 +47,11 @@ def reporter() -> Reporter | None:
         with contextlib.suppress(OSError):
             _reporters[folder] = Reporter(folder)
     return _reporters.get(folder or "")
+
+
+def close_reporter() -> None:
+    if closed := _reporters.pop(os.environ.get(rank.FOLDER_VARIABLE, ""), None):
+        closed.close()
 
 
 def report(step: SupportsIndex | None = None, **values: SupportsFloat) -> None:

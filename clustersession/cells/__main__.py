@@ -1,0 +1,5 @@
+"""python -m clustersession.cells, as the agent starts it."""
+
+from clustersession.cells.worker import CellWorker
+
+CellWorker().serve()

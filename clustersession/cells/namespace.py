@@ -1,0 +1,92 @@
+"""The rank's variables, and the code and values that cells bring to them."""
+
+import builtins
+import contextlib
+import importlib
+import os
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from clustersession.cells import names
+from clustersession.host.libraries import add_bundled_libraries
+from clustersession.model.cells import Cell
+from clustersession.model.errors import ClusterError
+from clustersession.model.specs import Code
+from clustersession.wire import frames, values
+from clustersession.worker import displays, evaluation, frozen
+
+
+class Namespace:
+    def __init__(self) -> None:
+        main = types.ModuleType("__main__")  # so that its classes and functions can be pickled
+        sys.modules["clustersession.cells.__main__"] = sys.modules["__main__"]  # keeps it alive
+        sys.modules["__main__"], sys.argv = main, [""]
+        self.variables = vars(main)
+        self.variables.update(__builtins__=builtins, rank=0, world_size=1, device=None)
+        vars(builtins).update(display=displays.display, get_ipython=_ipython)
+        os.environ["MPLBACKEND"] = "module://clustersession.cells.plots"
+        self._replayed = set(self.variables)  # the names that a new rank has too
+        self._folder = sys.path[0]
+        self._codes: tuple[types.CodeType, ...] = ()
+
+    def run(self, cell: Cell, before: Callable[[], None] | None = None) -> Any:
+        """Its last value. `before` is called once it has compiled."""
+        self._enter(cell.folder)
+        if cell.kind == "push":
+            pushed = _load(cell.file)
+            self.variables.update(pushed)
+            self._replayed.update(pushed)
+            return None
+        self._codes = codes = evaluation.compile_cell(cell.source, f"<{cell.name}>")
+        if cell.may_import:
+            importlib.invalidate_caches()
+        if "IPython" in cell.source:
+            with contextlib.suppress(ClusterError):  # its own import will say what is missing
+                _ipython()
+        if before:
+            before()
+        known = set(self.variables) if cell.kind == "setup" else None
+        value = evaluation.last_value(codes, self.variables)
+        if known is not None:
+            self._replayed |= names.assigned(codes) | (self.variables.keys() - known)
+        return value
+
+    def lacking(self) -> tuple[str, ...]:
+        """What the running cell needs, and a new rank would not have."""
+        return tuple(sorted(names.needed(self._codes, self.variables) - self._replayed))
+
+    def _enter(self, folder: str) -> None:
+        """Only when the notebook's folder changes, so that a cell's own `chdir` lasts."""
+        if folder != self._folder:
+            os.chdir(folder)
+            sys.path[:] = [folder, *(entry for entry in sys.path if entry != self._folder)]
+            self._folder = os.environ["PWD"] = folder
+
+
+def _load(path: str) -> dict[str, Any]:
+    add_bundled_libraries()
+    with open(path, "rb") as file:
+        code: Code = frames.read(Code, file)
+        if code.listings and code.python_version != sys.version_info[:2]:
+            raise ClusterError(
+                "Functions and classes can be pushed only to the notebook's own version of Python, "
+                f"and this is {sys.version.split()[0]}. Define them in a --setup cell."
+            )
+        for name, text in code.listings.items():
+            frozen.list_in_tracebacks(name, text)
+        importlib.invalidate_caches()
+        frozen.provide_imports(code.sources)
+        pushed: dict[str, Any] = values.load(file)
+        return pushed
+
+
+def _ipython() -> Any:
+    try:
+        from clustersession.cells.ipython import shell
+    except ImportError:
+        raise ClusterError(
+            f"Magics and !commands need IPython, which {sys.executable} does not have."
+        ) from None
+    return shell()

@@ -1,0 +1,37 @@
+"""Puts a rank's `input()`, and so its debugger's prompt, to the person in the notebook."""
+
+import builtins
+import sys
+from typing import Any
+
+from clustersession.cells.line import Line
+from clustersession.model.cells import Cell, Prompt
+
+
+class Prompts:
+    def __init__(self, line: Line) -> None:
+        self._line, self._asked = line, 0
+        vars(builtins)["input"], sys.breakpointhook = self.input, _breakpoint
+
+    def input(self, prompt: object = "") -> str:
+        line = self._line
+        assert line.duty is not None
+        if not isinstance(line.duty.task, Cell):
+            raise EOFError("Nobody is asked about a cell that a new rank runs by itself.")
+        self._asked = number = self._asked + 1
+        line.ask(line.duty.id, Prompt(number, str(prompt)))
+
+        def is_halted() -> bool:
+            evicted = line.lodging is not None and line.lodging.evicted and line.is_lodged
+            return evicted or line.duty is None or line.duty.halts > 0
+
+        line.wait(lambda: is_halted() or (line.duty and line.duty.answered == number))
+        if line.duty.answered != number or line.duty.answer is None:
+            raise EOFError("Nobody has answered this rank's prompt.")
+        return line.duty.answer
+
+
+def _breakpoint(*_: Any, **__: Any) -> None:
+    import pdb
+
+    pdb.Pdb(skip=["clustersession.*"], nosigint=True).set_trace(sys._getframe(1))

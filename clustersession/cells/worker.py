@@ -1,0 +1,211 @@
+"""Does what the controller wants of this rank, one task at a time."""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from clustersession.cells import failures
+from clustersession.cells.grouping import CellGroup
+from clustersession.cells.guest import Guest
+from clustersession.cells.halting import Task
+from clustersession.cells.line import Line
+from clustersession.cells.namespace import Namespace
+from clustersession.cells.prompts import Prompts
+from clustersession.cells.training import Training
+from clustersession.model.cells import Cell, Duty, Finished, Regroup, Replay, WantsJob
+from clustersession.model.errors import BadInput
+from clustersession.model.records import value_parcel
+from clustersession.worker import channel, displays, evaluation
+
+_INLINE_BYTES = 64 << 10
+
+
+class CellWorker:
+    def __init__(self) -> None:
+        self._pid, self._namespace, self._group = os.getpid(), Namespace(), CellGroup()
+        self._namespace.variables["device"] = self._group.device
+        self._line = Line(self._heed)
+        self._training = Training(self._enter_loop, self._seat)
+        self._task: Task | None = None
+        self._duty: int | None = None  # the last that was begun
+        self._halts = self._rank = self._world_size = 0
+        self._cell: Cell | None = None
+        self._guest: Guest | None = None
+        self._last = Finished()
+        displays.outlets.append(self._line.show)
+        Prompts(self._line)
+
+    def serve(self) -> None:
+        line = self._line
+        line.start()
+        while line.wait(lambda: self._new_duty() or (self._duty is not None and line.is_lodged)):
+            if duty := self._new_duty():
+                self._duty, self._halts = duty.id, 0
+                self._last = self._attempt(functools.partial(self._do, duty))
+                if self._guest:
+                    self._depart()
+                line.finish(duty.id, self._for_controller(self._last))
+            else:
+                self._host_guest()
+            self._last = replace(self._last, value=None)
+
+    def _new_duty(self) -> Duty | None:
+        duty = self._line.duty
+        return duty if duty and duty.id != self._duty else None
+
+    def _host_guest(self) -> None:
+        lodging = self._line.lodging
+        assert lodging is not None
+        self._guest = guest = Guest(lodging)
+        if not lodging.under_way:  # or else it ended here before it was a job
+            self._last = self._attempt(lambda task: self._run(guest.cell(), task))
+        self._depart()
+
+    def _attempt(self, work: Callable[[Task], bytes | None]) -> Finished:
+        self._task = task = Task(self._sever)
+        self._heed()
+        try:
+            try:
+                value = work(task)
+            finally:
+                self._task = None
+                self._tidy(task)
+        except BaseException as error:
+            return failures.finished_by(error, task)
+        return Finished(value=value, collectives=self._group.collectives())
+
+    def _tidy(self, task: Task) -> None:
+        task.end()
+        sys.settrace(None)  # a debugger's
+        if os.getpid() != self._pid:  # a child of the cell's own fork
+            os._exit(0)
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        self._training.end_job()
+
+    def _do(self, duty: Duty, task: Task) -> bytes | None:
+        match duty.task:
+            case Regroup(seat):
+                self._seat(seat.rank, seat.world_size)
+                self._group.form(duty.task)
+            case Replay(cells, rank, world_size):
+                self._seat(rank, world_size)
+                self._replay(cells)
+            case Cell(ranks=ranks) if ranks is None or self._rank in ranks:
+                return self._run(duty.task, task)
+        return None
+
+    def _replay(self, cells: tuple[Cell, ...]) -> None:
+        """All of them, since the later ones may not depend on one that fails."""
+        failure = None
+        for cell in cells:
+            try:
+                self._evaluate(cell)
+                displays.show_figures()
+            except BaseException as error:
+                failure = failure or (
+                    f"This new rank could not replay {cell.name}, and so the present cell was not "
+                    f"run. Later ones will be.\n{evaluation.describe(error)}"
+                )
+        if failure:
+            raise failures.Verdict(failure)
+
+    def _run(self, cell: Cell, task: Task) -> bytes | None:
+        def run() -> bytes | None:
+            value = self._evaluate(cell)
+            if cell.shows:
+                displays.show_ending(None if evaluation.is_silenced(cell.source) else value)
+                return None
+            displays.show_figures()
+            return None if value is None else channel.pickled_value(value)
+
+        return task.expose(run)
+
+    def _evaluate(self, cell: Cell) -> Any:
+        self._cell = cell
+        if cell.kind != "setup":
+            return self._namespace.run(
+                cell, self._become_job if cell.kind == "background" else None
+            )
+        before = self._group.collectives()
+        try:
+            with self._group.muted(self._rank, self._world_size):
+                value = self._namespace.run(cell)
+        except Exception as error:
+            if not failures.passes_through_collective(error):
+                raise
+            raise failures.Verdict(failures.cut_short(error, failures.NO_TALKING)) from None
+        if self._group.collectives() != before:
+            raise failures.Verdict(failures.NO_TALKING)
+        return value
+
+    def _become_job(self) -> None:
+        line = self._line
+        if self._guest is None:
+            assert self._duty is not None
+            line.ask(self._duty, WantsJob(self._namespace.lacking()))
+            line.wait(lambda: line.is_lodged)
+            assert line.lodging is not None
+            self._guest = Guest(line.lodging)
+
+    def _enter_loop(self) -> None:
+        cell = self._cell
+        if self._task is None or cell is None or cell.is_replayed or cell.ranks is not None:
+            raise BadInput(
+                "An elastic loop runs on all ranks, in a cell without --setup or --ranks."
+            )
+        self._become_job()
+        self._group.close()
+
+    def _depart(self) -> None:
+        guest, self._guest, lodging = self._guest, None, self._line.lodging
+        assert guest is not None
+        assert lodging is not None
+        self._line.departed = lodging.guest
+        guest.depart(self._last, lodging.evicted)
+        self._last = replace(self._last, value=None)
+
+    def _for_controller(self, finished: Finished) -> Finished:
+        if finished.value is None or len(finished.value) <= _INLINE_BYTES:
+            return finished
+        parcel = value_parcel(self._rank, self._duty or 0)
+        try:
+            channel.deliver_pickled(parcel, finished.value)
+        except OSError as error:
+            return Finished(f"Its value could not be handed in: {error}.")
+        return replace(finished, value=None, parcel=parcel)
+
+    def _seat(self, rank: int, world_size: int) -> None:
+        self._rank, self._world_size = rank, world_size
+        self._namespace.variables.update(rank=rank, world_size=world_size)
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
+
+    def _sever(self) -> None:
+        self._group.sever()
+        self._training.sever_job()
+
+    def _heed(self) -> None:
+        """Act on what is said about the running task. Any thread may call this."""
+        task, duty, lodging = self._task, self._line.duty, self._line.lodging
+        if task is None or duty is None:
+            return
+        if lodging and lodging.evicted and self._line.is_lodged and not task.halted:
+            if self._guest or lodging.under_way:
+                task.halt(patience=0, insist=True)
+        elif duty.id == self._duty and duty.halts > self._halts:
+            self._halts = duty.halts
+            task.halt(duty.patience)
+        elif duty.id == self._duty and duty.finished_peer:
+            task.halt_if(functools.partial(self._stranded, *duty.finished_peer))
+
+    def _stranded(self, peer: int, theirs: int) -> str:
+        if (self._group.collectives() or 0) <= theirs:
+            return ""
+        return (
+            f"This rank waits in a collective that rank {peer} finished the cell without calling."
+        )

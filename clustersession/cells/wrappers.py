@@ -1,0 +1,52 @@
+"""Carries the user's own DDP wrappers from one process group to the next."""
+
+import gc
+import weakref
+
+import torch.distributed as dist
+from torch import is_grad_enabled
+from torch.nn.parallel import DistributedDataParallel
+
+from clustersession.elastic import torch_private
+from clustersession.elastic.replica import ElasticDDP, have_drifted
+from clustersession.model.errors import ClusterError
+
+_WRAP_AGAIN = "Wrap it again, as in `model = DistributedDataParallel(model.module)`"
+_released: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+_unchecked: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+
+
+def release_all() -> None:
+    """Before the group ends. Its reducers' hooks would fire in any later backward pass."""
+    for found in gc.get_objects():
+        kind = type(found)
+        if not issubclass(kind, DistributedDataParallel) or issubclass(kind, ElasticDDP):
+            continue
+        if vars(found).get("reducer") is not None:
+            if torch_private.can_rebind(found):
+                _released.add(found)
+            torch_private.release(found)
+            if _guard not in found._forward_pre_hooks.values():
+                found.register_forward_pre_hook(_guard)
+
+
+def rebind_all() -> None:
+    while _released:
+        model = _released.pop()
+        torch_private.rebind(model)
+        _unchecked.add(model)
+
+
+def _guard(model: DistributedDataParallel, _: object) -> None:
+    if model.reducer is None:
+        raise ClusterError(
+            "This DDP wrapper's process group ended when a cell failed or the ranks changed, and "
+            f"its hooks or its own group cannot be carried over. {_WRAP_AGAIN}."
+        )
+    if model in _unchecked and is_grad_enabled() and dist.get_world_size() > 1:
+        if have_drifted(list(model.parameters()), tolerance=1e-9):
+            raise ClusterError(
+                "The ranks' weights differ, since a cell was stopped in the middle of a step. "
+                f"{_WRAP_AGAIN}, which copies rank 0's, and make a new optimizer."
+            )
+        _unchecked.remove(model)

@@ -1,0 +1,27 @@
+"""Fetches the values that ranks have sent back."""
+
+import io
+from typing import Any
+
+from clustersession.client.connection import Connection
+from clustersession.model.errors import ClusterError
+from clustersession.wire import values
+from clustersession.wire.requests import ParcelPage, ReadParcel
+
+
+async def fetch(connection: Connection, parcel: str, what: str) -> Any:
+    data = io.BytesIO()
+    while True:
+        page: ParcelPage = await connection.read(ReadParcel(parcel, data.tell()))
+        if page.data is None:
+            raise ClusterError(f"{what} was lost on its way, with a node or to a full disk.")
+        data.write(page.data)
+        if not page.more:
+            return unpickle(data.getvalue(), what)
+
+
+def unpickle(data: bytes, what: str) -> Any:
+    try:
+        return values.load(io.BytesIO(data))
+    except Exception as error:
+        raise ClusterError(f"{what} cannot be loaded in this process: {error!r}.") from error

@@ -1,0 +1,71 @@
+"""Shows the ranks' output as it comes: equal lines once, and one progress bar."""
+
+import json
+import math
+import time
+from collections.abc import Iterable, Sequence
+
+from clustersession.client.logs import Line
+from clustersession.client.merging import Merged, Merger, bar_name, likeness
+from clustersession.client.screens import find_screen
+from clustersession.model.cells import Shown
+from clustersession.model.words import ranges
+from clustersession.wire import codec
+
+_NOTICE = codec.to_line(Shown("notice")).decode().partition('"data"')[0]
+
+
+class Transcript:
+    def __init__(self) -> None:
+        self._screen, self._merger = find_screen(), Merger()
+        self.ranks = 0  # that print, where that is known
+
+    def add(self, lines: Iterable[Line]) -> None:
+        now = time.monotonic()
+        for line in lines:
+            if line.stream == "shown" and line.text.startswith(_NOTICE):
+                self.notice(_shown(line).data["text/plain"])
+            else:
+                self._merger.add([line], now)
+
+    def notice(self, message: str) -> None:
+        self.flush()
+        self._screen.write("stderr", message)
+        self._screen.flush()
+
+    def update(self, unfinished: Sequence[Line]) -> None:
+        for merged in self._merger.take(self.ranks, time.monotonic(), unfinished):
+            self._show(merged)
+        if lines := [line for line in unfinished if line.text.strip()]:
+            first = min(lines, key=lambda line: (bar_name(line) is None, line.rank))
+            alike = {line.rank for line in lines if likeness(line) == likeness(first)}
+            self._screen.draw(f"[{ranges(alike)}] {first.text}")
+        elif self._merger.holds_bar():
+            self._screen.flush()
+        else:
+            self._screen.draw("")
+
+    def flush(self) -> None:
+        for merged in self._merger.take(self.ranks, math.inf):
+            self._show(merged)
+        self._screen.flush()
+
+    def close(self) -> None:
+        self.flush()
+        self._screen.close()
+
+    def _show(self, merged: Merged) -> None:
+        label, line = f"[{ranges(merged.ranks)}] ", merged.line
+        if line.stream == "shown":
+            self._screen.show(label, _shown(line))
+        elif bar_name(line) is not None:
+            self._screen.finish_bar(line.stream, label + line.text)
+        else:
+            self._screen.write(line.stream, label + line.text)
+
+
+def _shown(line: Line) -> Shown:
+    if not line.text.startswith("{"):  # the log's own notice of a gap
+        return Shown("display", {"text/plain": line.text})
+    shown: Shown = codec.decode(Shown, json.loads(line.text))
+    return shown

@@ -1,0 +1,190 @@
+"""The cell workers: what each was last told, what it has answered, and their process group."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from clustersession.controller.cells.porter import Porter
+from clustersession.controller.courier import insist
+from clustersession.machine import cells
+from clustersession.machine.events import Event, Primed, Reseat
+from clustersession.machine.state import State, Worker
+from clustersession.model.cells import Cell, CellNews, Duty, Finished, Prompt, Regroup, Replay
+from clustersession.model.errors import ClusterError
+from clustersession.wire import frames
+from clustersession.wire.link import Brief
+
+_REPLAY = 0  # a cell's duty has its number, and a regroup's has minus its attempt
+
+
+class Crew:
+    def __init__(
+        self,
+        state: State,
+        porter: Porter,
+        post: Callable[[Event], None],
+        send: Callable[[str, Brief], None],
+    ) -> None:
+        self._state, self._porter, self.post, self._send = state, porter, post, send
+        self.finished: dict[int, Finished] = {}  # by worker, as are all these
+        self.prompts: dict[int, Prompt] = {}
+        self.failed_replays: dict[int, str] = {}
+        self.group: tuple[int, ...] = ()  # the workers of a sound process group
+        self._duties: dict[int, Duty] = {}
+        self._fetching: dict[int, asyncio.Task[None]] = {}  # their files are on their way
+        self._sleepers: list[tuple[Callable[[], object], asyncio.Future[None]]] = []
+
+    def lineup(self) -> tuple[int, ...]:
+        return tuple(worker.id for worker in cells.lineup(self._state))
+
+    def is_lost(self, worker: int) -> bool:
+        found = self._state.cells.workers.get(worker)
+        return found is None or found.stop_within is not None
+
+    def busy(self, workers: Iterable[int]) -> list[int]:
+        return [w for w in workers if w not in self.finished and not self.is_lost(w)]
+
+    def troubles(self, workers: Sequence[int], echoes: bool) -> dict[int, str]:
+        """By rank: its error, or how it was lost before it had finished."""
+        found = {}
+        for rank, worker in enumerate(workers):
+            finished = self.finished.get(worker)
+            if finished and finished.error and (echoes or not finished.echo):
+                found[rank] = finished.error
+            elif self.is_lost(worker) and (finished is None or finished.error):
+                found[rank] = self._state.cells.fates.get(worker, "It was lost.")
+        return found
+
+    async def until(self, condition: Callable[[], object], seconds: float | None = None) -> None:
+        if condition():
+            return
+        loop = asyncio.get_running_loop()
+        self._sleepers.append(sleeper := (condition, loop.create_future()))
+        alarm = None if seconds is None else loop.call_later(seconds, _ring, sleeper[1])
+        try:
+            await sleeper[1]
+        finally:
+            self._sleepers.remove(sleeper)
+            if alarm:
+                alarm.cancel()
+
+    def wake(self) -> None:
+        for condition, future in self._sleepers:
+            if condition():
+                _ring(future)
+
+    def hear(self, message: CellNews) -> bool:
+        """Whether it is about the worker's present duty."""
+        worker, news, duty = message.worker, message.news, self._duties.get(message.worker)
+        if duty is None or duty.id != message.duty or worker in self.finished:
+            return False
+        if isinstance(news, Finished):
+            self._finish(worker, news)
+        elif isinstance(news, Prompt) and news.number > duty.answered:
+            self.prompts[worker] = news
+        return True
+
+    def prime(self, setup: Sequence[Cell]) -> None:
+        """Have each new worker replay these."""
+        workers = cells.lineup(self._state)
+        for rank, worker in enumerate(workers):
+            if worker.id not in self._duties and worker.id not in self._state.cells.primed:
+                self._assign(worker, Duty(_REPLAY, Replay(tuple(setup), rank, len(workers))))
+
+    def run(self, cell: Cell, workers: Sequence[int]) -> None:
+        for table in (self.finished, self.prompts, self._duties):
+            for worker in [worker for worker in table if self.is_lost(worker)]:
+                del table[worker]
+        for worker in workers:
+            if not self.is_lost(worker):
+                self._assign(self._state.cells.workers[worker], Duty(cell.number, cell))
+
+    async def regroup(self) -> dict[int, str]:
+        """Seat the workers anew. Returns what went wrong on each rank, if anything did."""
+        service, attempt = self._state.cells, self._state.cells.attempt
+        self.group = ()
+        self.post(Reseat())
+        await asyncio.sleep(0 if service.attempt > attempt else 0.05)  # orders go first
+        seated = [w for w in service.workers.values() if w.seat and w.seat.attempt > attempt]
+        workers = tuple(worker.id for worker in seated)
+        if not workers or workers != self.lineup():
+            return {}
+        for worker in seated:
+            assert worker.seat is not None
+            interface = self._state.nodes[worker.node].interface
+            task = Regroup(worker.seat, interface.name if interface else "")
+            self._assign(worker, Duty(-service.attempt, task))
+        await self.until(lambda: not self.busy(workers) or self.troubles(workers, echoes=True))
+        if not self.troubles(workers, echoes=True):
+            self.group = workers
+            return {}
+        self.halt(workers, patience=0)
+        await self.until(lambda: not self.busy(workers))
+        return self.troubles(workers, echoes=False) or self.troubles(workers, echoes=True)
+
+    def halt(self, workers: Iterable[int], patience: float) -> None:
+        self.group = ()
+        for worker in self.busy(workers):
+            self.prompts.pop(worker, None)
+            if worker in self._fetching:
+                self._fetching.pop(worker).cancel()
+                self._finish(worker, Finished("It was halted before it began.", echo=True))
+            else:
+                self.amend(worker, halts=self._duties[worker].halts + 1, patience=patience)
+
+    def amend(self, worker: int, **changes: Any) -> None:
+        duty = replace(self._duties[worker], **changes)
+        if duty != self._duties[worker] and worker not in self._fetching:
+            self._brief(worker, duty)
+
+    def _assign(self, worker: Worker, duty: Duty) -> None:
+        node, task = self._state.nodes[worker.node], duty.task
+        self.finished.pop(worker.id, None)
+        ready = self._porter.as_it_is(node, task) if isinstance(task, Cell) else None
+        if ready or isinstance(task, Regroup):
+            self._brief(worker.id, duty if ready in (None, task) else replace(duty, task=ready))
+        else:
+            self._duties[worker.id] = duty
+            self._fetching[worker.id] = asyncio.create_task(self._fetch(worker, duty))
+
+    async def _fetch(self, worker: Worker, duty: Duty) -> None:
+        task = duty.task
+        assert not isinstance(task, Regroup)
+        needed = task.cells if isinstance(task, Replay) else (task,)
+
+        async def bring() -> tuple[Cell, ...]:
+            if self.is_lost(worker.id):
+                return needed
+            node = self._state.nodes[worker.node]
+            return await self._porter.bring(node, needed, isinstance(task, Replay))
+
+        try:
+            brought = await insist(bring)
+        except (ClusterError, OSError) as error:
+            self._finish(worker.id, Finished(f"Its files could not be sent: {error}"))
+        else:
+            task = replace(task, cells=brought) if isinstance(task, Replay) else brought[0]
+            self._brief(worker.id, replace(duty, task=task))
+        finally:
+            self._fetching.pop(worker.id, None)
+
+    def _brief(self, worker: int, duty: Duty) -> None:
+        self._duties[worker] = duty
+        if not self.is_lost(worker):
+            node = self._state.cells.workers[worker].node
+            self._send(node, Brief(worker, duty.id, frames.pack(duty)))
+
+    def _finish(self, worker: int, finished: Finished) -> None:
+        self.finished[worker] = finished
+        self.prompts.pop(worker, None)
+        if self._duties[worker].id == _REPLAY:
+            if finished.error:
+                self.failed_replays[worker] = finished.error
+            self.post(Primed(worker))
+        self.wake()
+
+
+def _ring(future: "asyncio.Future[None]") -> None:
+    if not future.done():
+        future.set_result(None)

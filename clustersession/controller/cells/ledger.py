@@ -1,0 +1,129 @@
+"""The stored cells: their output, how each ended, and which of them a new rank replays."""
+
+import os
+import shutil
+import time
+from dataclasses import dataclass, replace
+
+from clustersession.controller.recorder import Recorder
+from clustersession.history import reader
+from clustersession.history.writer import Writer
+from clustersession.model.cells import CELLS_JOB, Cell, CellView, Shown
+from clustersession.model.errors import ClusterError
+from clustersession.model.orders import Label
+from clustersession.model.records import Chunk, code_parcel
+from clustersession.wire import codec, frames
+from clustersession.wire.requests import LogPage, ReadLogs
+
+_REMEMBERED = 16  # cells whose values are at hand
+
+
+@dataclass
+class Entry:
+    id: str
+    cell: Cell
+    view: CellView
+    workers: tuple[int, ...] = ()  # in rank order, once it has begun
+    first_chunk: int | None = None  # its output follows this one
+    last_chunk: int | None = None
+
+
+class Ledger:
+    def __init__(self, writer: Writer, recorder: Recorder) -> None:
+        self._writer, self._recorder = writer, recorder
+        self._recent = {entry.id: entry for entry in self._select("1 ORDER BY number DESC LIMIT 1")}
+        self.latest = next(iter(self._recent.values()), None)  # of those that have begun
+        self._made = self.latest.cell.number if self.latest else 0
+        self.setup = [entry.cell for entry in self._select("replayed ORDER BY number")]
+
+    def find(self, id: str) -> Entry | None:
+        return self._recent.get(id) or next(iter(self._select("id = ?", id)), None)
+
+    def enter(self, id: str, cell: Cell) -> Entry:
+        cell = replace(cell, number=self._made + 1)
+        if cell.file:
+            kept = self._writer.parcel_path(f"push-{id}")
+            try:
+                cell = replace(cell, file=str(shutil.move(cell.file, kept)))
+            except OSError as error:
+                raise ClusterError(f"Cannot keep the pushed values in {kept}: {error}.") from None
+        self._made += 1
+        self._recent[id] = Entry(id, cell, CellView(cell.number))
+        for old in [entry for entry in self._recent.values() if entry.view.ended][:-_REMEMBERED]:
+            del self._recent[old.id]
+        return self._recent[id]
+
+    def begin(self, entry: Entry, workers: tuple[int, ...]) -> None:
+        entry.workers, entry.first_chunk, self.latest = workers, self._writer.last_chunk, entry
+        self.save(entry)
+        self._recorder.commit()  # or a new controller could give its number to another cell
+
+    def end(self, entry: Entry, view: CellView) -> None:
+        entry.view, entry.last_chunk = replace(view, ended=True), self._writer.last_chunk
+        replayed = entry.cell.is_replayed and view.results is not None
+        if entry.workers:
+            self.save(entry, replayed)
+        if replayed:
+            self._forget(self._overwritten_by(entry.cell))
+            self.setup.append(entry.cell)
+        else:
+            _remove_values(entry.cell)
+
+    def save(self, entry: Entry, replayed: bool = False) -> None:
+        frame = frames.pack(replace(entry, view=replace(entry.view, results=None)))
+        with self._recorder.tolerating_full_disk():
+            row = (entry.cell.number, entry.id, replayed, frame)
+            self._writer.database.execute("REPLACE INTO cells VALUES (?, ?, ?, ?)", row)
+
+    def keep_as_job(self, cell: Cell, job: int) -> None:
+        with self._recorder.tolerating_full_disk():
+            self._writer.parcel_path(code_parcel(job)).write_bytes(frames.pack(cell))
+
+    def forget_setup(self) -> None:
+        self._forget(list(self.setup))
+
+    def tell(self, message: str) -> None:
+        """A notice among the running cell's output."""
+        line = codec.to_line(Shown("notice", {"text/plain": message}))
+        with self._recorder.tolerating_full_disk():
+            self._writer.add_lines(Chunk(0, time.time(), Label(CELLS_JOB, 1, 0), "", "shown", line))
+
+    def output(self, entry: Entry, cursor: int | None) -> LogPage:
+        if entry.first_chunk is None:
+            return LogPage((), None, more=False)
+        after = entry.first_chunk if cursor is None else cursor
+        page = LogPage((), after, more=False)
+        if after == self._writer.last_chunk and entry.view.ended:
+            return page
+        job = entry.view.job or CELLS_JOB
+        query = ReadLogs(job, cursor=after, cells=True, last=entry.last_chunk)
+        page = reader.logs(self._writer.folder, self._writer.database, query)
+        unfinished = () if entry.view.ended else self._recorder.unfinished_lines(query)
+        return replace(page, unfinished=unfinished)
+
+    def _overwritten_by(self, cell: Cell) -> list[Cell]:
+        """Earlier pushes of the same names, which no setup cell can have used."""
+        names, found = set(cell.source.split(", ")), []
+        for earlier in reversed(self.setup) if cell.kind == "push" else ():
+            if earlier.kind != "push":
+                break
+            if names.issuperset(earlier.source.split(", ")):
+                found.append(earlier)
+        return found
+
+    def _forget(self, cells: list[Cell]) -> None:
+        for cell in cells:
+            self.setup.remove(cell)
+            with self._recorder.tolerating_full_disk():
+                update = "UPDATE cells SET replayed = 0 WHERE number = ?"
+                self._writer.database.execute(update, (cell.number,))
+            _remove_values(cell)
+
+    def _select(self, condition: str, *values: str) -> list[Entry]:
+        rows = self._writer.database.execute(f"SELECT frame FROM cells WHERE {condition}", values)
+        return [frames.unpack(Entry, frame) for (frame,) in rows]
+
+
+def _remove_values(cell: Cell) -> None:
+    if cell.file and os.path.exists(cell.file):
+        os.unlink(cell.file)

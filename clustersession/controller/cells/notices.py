@@ -1,0 +1,37 @@
+"""What we tell the person among a cell's output."""
+
+from collections.abc import Iterator, Sequence
+
+from clustersession.model.snapshot import ROUTINE, Happening
+from clustersession.model.words import counted, ranks_in_words
+
+OUT_OF_STEP = (
+    "The ranks did not all call the same collectives, or one has ended its process group. "
+    "The next cell gets a new one."
+)
+RUNNING = "`attach` follows it, and `cancel` interrupts it."
+STUCK = "It has ignored an interrupt. Interrupt again, or restart that node and lose its variables."
+
+
+def about_change(before: Sequence[int], now: Sequence[int]) -> Iterator[str]:
+    if len(before) != len(now):
+        yield f"Cells now run on {counted(len(now), 'rank')}, where they ran on {len(before)}."
+    if new := [rank for rank, worker in enumerate(now) if worker not in before]:
+        yield (
+            f"New: {ranks_in_words(new)}. A new rank has replayed the pushes and --setup cells, "
+            "and none of the other cells before it came."
+        )
+
+
+def about_lacking(names: Sequence[str]) -> str:
+    return (
+        f"Warning: a new rank would lack {', '.join(names)}, and so could not join. "
+        "Make them in this cell or in a --setup cell, or push them."
+    )
+
+
+def about_job(happenings: Sequence[Happening], job: int) -> Iterator[str]:
+    for happening in happenings:
+        ending = happening.kind in ("job_succeeded", "job_cancelled", "cell_worker_lost", "eval")
+        if happening.job in (job, None) and happening.kind not in ROUTINE and not ending:
+            yield happening.message

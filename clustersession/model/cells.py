@@ -1,0 +1,116 @@
+"""Cells: code for the ranks' lasting namespaces, and what is said about it on its way."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from clustersession.model.orders import Seat
+
+CELLS_JOB = 0  # in tables, the job of the cell workers
+CellKind = Literal["plain", "setup", "background", "push"]
+
+
+@dataclass(frozen=True)
+class Cell:
+    source: str  # of a push, the names of its variables
+    folder: str
+    kind: CellKind = "plain"
+    ranks: tuple[int, ...] | None = None
+    shows: bool = False  # its last value is displayed, and not sent back
+    file: str = ""  # with a push's values
+    number: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"push of {self.source}" if self.kind == "push" else f"cell {self.number}"
+
+    @property
+    def is_replayed(self) -> bool:
+        return self.kind in ("setup", "push")
+
+    @property
+    def may_import(self) -> bool:
+        """Whether it needs the folder's modules as they are now."""
+        return "import" in self.source
+
+
+@dataclass(frozen=True)
+class Replay:
+    """What a new worker runs first. It has no seat yet, and is told where it will probably sit."""
+
+    cells: tuple[Cell, ...]
+    rank: int
+    world_size: int
+
+
+@dataclass(frozen=True)
+class Regroup:
+    seat: Seat
+    interface: str
+
+
+@dataclass(frozen=True)
+class Duty:
+    """All that is wanted of one cell worker. It does the task once, however often this comes."""
+
+    id: int
+    task: Replay | Regroup | Cell
+    halts: int = 0  # each new one frees it from its collectives, and interrupts it
+    patience: float = 0.0  # between those two
+    finished_peer: tuple[int, int] | None = None  # a rank that is through, and its collectives
+    answered: int = 0  # the last prompt
+    answer: str | None = None
+
+
+@dataclass(frozen=True)
+class Finished:
+    error: str = ""
+    echo: bool = False  # the error only follows from a halt, or from another rank's failure
+    value: bytes | None = None  # pickled
+    parcel: str | None = None  # in place of a large value
+    collectives: int | None = None  # so far in its process group; None where that is gone
+
+
+@dataclass(frozen=True)
+class WantsJob:
+    """The cell has come to an elastic loop, or is to run in the background."""
+
+    lacking: tuple[str, ...]  # names that it uses, and that a new rank would not have
+
+
+@dataclass(frozen=True)
+class Prompt:
+    number: int
+    text: str
+
+
+@dataclass(frozen=True)
+class CellNews:
+    worker: int
+    duty: int
+    news: Finished | WantsJob | Prompt
+
+
+@dataclass(frozen=True)
+class CellView:
+    """A cell, as the client that follows it sees it."""
+
+    number: int
+    ended: bool = False
+    reason: str = ""  # what it waits for
+    ranks: int = 0  # that run it
+    job: int | None = None
+    prompts: dict[int, Prompt] = field(default_factory=dict)  # by rank
+    refusal: str | None = None
+    interrupted: bool = False
+    errors: dict[int, str] = field(default_factory=dict)
+    results: tuple[Finished, ...] | None = None  # in rank order; they are not stored
+
+
+@dataclass(frozen=True)
+class Shown:
+    """What a rank displays, or a notice of ours. In the log it is a line of JSON."""
+
+    action: Literal["display", "update", "clear", "notice"]
+    data: dict[str, Any] = field(default_factory=dict)  # by MIME type
+    metadata: dict[str, Any] = field(default_factory=dict)
+    id: str | None = None  # that an update refers to

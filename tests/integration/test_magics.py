@@ -1,0 +1,164 @@
+"""`%cluster` and `%%cluster`, in a real kernel."""
+
+from pathlib import Path
+
+import pytest
+
+from clustersession.cli.main import verbs
+from tests.integration.helpers import write
+from tests.integration.kernel import Kernel
+
+UP = "%cluster up --name warm --nodes 3 --gpus 0"
+
+
+@pytest.fixture(scope="module")
+def _kernel(home):
+    kernel = Kernel(home.parent)
+    yield kernel
+    kernel.close()
+
+
+@pytest.fixture
+def nb(_kernel, trio, tmp_path):
+    _kernel.run(f"%cd {tmp_path}\n{UP}")
+    _kernel.run("%%cluster --setup\nimport sys, time, torch\nimport torch.distributed as dist")
+    yield _kernel
+    trio.reset_cells()
+
+
+def test_it_has_the_command_lines_verbs_with_help(nb):
+    listed = nb.run("%cluster").text
+    for verb in {*verbs.commands, "push", "pull"} - {"top", "demo"}:
+        assert f"\n  {verb} " in listed
+    assert "--replace" in nb.run("%cluster kill --help").text
+    assert "--background" in nb.run("%%cluster --help\n1").text
+
+
+def test_up_again_attaches_and_python_gets_the_session_and_the_job(nb, trio):
+    write("hello.py", "import sys; print('hello', *sys.argv[1:])")
+    up = nb.run(f"s = {UP}")
+    assert "3 of 3 nodes ready" in up.shown("text/html")[0]
+    assert nb.run("list(s.nodes().pid)").text.strip() == str(list(trio.nodes().pid))
+    ran = nb.run("epochs = 3\njob = %cluster run hello.py --epochs $epochs\njob.state")
+    assert "[0-2] hello --epochs 3\n" in ran.text
+    assert ran.text.endswith("'succeeded'\n")
+    assert "on a node" in nb.run("%cluster shell {s.nodes().node[0]} -- echo on a node").text
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("%cluster kil node-1", "did you mean 'kill'?"),
+        ("%cluster kill", "Missing argument 'NODE'"),
+        ("%cluster kill node-99", "has no node 'node-99'"),
+        ("%cluster scale many", "not a valid integer"),
+        ("%cluster run 'open", "No closing quotation"),
+        ("%cluster push nothing", "no variable 'nothing'"),
+        ("%cluster shell node-0", "in a terminal"),
+        ("%%cluster --ranks two\n1", "such as 0,2-3"),
+        ("%%cluster --ranks 9\n1", "no rank 9"),
+        ("%%cluster --setup --live\n1", "do not go together"),
+        ("%%cluster --live\n1", "No job is running"),
+    ],
+)
+def test_a_mistake_gives_one_line(nb, mistake, message):
+    [line] = nb.run(mistake, "error").text.splitlines()
+    assert line.startswith("UsageError: ")
+    assert message in line
+
+
+def test_completion(nb, trio):
+    write("clustersession.toml", "[big-gpus]\nprovider = 'local'")
+    node = trio.nodes().node[0]
+    assert nb.complete("%cluster sca") == ["%cluster scale"]
+    assert f"%cluster kill {node}" in nb.complete("%cluster kill ")
+    assert f"%cluster restart {node}" in nb.complete("%cluster restart node-")
+    assert nb.complete("s = %cluster up big-") == ["s = %cluster up big-gpus"]
+    assert nb.complete("%cluster kill --rep") == ["%cluster kill --replace"]
+    assert nb.complete("%%cluster --back") == ["%%cluster --background"]
+
+
+def test_output_streams_while_the_cell_runs(nb):
+    cell = nb.begin("%%cluster\nimport os\nprint('early')\nwhile not os.path.exists('go'): pass")
+    nb.read_until(cell, "[0-2] early")
+    Path("go").touch()
+    assert nb.finish(cell).status == "ok"
+
+
+def test_values_and_plots_display_once(nb):
+    assert nb.run("%%cluster\nrank // 2").text == "[0-1] 0\n[2] 1\n"
+    assert nb.run("%%cluster\nrank;").text == ""
+    [table] = nb.run("%%cluster\nimport pandas\npandas.DataFrame({'a': [1]})").shown("text/html")
+    assert "<table" in table
+    nb.run("%%cluster\nimport matplotlib.pyplot as plt")
+    plot = "%%cluster\nplt.plot([1, 2]); plt.show()\nplt.plot([rank]);"
+    assert len(nb.run(plot).shown("image/png")) == 1 + 3
+    html = (
+        "%%cluster --ranks 1\nfrom IPython.display import HTML, display\ndisplay(HTML('<b>b</b>'))"
+    )
+    assert nb.run(html).shown("text/html") == ["<b>b</b>"]
+    assert "[0] from a shell" in nb.run("%%cluster --ranks 0\n!echo from a shell").text
+
+
+def test_tqdm_gives_one_bar(nb):
+    cell = nb.run(
+        "%%cluster\nfrom tqdm.auto import tqdm\n"
+        "for i in tqdm(range(10), desc='work'):\n"
+        "    time.sleep(0.05 + 0.06 * rank)\n"
+        "    if i == 5: print('half')"
+    )
+    [bar] = [line for line in cell.text.splitlines() if "work" in line]
+    assert bar.startswith("[0-2] work: 100%")
+
+
+def test_a_flood_stays_under_jupyters_limit_and_says_so(nb):
+    text = nb.run("%%cluster --ranks 0\nfor i in range(10_000): print(f'{i:0999}')").text
+    assert "came too fast to show" in text
+    assert len(text) < 10_000_000
+
+
+def test_an_error_shows_the_ranks_traceback_alone(nb):
+    code = "%%cluster\nx = torch.ones(1)\nif rank == 1:\n    x.nope\ndist.all_reduce(x)"
+    text = nb.run(code, "error").text
+    assert text.startswith("CellFailed: On rank 1:\nTraceback")
+    assert "line 4, in <module>\n    x.nope" in text
+    assert "clustersession" not in text
+
+
+def test_an_interrupt_frees_the_ranks(nb):
+    cell = nb.begin("%%cluster\nprint('in')\ntime.sleep(600) if rank else dist.barrier()")
+    nb.read_until(cell, "[0-2] in")
+    nb.manager.interrupt_kernel()
+    assert nb.finish(cell).text == "[0-2] in\nKeyboardInterrupt\n"
+    after = nb.run("%%cluster\nx = torch.tensor(100); dist.all_reduce(x); x.item()")
+    assert after.text == "[0-2] 300\n"
+
+
+def test_push_and_pull(nb, trio):
+    write("beside.py", "def triple(x): return 3 * x")
+    nb.run("import beside\nclass Box: size = 2\ndef grow(x): return beside.triple(x) + Box.size")
+    nb.run("box = Box()\n%cluster push grow box")
+    nb.run("%%cluster\nresult = torch.tensor(grow(rank) * box.size)")
+    nb.run("%cluster pull result\n%cluster pull every=result.item() --ranks all")
+    nb.run("%cluster pull last=result --rank 2")
+    assert nb.run("result, every, last").text == "(tensor(4), [4, 10, 16], tensor(16))\n"
+    assert "NameError" in nb.run("%cluster pull nothing", "error").text
+
+
+def test_a_breakpoint_prompts_in_the_notebook(nb):
+    code = "%%cluster\nx = rank * 11\nif rank == 2: breakpoint()\ndist.barrier()\nx"
+    cell = nb.run(code, answers=["p x + 1", "x = 5", "c"])
+    assert cell.prompts == ["[2] (Pdb) "] * 3
+    assert "[2] 23\n" in cell.text
+    assert cell.text.endswith("[0] 0\n[1] 11\n[2] 5\n")
+    assert "BdbQuit" in nb.run(code, "error").text  # where nobody can be asked
+
+
+def test_a_restart_of_the_kernel_leaves_a_cell_running(nb, tmp_path, trio):
+    wait = "while not __import__('os').path.exists('go'): time.sleep(0.01)"
+    nb.read_until(nb.begin(f"%%cluster\nprint('before')\n{wait}\nx = 1"), "before")
+    nb.restart()
+    assert "[0-2] before" in nb.run("%cluster attach warm").text
+    Path("go").touch()
+    assert trio.execute("x") == [1] * 3
+    assert trio.ranks().job.tolist() == [0] * 3

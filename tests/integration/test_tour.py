@@ -1,0 +1,21 @@
+import re
+
+from tests.notebooks import run_all
+
+
+def test_first_steps():
+    text, pictures = run_all("1-first-steps")
+    assert "[0-2] One of 3 ranks, on cpu." in text
+    assert text.count("training: 100%") == 1
+    assert re.search(r"\[2\] 9\d\.\d% of the unseen", text)
+    assert "On rank 1:" in text
+    assert "[0-2] (tensor(300)," in text
+    assert pictures == 1
+
+
+def test_kill_and_rescale():
+    text, pictures = run_all("2-kill-and-rescale")
+    assert "s after node-0 was killed" in text
+    assert "No weight differs by more than" in text
+    assert "would lack" not in text
+    assert pictures == 1

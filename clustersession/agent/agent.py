@@ -24,7 +24,7 @@ from clustersession.agent.worker import Worker, Workshop
 from clustersession.host import cpus, interfaces, trees
 from clustersession.host.gpus import Gpu, visible_gpus
 from clustersession.host.libraries import add_bundled_libraries
-from clustersession.host.processes import Process
+from clustersession.host.processes import Process, keep_buffers_on_the_heap
 from clustersession.model.cells import CELLS_JOB
 from clustersession.model.orders import AgentConfig, NodeOrders, WorkerOrder
 from clustersession.model.records import Sample
@@ -161,6 +161,7 @@ class Agent:
 
 def run(folder: str, listener: int, keeper: Process) -> None:
     add_bundled_libraries()
+    keep_buffers_on_the_heap()
     with open(f"{folder}/config.json") as file:
         config: AgentConfig = codec.decode(AgentConfig, json.load(file))
     gpus, given, identity = _find_gpus(), config.allocation, os.path.basename(folder)

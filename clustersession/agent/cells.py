@@ -70,8 +70,9 @@ class CellWorker(Worker):
                 spool.add(Output(time.time(), self.order.id, self.label, "shown", line))
             case CellNews():
                 self.hand_in_output()
-                self._news = replace(message, worker=self.order.id)
+                self._news = CellNews(message.duty, message.news, self.order.id)
                 spool.add(self._news)
+                self._shop.uplink.flush()
             case _:
                 await super()._hear(message, sink)
 

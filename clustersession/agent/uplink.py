@@ -51,7 +51,7 @@ class Uplink:
         self._spoke = False
 
     async def last_words(self) -> None:
-        self._flush()
+        self.flush()
         while self._backlog:
             await asyncio.wait([self._backlog])
         if self._sink:
@@ -94,9 +94,9 @@ class Uplink:
     def _flush_soon(self) -> None:
         if not self._flush_due:
             self._flush_due = True
-            self._loop.call_soon(self._flush)
+            self._loop.call_soon(self.flush)
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         self._flush_due = False
         self.spool.seal()
         sink = self._sink
@@ -118,4 +118,4 @@ class Uplink:
         with contextlib.suppress(OSError):
             await sink.drain()
         self._backlog = None
-        self._flush()
+        self.flush()

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -23,6 +23,7 @@ class CellGroup:
             torch.cuda.set_device(self.device)
         self._group: Group | None = None
         self._world: dist.ProcessGroup | None = None
+        self._count: Callable[[], int] | None = None
         self._subgroups: sockets.Sockets = set()
         self._closing = threading.Lock()  # so that no socket of the next group is cut
         torch_private.around_new_groups(self._noting_sockets)
@@ -34,13 +35,14 @@ class CellGroup:
         group.exchange(True)
         group.connect(self.device)
         self._world = dist.group.WORLD
+        self._count = torch_private.collective_counter(self._world)
         wrappers.rebind_all()
 
     def collectives(self) -> int | None:
         """How many this rank has begun. None if the group is no longer of use."""
         if self._group is None or self._group.severed or dist.group.WORLD is not self._world:
             return None
-        return torch_private.count_collectives(self._world)
+        return self._count() if self._count else None
 
     def sever(self) -> None:
         with self._closing:
@@ -50,7 +52,8 @@ class CellGroup:
 
     def close(self) -> None:
         with self._closing:
-            group, self._group, self._world, self._subgroups = self._group, None, None, set()
+            group, self._subgroups = self._group, set()
+            self._group = self._world = self._count = None
         if group:
             wrappers.release_all()
             group.close()

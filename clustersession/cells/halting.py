@@ -2,11 +2,12 @@
 
 import signal
 import threading
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
 T = TypeVar("T")
-_SIGNAL = signal.SIGUSR2  # SIGINT's handler is often replaced, by pdb for one
+SIGNAL = signal.SIGUSR2  # SIGINT's handler is often replaced, by pdb for one
 _POLL_SECONDS = 0.05
 _INSIST_SECONDS = 3.0
 
@@ -18,22 +19,19 @@ class Task:
         self.halted = False
         self.verdict = ""  # its error, where it was halted for a fault of its own
         self._sever = sever
-        self._over = threading.Event()
-        self._exposed = self._due = self._watched = False
+        self._exposed = self._due = self._watched = self._over = False
 
     def expose(self, work: Callable[[], T]) -> T:
         """Only this can be interrupted, never our own bookkeeping around it."""
-        signal.signal(_SIGNAL, self._raise)
         try:
             self._exposed = True
-            self._raise()
+            self.raise_if_due()
             return work()
         finally:
             self._exposed = False
 
     def end(self) -> None:
-        self._exposed = False
-        self._over.set()
+        self._exposed, self._over = False, True
 
     def halt(self, patience: float, insist: bool = False) -> None:
         self.halted = True
@@ -43,10 +41,11 @@ class Task:
         """Watch from now on, and halt it as soon as there is a fault."""
 
         def watch() -> None:
-            while not self._over.wait(_POLL_SECONDS) and not self.halted:
+            while not self._over and not self.halted:
                 if fault := find_fault():
                     self.verdict = fault
                     self.halt(patience=0)
+                time.sleep(_POLL_SECONDS)
 
         if not self._watched:
             self._watched = True
@@ -54,16 +53,16 @@ class Task:
 
     def _halt(self, patience: float, insist: bool) -> None:
         waited, due = 0.0, patience
-        while not self._over.is_set():
+        while not self._over:
             self._sever()  # again and again, since a group that is forming opens new sockets
             if waited >= due:
                 self._due, due = True, waited + _INSIST_SECONDS if insist else float("inf")
                 if self._exposed:
-                    signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
-            self._over.wait(_POLL_SECONDS)
+                    signal.pthread_kill(threading.main_thread().ident or 0, SIGNAL)
+            time.sleep(_POLL_SECONDS)
             waited += _POLL_SECONDS
 
-    def _raise(self, *_: object) -> None:
+    def raise_if_due(self) -> None:
         if self._exposed and self._due:
             self._due = False
             raise KeyboardInterrupt

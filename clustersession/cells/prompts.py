@@ -19,7 +19,7 @@ class Prompts:
         if not isinstance(line.duty.task, Cell):
             raise EOFError("Nobody is asked about a cell that a new rank runs by itself.")
         self._asked = number = self._asked + 1
-        line.ask(line.duty.id, Prompt(number, str(prompt)))
+        line.ask(Prompt(number, str(prompt)))
 
         def is_halted() -> bool:
             evicted = line.lodging is not None and line.lodging.evicted and line.is_lodged

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import signal
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,7 +12,7 @@ from typing import Any
 from clustersession.cells import failures
 from clustersession.cells.grouping import CellGroup
 from clustersession.cells.guest import Guest
-from clustersession.cells.halting import Task
+from clustersession.cells.halting import SIGNAL, Task
 from clustersession.cells.line import Line
 from clustersession.cells.namespace import Namespace
 from clustersession.cells.prompts import Prompts
@@ -26,9 +27,8 @@ _INLINE_BYTES = 64 << 10
 
 class CellWorker:
     def __init__(self) -> None:
-        self._pid, self._namespace, self._group = os.getpid(), Namespace(), CellGroup()
+        self._namespace, self._group = Namespace(), CellGroup()
         self._namespace.variables["device"] = self._group.device
-        self._line = Line(self._heed)
         self._training = Training(self._enter_loop, self._seat)
         self._task: Task | None = None
         self._duty: int | None = None  # the last that was begun
@@ -36,22 +36,25 @@ class CellWorker:
         self._cell: Cell | None = None
         self._guest: Guest | None = None
         self._last = Finished()
+        self._line = Line(self._heed)
+        signal.signal(SIGNAL, lambda *_: self._task and self._task.raise_if_due())
         displays.outlets.append(self._line.show)
         Prompts(self._line)
 
     def serve(self) -> None:
         line = self._line
-        line.start()
-        while line.wait(lambda: self._new_duty() or (self._duty is not None and line.is_lodged)):
+        while True:
+            line.read_until(lambda: self._new_duty() or (self._duty is not None and line.is_lodged))
             if duty := self._new_duty():
                 self._duty, self._halts = duty.id, 0
                 self._last = self._attempt(functools.partial(self._do, duty))
                 if self._guest:
                     self._depart()
-                line.finish(duty.id, self._for_controller(self._last))
+                line.finish(duty, self._for_controller(self._last))
             else:
                 self._host_guest()
-            self._last = replace(self._last, value=None)
+            if self._last.value is not None:
+                self._last = replace(self._last, value=None)
 
     def _new_duty(self) -> Duty | None:
         duty = self._line.duty
@@ -70,7 +73,8 @@ class CellWorker:
         self._heed()
         try:
             try:
-                value = work(task)
+                with self._line.heard_in_background():
+                    value = work(task)
             finally:
                 self._task = None
                 self._tidy(task)
@@ -81,11 +85,9 @@ class CellWorker:
     def _tidy(self, task: Task) -> None:
         task.end()
         sys.settrace(None)  # a debugger's
-        if os.getpid() != self._pid:  # a child of the cell's own fork
-            os._exit(0)
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                stream.flush()
+        with contextlib.suppress(Exception):  # the cell may have closed or replaced them
+            sys.stdout.flush()
+            sys.stderr.flush()
         self._training.end_job()
 
     def _do(self, duty: Duty, task: Task) -> bytes | None:
@@ -147,8 +149,7 @@ class CellWorker:
     def _become_job(self) -> None:
         line = self._line
         if self._guest is None:
-            assert self._duty is not None
-            line.ask(self._duty, WantsJob(self._namespace.lacking()))
+            line.ask(WantsJob(self._namespace.lacking()))
             line.wait(lambda: line.is_lodged)
             assert line.lodging is not None
             self._guest = Guest(line.lodging)

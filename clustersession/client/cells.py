@@ -110,10 +110,11 @@ class CellRun:
         self._wait.because(page.view.reason)
         if isinstance(request, RunCell | FollowCell):
             self._cursor, self._over = page.output.cursor, page.view.ended and not page.output.more
-            self._transcript.ranks = page.view.ranks
-            self._transcript.add(lines_of(page.output.chunks))
             self._unfinished = list(lines_of(page.output.unfinished))
-            self._transcript.update(self._unfinished)
+            if page.output.chunks or not self._over:
+                self._transcript.ranks = page.view.ranks
+                self._transcript.add(lines_of(page.output.chunks))
+                self._transcript.update(self._unfinished)
         if page.output.more:
             self.view = replace(self.view, prompts={})  # what led to them comes first
         return page.output.more

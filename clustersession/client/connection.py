@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from clustersession.client.prompts import ask_person
+from clustersession.client.sockets import Wires
 from clustersession.history import database, reader
 from clustersession.history.sessions import Owner, SessionFolder
 from clustersession.model.commands import Cancel, Command, Kill, Stop
@@ -31,6 +32,7 @@ from clustersession.wire.requests import (
 )
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+_Said = Reply | Question | Working
 _Keeper = Callable[[Streams], None]
 
 _ANSWER_SECONDS = 60.0
@@ -44,6 +46,7 @@ class Connection:
         self.spec = folder.charter().spec
         self.name = self.spec.name
         self._owner: Owner | None = None
+        self._wires = Wires()
 
     async def submit(self, command: Command, code: bytes | None = None) -> Accepted:
         accepted: Accepted = await self._ask(Submit(secrets.token_hex(8), command, code))
@@ -85,7 +88,7 @@ class Connection:
         while True:
             if self._owner:
                 with contextlib.suppress(EOFError, ConnectionError, FileNotFoundError):
-                    return await _exchange(self._owner.socket, request, keep)
+                    return await self._exchange(self._owner.socket, request, keep)
             # In this order, since a controller records the end before it exits.
             self._owner = owner = self.folder.owner()
             alive = owner is not None and owner.is_alive
@@ -109,6 +112,26 @@ class Connection:
                 raise ClusterError(
                     f"The controller of {self.name!r} keeps dying: {last} (in {log})."
                 )
+
+    async def _exchange(self, address: str, request: Request, keep: _Keeper | None) -> Reply:
+        wire = await self._wires.take(address)
+        try:
+            await wire.send(request)
+            while True:
+                async with asyncio.timeout(_ANSWER_SECONDS):
+                    said: _Said = await wire.receive(_Said)
+                if isinstance(said, Question):
+                    await wire.send(Answer(await ask_person(said.prompt)))
+                elif not isinstance(said, Working):
+                    break
+        except BaseException:
+            wire.close()
+            raise
+        if keep and not isinstance(said, Refused):
+            keep(await asyncio.open_unix_connection(sock=wire.socket.dup(), limit=1 << 20))
+        else:
+            self._wires.put_back(wire)
+        return said
 
     def _start_controller(self, epoch: int) -> None:
         program = "clustersession.gateway" if self.spec.login else "clustersession.controller"
@@ -135,23 +158,6 @@ class Connection:
                 return reader.answer(self.folder.path, history, request)
         except (OSError, sqlite3.Error) as error:
             return Refused(f"Cannot read the history in {self.folder.path}: {error}.", False)
-
-
-async def _exchange(address: str, request: Request, keep: _Keeper | None) -> Reply:
-    source, sink = await asyncio.open_unix_connection(address, limit=1 << 20)
-    with contextlib.ExitStack() as closing:
-        closing.callback(sink.close)
-        sink.write(frames.pack(request))
-        while True:
-            next_word = frames.receive(Reply | Question | Working, source)
-            said: Reply | Question | Working = await asyncio.wait_for(next_word, _ANSWER_SECONDS)
-            if isinstance(said, Question):
-                sink.write(frames.pack(Answer(await ask_person(said.prompt))))
-            elif not isinstance(said, Working):
-                if keep and not isinstance(said, Refused):
-                    closing.pop_all()
-                    keep((source, sink))
-                return said
 
 
 def _unless_refused(reply: Reply) -> Reply:

@@ -17,6 +17,7 @@ import cloudpickle
 from clustersession.client import sources
 from clustersession.model.errors import BadInput
 from clustersession.model.specs import Code
+from clustersession.wire.values import reduce_large_tensor
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -28,7 +29,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: object) -> Any:
         if not isinstance(value, CodeType):
-            return super().reducer_override(value)
+            return reduce_large_tensor(value) or super().reducer_override(value)
         self.listings[value.co_filename] = "".join(linecache.getlines(value.co_filename))
         return marshal.loads, (marshal.dumps(value),)
 

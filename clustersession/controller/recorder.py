@@ -49,9 +49,10 @@ class Recorder:
             return
         self._received[agent] = batch.number
         attempts = len(self._progress)
-        with self.tolerating_full_disk():
-            self._writer.save_cursor(agent, batch.number)
         for record in batch.records:
+            if isinstance(record, CellNews):
+                self._on_cell(record)
+                continue
             with self.tolerating_full_disk():
                 match record:
                     case Output():
@@ -63,8 +64,6 @@ class Recorder:
                         self._writer.add_sample(node, record)
                     case Parcel():
                         self._writer.add_parcel(record)
-                    case CellNews():
-                        self._on_cell(record)
         self._on_news(len(self._progress) > attempts)
 
     def finish_lines(self, node: str) -> None:
@@ -109,6 +108,7 @@ class Recorder:
 
     def commit(self) -> None:
         with self.tolerating_full_disk():
+            self._writer.save_cursors(self._received.items() - self._stored.items())
             changed = self._writer.database.in_transaction
             self._writer.commit()
             if changed and self._failing_since is not None:

@@ -41,25 +41,32 @@ async def serve(
     controller: Controller, source: asyncio.StreamReader, sink: asyncio.StreamWriter
 ) -> None:
     caller = Caller(source, sink)
-    shells: list[Link] = []
     with contextlib.closing(sink), contextlib.suppress(EOFError, OSError):
-        try:
-            request = await frames.receive(Request, source)
-        except ClusterError as error:
-            await caller.tell(Refused(str(error), bad_input=False))
-            return
-        # A glance at the session, or a command that does not wait, is no time for a prompt.
-        glance = isinstance(request, Submit | Query) or request == Watch()
-        questions = None if glance else controller.questions
-        try:
-            reply = await attend(caller, lambda: _answer(controller, request, shells), questions)
-            if not controller.ended.done():
-                await caller.tell(reply)
-                for link in shells:
-                    await splice(caller, link.reader, link.write)
-        finally:
+        while await _serve_one(controller, caller):
+            pass
+
+
+async def _serve_one(controller: Controller, caller: Caller) -> bool:
+    """Whether the connection can carry another request."""
+    try:
+        request = await frames.receive(Request, caller.source)
+    except ClusterError as error:
+        await caller.tell(Refused(str(error), bad_input=False))
+        return False
+    # A glance at the session, or a command that does not wait, is no time for a prompt.
+    glance = isinstance(request, Submit | Query) or request == Watch()
+    questions = None if glance else controller.questions
+    shells: list[Link] = []
+    try:
+        reply = await attend(caller, lambda: _answer(controller, request, shells), questions)
+        if not controller.ended.done():
+            await caller.tell(reply)
             for link in shells:
-                await link.close()
+                await splice(caller, link.reader, link.write)
+    finally:
+        for link in shells:
+            await link.close()
+    return not shells and not controller.ended.done()
 
 
 async def _answer(controller: Controller, request: Request, shells: list[Link]) -> Reply:

@@ -57,7 +57,7 @@ class Group:
         """Every rank's value. It goes through the store, so it needs no process group."""
         self._round, self._asked = self._round + 1, False
         keys = [f"exchange/{self._round}/{rank}" for rank in range(self.seat.world_size)]
-        self.store.set(keys[self.seat.rank], json.dumps(codec.encode(value, [])))
+        self.store.set(keys[self.seat.rank], codec.to_json(value, []))
         return [codec.decode(type(value), json.loads(raw)) for raw in self.store.multi_get(keys)]
 
     def connect(self, device: torch.device) -> None:

@@ -33,8 +33,10 @@ def rebind(model: DistributedDataParallel) -> None:
     model.__setstate__(fresh)
 
 
-def count_collectives(group: Any) -> int:
-    return sum(group._get_backend(d)._get_sequence_number_for_group() for d in group._device_types)
+def collective_counter(group: Any) -> Callable[[], int]:
+    backends = {group._get_backend(device) for device in group._device_types}
+    counters = [backend._get_sequence_number_for_group for backend in backends]
+    return lambda: sum([count() for count in counters])
 
 
 def around_new_groups(watch: Callable[[], contextlib.AbstractContextManager[None]]) -> None:

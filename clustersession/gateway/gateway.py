@@ -58,10 +58,15 @@ class Gateway:
         await self._line.close()
 
     async def serve(self, source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
-        caller, shells = Caller(source, sink), list[Channel]()
-        quiet = contextlib.suppress(EOFError, OSError, _Over)
-        with contextlib.closing(sink), quiet, contextlib.ExitStack() as channels:
-            request = await frames.receive(Request, source)
+        with contextlib.closing(sink), contextlib.suppress(EOFError, OSError, _Over):
+            while not self._ended.is_set() and await self._serve_one(Caller(source, sink)):
+                pass
+
+    async def _serve_one(self, caller: Caller) -> bool:
+        """Whether the connection can carry another request."""
+        shells: list[Channel] = []
+        with contextlib.ExitStack() as channels:
+            request = await frames.receive(Request, caller.source)
 
             async def answer() -> Reply:
                 await self._line.bring_up()
@@ -77,6 +82,7 @@ class Gateway:
             await caller.tell(reply)
             for channel in shells:
                 await splice(caller, channel.reader, channel.write)
+        return not shells
 
     async def _outward(self, request: Request) -> Request:
         """The request as it reads on the login host."""

@@ -22,9 +22,7 @@ CREATE TABLE IF NOT EXISTS reports (
 CREATE TABLE IF NOT EXISTS chunks (
     id INTEGER PRIMARY KEY AUTOINCREMENT, time REAL, job INTEGER, attempt INTEGER, rank INTEGER,
     node TEXT, stream TEXT, segment INTEGER, offset INTEGER, size INTEGER);
-CREATE TABLE IF NOT EXISTS cells (
-    number INTEGER PRIMARY KEY, id TEXT, replayed INTEGER, frame BLOB);
-CREATE INDEX IF NOT EXISTS cells_by_id ON cells (id);
+CREATE TABLE IF NOT EXISTS cells (number INTEGER PRIMARY KEY, replayed INTEGER, frame BLOB);
 CREATE INDEX IF NOT EXISTS metrics_by_job ON metrics (job);
 CREATE INDEX IF NOT EXISTS reports_by_job ON reports (job);
 CREATE INDEX IF NOT EXISTS chunks_by_job ON chunks (job);

@@ -42,8 +42,9 @@ class Writer:
     def cursors(self) -> dict[str, int]:
         return dict(self.database.execute("SELECT agent, batch FROM cursors"))
 
-    def save_cursor(self, agent: str, batch: int) -> None:
-        self.database.execute("REPLACE INTO cursors VALUES (?, ?)", (agent, batch))
+    def save_cursors(self, batches: Iterable[tuple[str, int]]) -> None:
+        for agent_and_batch in batches:
+            self.database.execute("REPLACE INTO cursors VALUES (?, ?)", agent_and_batch)
 
     def add_event(self, event: Happening) -> None:
         # A message can quote a path that is not UTF-8, which SQLite refuses.

@@ -7,12 +7,15 @@ import resource
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
+from clustersession.host.processes import keep_buffers_on_the_heap
+
 Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
 
 
 def detach() -> None:
     if os.fork():  # so that the client has no child to reap, and its end cannot be ours
         os._exit(0)
+    keep_buffers_on_the_heap()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))

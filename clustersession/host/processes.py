@@ -75,6 +75,13 @@ def adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def keep_buffers_on_the_heap() -> None:
+    """glibc maps a large buffer anew each time, until it has seen a larger one freed. For asyncio's
+    reads that is three system calls and a page fault each.
+    """
+    bytes(2 << 20)
+
+
 def _from_proc(pid: int) -> Process | None:
     fields = proc_file(pid, "stat").rpartition(b")")[2].split()
     if not fields:

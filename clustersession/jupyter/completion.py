@@ -3,10 +3,16 @@
 import asyncio
 import contextlib
 import itertools
+import re
 from typing import Any
 
 import click
-from IPython.core.error import TryNext
+from IPython.core.completer import (
+    CompletionContext,
+    SimpleCompletion,
+    SimpleMatcherResult,
+    context_matcher,
+)
 
 from clustersession.client import profiles, starting
 from clustersession.client.portal import run_blocking
@@ -14,23 +20,24 @@ from clustersession.jupyter import cell_verbs
 from clustersession.jupyter.notebook import Notebook
 from clustersession.model.errors import ClusterError
 
+_MAGIC = re.compile(r"\s*(\w+\s*=\s*)?(?P<cell>%)?%cluster\s+(?P<rest>.*)")
 _PATIENCE_SECONDS = 1.0
 
 
-def complete(notebook: Notebook, verbs: click.Group, event: Any) -> list[str]:
-    """IPython keeps those that begin with what has been typed."""
-    before, _, line = event.text_until_cursor.partition("%cluster")
-    *typed, word = line.replace("=", " ").split(" ")
-    typed = [each for each in typed if each]
-    command = cell_verbs.cell if before.endswith("%") else None
-    if command is None and typed:
-        command = verbs.commands.get(typed[0])
-    choices = list(verbs.commands) if command is None else _choices(notebook, command, typed, word)
-    if not choices:
-        raise TryNext  # files and variables, as anywhere
-    # IPython's own word can be shorter than ours: to it, a dash begins a new one.
-    known = max(0, len(word) - len(event.symbol))
-    return [choice[known:] for choice in choices if choice.startswith(word)]
+def matcher(notebook: Notebook, verbs: click.Group) -> Any:
+    def match(context: CompletionContext) -> SimpleMatcherResult:
+        found = _MAGIC.fullmatch(context.text_until_cursor)
+        if not found:
+            return {"completions": []}
+        *typed, word = re.split(r"[\s=]+", found["rest"])
+        command = cell_verbs.cell if found["cell"] else verbs.commands.get("".join(typed[:1]))
+        choices = _choices(notebook, command, typed, word) if command else list(verbs.commands)
+        # IPython's own word can be shorter than ours: to it, a dash begins a new one.
+        known = max(0, len(word) - len(context.token))
+        fitting = [SimpleCompletion(each[known:]) for each in choices if each.startswith(word)]
+        return {"completions": fitting, "suppress": bool(fitting)}
+
+    return context_matcher(identifier="clustersession", priority=100)(match)
 
 
 def _choices(notebook: Notebook, command: click.Command, typed: list[str], word: str) -> list[str]:

@@ -13,7 +13,7 @@ from clustersession.cli import job_verbs, node_verbs, session_verbs
 from clustersession.cli.common import words
 from clustersession.cli.fronts import front
 from clustersession.jupyter import cell_verbs
-from clustersession.jupyter.completion import complete
+from clustersession.jupyter.completion import matcher
 from clustersession.jupyter.notebook import Notebook
 from clustersession.model.errors import BadInput, ClusterError
 from clustersession.model.words import suggestion
@@ -59,11 +59,7 @@ def load(shell: InteractiveShell) -> None:
     for kind, (magic, command, name) in magics.items():
         magic.__doc__ = command.get_help(click.Context(command, info_name=name))
         shell.register_magic_function(magic, kind, "cluster")
-    shell.set_hook(
-        "complete_command",
-        lambda _, event: complete(notebook, verbs, event),
-        re_key=r"(?:\w+\s*=\s*)?%%?cluster\s",
-    )
+    shell.Completer.custom_matchers.append(matcher(notebook, verbs))
 
 
 def _invoke(

@@ -10,6 +10,7 @@ from clustersession.model.errors import BadInput, ClusterError, Unreachable
 from clustersession.wire import frames
 from clustersession.wire.requests import Answer, Question, Refused, Reply, Working
 
+_ALONE_SECONDS = 0.02
 _WORKING_SECONDS = 2.0
 _ANSWER_SECONDS = 120.0  # as long as sshd waits by default
 
@@ -66,22 +67,42 @@ async def attend(
     caller: Caller, work: Callable[[], Awaitable[Reply]], questions: Questions | None
 ) -> Reply:
     """The work is cancelled if the caller goes away."""
-    task = asyncio.ensure_future(work())
+    loop, worker = asyncio.get_running_loop(), asyncio.current_task()
+    done: asyncio.Future[None] = loop.create_future()
+    company: list[asyncio.Task[None]] = []
+
+    async def keep_company() -> None:
+        try:
+            await _keep_company(caller, questions, done)
+        except (EOFError, OSError, ClusterError):
+            if worker and not done.done():
+                worker.cancel()
+
+    # Most requests are over before it is worth a second task.
+    later = loop.call_later(_ALONE_SECONDS, lambda: company.append(loop.create_task(keep_company())))
     try:
-        while True:
-            if questions:
-                await questions.put_to(caller)
-            news: list[asyncio.Future[Any]] = [questions.arrival] if questions else []
-            await asyncio.wait(
-                [task, *news], timeout=_WORKING_SECONDS, return_when=asyncio.FIRST_COMPLETED
-            )
-            if task.done():
-                return task.result()
-            await caller.tell(Working())
+        return await work()
     except ClusterError as error:
         return Refused(str(error), isinstance(error, BadInput), isinstance(error, Unreachable))
+    except asyncio.CancelledError:
+        raise EOFError from None
     finally:
-        task.cancel()
+        later.cancel()
+        done.set_result(None)
+        for task in company:  # it may be waiting for an answer
+            await task
+
+
+async def _keep_company(
+    caller: Caller, questions: Questions | None, done: "asyncio.Future[None]"
+) -> None:
+    while not done.done():
+        if questions:
+            await questions.put_to(caller)
+        news = [done, questions.arrival] if questions else [done]
+        await asyncio.wait(news, timeout=_WORKING_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        if not done.done():
+            await caller.tell(Working())
 
 
 async def splice(

@@ -39,5 +39,5 @@ def build_bundle() -> Bundle:
 
 
 def _files(root: Path, under: str) -> Iterator[tuple[str, bytes]]:
-    for path in root.rglob("*.py") if root.is_dir() else [root]:
+    for path in (*root.rglob("*.py"), *root.glob("examples/*.gz")) if root.is_dir() else [root]:
         yield (Path(under) / path.relative_to(root.parent)).as_posix(), path.read_bytes()

@@ -85,9 +85,9 @@ class Prompt:
 
 @dataclass(frozen=True)
 class CellNews:
-    worker: int
     duty: int
     news: Finished | WantsJob | Prompt
+    worker: int = 0  # its agent fills this in
 
 
 @dataclass(frozen=True)

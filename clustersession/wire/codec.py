@@ -21,17 +21,17 @@ _SCALARS = (str, int, float, bool, type(None))
 
 
 def encode(value: Any, blobs: list[bytes]) -> Any:
-    if isinstance(value, _SCALARS):
-        return value
-    if isinstance(value, bytes):
-        blobs.append(value)
-        return len(blobs) - 1
-    if isinstance(value, tuple | list):
-        return [encode(item, blobs) for item in value]
-    if isinstance(value, dict):
-        return {str(key): encode(item, blobs) for key, item in value.items()}
-    fields = {name: encode(item, blobs) for name, item in vars(value).items()}
-    return {_TAG: type(value).__name__, **fields}
+    return json.loads(to_json(value, blobs))
+
+
+def to_json(value: Any, blobs: list[bytes]) -> str:
+    def plain(item: Any) -> Any:
+        if isinstance(item, bytes):
+            blobs.append(item)
+            return len(blobs) - 1
+        return {_TAG: type(item).__name__, **vars(item)}
+
+    return json.dumps(value, default=plain, separators=(",", ":"), check_circular=False)
 
 
 def decode(kind: Any, data: Any, blobs: Sequence[bytes] = ()) -> Any:
@@ -43,7 +43,7 @@ def decode(kind: Any, data: Any, blobs: Sequence[bytes] = ()) -> Any:
 
 def to_line(value: object) -> bytes:
     """As a line of JSON, for a value that holds no bytes."""
-    return json.dumps(encode(value, []), separators=(",", ":")).encode() + b"\n"
+    return to_json(value, []).encode() + b"\n"
 
 
 @functools.cache
@@ -94,10 +94,24 @@ def _union(members: tuple[Any, ...]) -> _Decoder:
 
 def _dataclass(kind: Any) -> _Decoder:
     hints = typing.get_type_hints(kind)
-    fields = [(field.name, _decoder(hints[field.name])) for field in dataclasses.fields(kind)]
+    fields = [
+        (field.name, _plain_types(hints[field.name]), _decoder(hints[field.name]))
+        for field in dataclasses.fields(kind)
+    ]
 
     def decode_fields(data: Any, blobs: Sequence[bytes]) -> Any:
         _checked(data, dict)
-        return kind(**{name: read(data[name], blobs) for name, read in fields if name in data})
+        values = {}
+        for name, plain, read in fields:
+            if name in data:
+                value = data[name]
+                values[name] = value if type(value) in plain else read(value, blobs)
+        return kind(**values)
 
     return decode_fields
+
+
+def _plain_types(kind: Any) -> tuple[type, ...]:
+    """Those of its values that JSON holds as they are, and that need no decoder."""
+    union = typing.get_origin(kind) in (typing.Union, types.UnionType)
+    return tuple(each for each in (typing.get_args(kind) if union else [kind]) if each in _SCALARS)

@@ -9,36 +9,56 @@ from clustersession.wire import codec
 
 if TYPE_CHECKING:  # ranks read frames too, and have no use for asyncio
     import asyncio
+    import socket
 
 VERSION = 1
 MAX_BYTES = 1 << 30
 _MAGIC = b"cs"
 _HEADER = struct.Struct("!2sHII")  # magic, version, size of the JSON, size of the rest
+HEADER_BYTES = _HEADER.size
 
 
 def pack(message: object) -> bytes:
     blobs: list[bytes] = []
-    data = codec.encode(message, blobs)
-    text = json.dumps([data, [len(blob) for blob in blobs]], separators=(",", ":")).encode()
+    text = f"[{codec.to_json(message, blobs)},{[len(blob) for blob in blobs]}]".encode()
     size = sum(map(len, blobs))
     _check_size(len(text) + size)
     return b"".join([_HEADER.pack(_MAGIC, VERSION, len(text), size), text, *blobs])
 
 
 def unpack(kind: Any, frame: bytes) -> Any:
-    return _message(kind, frame[: _HEADER.size], frame[_HEADER.size :])
+    return message_of(kind, frame[: _HEADER.size], frame[_HEADER.size :])
 
 
 def read(kind: Any, file: BinaryIO) -> Any:
     """The next message from a blocking file. Raises EOFError at its end."""
     header = _whole(file, _HEADER.size)
-    return _message(kind, header, _whole(file, sum(_sizes(header))))
+    return message_of(kind, header, _whole(file, body_size(header)))
+
+
+def read_from_socket(kind: Any, source: "socket.socket") -> Any:
+    """The same, leaving all that follows it in the socket."""
+
+    def whole(size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            if not (piece := source.recv(size - len(data))):
+                raise EOFError
+            data += piece
+        return data
+
+    header = whole(_HEADER.size)
+    return message_of(kind, header, whole(body_size(header)))
 
 
 async def receive(kind: Any, reader: "asyncio.StreamReader") -> Any:
     """The next message from a stream. Raises EOFError at its end."""
     header = await reader.readexactly(_HEADER.size)
-    return _message(kind, header, await reader.readexactly(sum(_sizes(header))))
+    return message_of(kind, header, await reader.readexactly(body_size(header)))
+
+
+def body_size(header: bytes) -> int:
+    return sum(_sizes(header))
 
 
 def _whole(file: BinaryIO, size: int) -> bytes:
@@ -66,10 +86,10 @@ def _sizes(header: bytes) -> tuple[int, int]:
     return text_size, blob_size
 
 
-def _message(kind: Any, header: bytes, body: bytes) -> Any:
+def message_of(kind: Any, header: bytes, body: bytes) -> Any:
     position, _ = _sizes(header)
     try:
-        data, sizes = json.loads(body[:position])
+        data, sizes = json.loads(body[:position].decode())
         blobs = []
         for size in sizes:
             blobs.append(body[position : position + size])

@@ -1,4 +1,4 @@
-"""Messages between a client and the controller: one request and one reply a connection."""
+"""Messages between a client and the controller: a request, and then its reply."""
 
 from dataclasses import dataclass
 from typing import Any, Literal

@@ -1,11 +1,12 @@
 """A rank's connection to its agent."""
 
+import io
 import os
 import socket
 
 from clustersession.host.libraries import add_bundled_libraries
 from clustersession.model.errors import ClusterError
-from clustersession.wire import frames, rank
+from clustersession.wire import frames, rank, values
 
 
 def worker_folder() -> str | None:
@@ -50,8 +51,12 @@ def pickled(value: object) -> bytes:
     add_bundled_libraries()
     import cloudpickle
 
-    data: bytes = cloudpickle.dumps(value)
-    return data
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, part: object) -> object:
+            return values.reduce_large_tensor(part) or super().reducer_override(part)
+
+    Pickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
 
 
 def pickled_value(value: object) -> bytes:

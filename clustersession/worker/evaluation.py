@@ -8,18 +8,18 @@ from typing import Any
 from clustersession.worker.frozen import list_in_tracebacks
 
 _TRACEBACK_CHARACTERS = 32_000
+_NO_VALUE = compile("None", "", "eval")
 
 
 def compile_cell(source: str, file: str) -> tuple[CodeType, CodeType]:
     """Its statements, and the expression that gives its value."""
     list_in_tracebacks(file, source)
     tree = ast.parse(source, file)
-    last: ast.expr = ast.Constant(None, lineno=1, col_offset=0)
+    value = _NO_VALUE
     if tree.body and isinstance(ending := tree.body[-1], ast.Expr):
-        last = ending.value
+        value = compile(ast.Expression(ending.value), file, "eval", dont_inherit=True)
         tree.body.pop()
-    body = compile(tree, file, "exec", dont_inherit=True)
-    return body, compile(ast.Expression(last), file, "eval", dont_inherit=True)
+    return compile(tree, file, "exec", dont_inherit=True), value
 
 
 def last_value(codes: tuple[CodeType, CodeType], names: dict[str, Any]) -> Any:

@@ -1,5 +1,6 @@
 """Cells on local nodes, beside ipyparallel."""
 
+import logging
 import os
 import tempfile
 import time
@@ -21,7 +22,7 @@ def empty_cell(session):
     session.scale(3)
     ours, theirs = [], []
     with tempfile.TemporaryDirectory() as os.environ["IPYTHONDIR"]:
-        cluster = ipyparallel.Cluster(n=3, log_level="ERROR", controller_ip="127.0.0.1")
+        cluster = ipyparallel.Cluster(n=3, log_level=logging.ERROR, controller_ip="127.0.0.1")
         with cluster as client:
             view = client[:]
             session.execute("pass")

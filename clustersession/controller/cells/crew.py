@@ -1,6 +1,7 @@
 """The cell workers: what each was last told, what it has answered, and their process group."""
 
 import asyncio
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -93,12 +94,13 @@ class Crew:
                 self._assign(worker, Duty(_REPLAY, Replay(tuple(setup), rank, len(workers))))
 
     def run(self, cell: Cell, workers: Sequence[int]) -> None:
-        for table in (self.finished, self.prompts, self._duties):
-            for worker in [worker for worker in table if self.is_lost(worker)]:
-                del table[worker]
+        duty = Duty(cell.number, cell)
         for worker in workers:
             if not self.is_lost(worker):
-                self._assign(self._state.cells.workers[worker], Duty(cell.number, cell))
+                self._assign(self._state.cells.workers[worker], duty)
+        for table in (self.finished, self.prompts, self._duties):
+            for worker in table.keys() - self._state.cells.workers.keys() - set(workers):
+                del table[worker]
 
     async def regroup(self) -> dict[int, str]:
         """Seat the workers anew. Returns what went wrong on each rank, if anything did."""
@@ -143,7 +145,7 @@ class Crew:
         self.finished.pop(worker.id, None)
         ready = self._porter.as_it_is(node, task) if isinstance(task, Cell) else None
         if ready or isinstance(task, Regroup):
-            self._brief(worker.id, duty if ready in (None, task) else replace(duty, task=ready))
+            self._brief(worker.id, replace(duty, task=ready) if ready and ready is not task else duty)
         else:
             self._duties[worker.id] = duty
             self._fetching[worker.id] = asyncio.create_task(self._fetch(worker, duty))
@@ -173,7 +175,7 @@ class Crew:
         self._duties[worker] = duty
         if not self.is_lost(worker):
             node = self._state.cells.workers[worker].node
-            self._send(node, Brief(worker, duty.id, frames.pack(duty)))
+            self._send(node, Brief(worker, duty.id, _packed(duty)))
 
     def _finish(self, worker: int, finished: Finished) -> None:
         self.finished[worker] = finished
@@ -183,6 +185,9 @@ class Crew:
                 self.failed_replays[worker] = finished.error
             self.post(Primed(worker))
         self.wake()
+
+
+_packed = functools.lru_cache(maxsize=1)(frames.pack)  # most duties go to every worker alike
 
 
 def _ring(future: "asyncio.Future[None]") -> None:

@@ -15,7 +15,7 @@ from clustersession.model.records import Chunk, code_parcel
 from clustersession.wire import codec, frames
 from clustersession.wire.requests import LogPage, ReadLogs
 
-_REMEMBERED = 16  # cells whose values are at hand
+_REMEMBERED = 64  # cells that a client can still ask about
 
 
 @dataclass
@@ -31,13 +31,11 @@ class Entry:
 class Ledger:
     def __init__(self, writer: Writer, recorder: Recorder) -> None:
         self._writer, self._recorder = writer, recorder
-        self._recent = {entry.id: entry for entry in self._select("1 ORDER BY number DESC LIMIT 1")}
-        self.latest = next(iter(self._recent.values()), None)  # of those that have begun
+        stored = self._select(f"1 ORDER BY number DESC LIMIT {_REMEMBERED}")
+        self.recent = {entry.id: entry for entry in reversed(stored)}
+        self.latest = stored[0] if stored else None  # of those that have begun
         self._made = self.latest.cell.number if self.latest else 0
         self.setup = [entry.cell for entry in self._select("replayed ORDER BY number")]
-
-    def find(self, id: str) -> Entry | None:
-        return self._recent.get(id) or next(iter(self._select("id = ?", id)), None)
 
     def enter(self, id: str, cell: Cell) -> Entry:
         cell = replace(cell, number=self._made + 1)
@@ -48,10 +46,10 @@ class Ledger:
             except OSError as error:
                 raise ClusterError(f"Cannot keep the pushed values in {kept}: {error}.") from None
         self._made += 1
-        self._recent[id] = Entry(id, cell, CellView(cell.number))
-        for old in [entry for entry in self._recent.values() if entry.view.ended][:-_REMEMBERED]:
-            del self._recent[old.id]
-        return self._recent[id]
+        self.recent[id] = Entry(id, cell, CellView(cell.number))
+        while len(self.recent) > _REMEMBERED and (oldest := next(iter(self.recent.values()))).view.ended:
+            del self.recent[oldest.id]
+        return self.recent[id]
 
     def begin(self, entry: Entry, workers: tuple[int, ...]) -> None:
         entry.workers, entry.first_chunk, self.latest = workers, self._writer.last_chunk, entry
@@ -59,10 +57,14 @@ class Ledger:
         self._recorder.commit()  # or a new controller could give its number to another cell
 
     def end(self, entry: Entry, view: CellView) -> None:
+        """It is stored later, by `settle`, which its client need not wait for."""
         entry.view, entry.last_chunk = replace(view, ended=True), self._writer.last_chunk
-        replayed = entry.cell.is_replayed and view.results is not None
-        if entry.workers:
-            self.save(entry, replayed)
+        if not entry.workers:
+            _remove_values(entry.cell)
+
+    def settle(self, entry: Entry) -> None:
+        replayed = entry.cell.is_replayed and entry.view.results is not None
+        self.save(entry, replayed)
         if replayed:
             self._forget(self._overwritten_by(entry.cell))
             self.setup.append(entry.cell)
@@ -70,10 +72,11 @@ class Ledger:
             _remove_values(entry.cell)
 
     def save(self, entry: Entry, replayed: bool = False) -> None:
-        frame = frames.pack(replace(entry, view=replace(entry.view, results=None)))
+        if entry.view.results:
+            entry = replace(entry, view=replace(entry.view, results=None))
         with self._recorder.tolerating_full_disk():
-            row = (entry.cell.number, entry.id, replayed, frame)
-            self._writer.database.execute("REPLACE INTO cells VALUES (?, ?, ?, ?)", row)
+            row = (entry.cell.number, replayed, frames.pack(entry))
+            self._writer.database.execute("REPLACE INTO cells VALUES (?, ?, ?)", row)
 
     def keep_as_job(self, cell: Cell, job: int) -> None:
         with self._recorder.tolerating_full_disk():
@@ -119,8 +122,8 @@ class Ledger:
                 self._writer.database.execute(update, (cell.number,))
             _remove_values(cell)
 
-    def _select(self, condition: str, *values: str) -> list[Entry]:
-        rows = self._writer.database.execute(f"SELECT frame FROM cells WHERE {condition}", values)
+    def _select(self, condition: str) -> list[Entry]:
+        rows = self._writer.database.execute(f"SELECT frame FROM cells WHERE {condition}")
         return [frames.unpack(Entry, frame) for (frame,) in rows]
 
 

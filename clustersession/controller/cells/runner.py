@@ -67,12 +67,12 @@ class CellRunner:
 
     async def answer(self, request: CellRequest) -> CellPage:
         ledger, cursor = self._ledger, None
-        entry = ledger.latest if request.id is None else ledger.find(request.id)
+        entry = ledger.latest if request.id is None else ledger.recent.get(request.id)
         match request:
             case RunCell() if entry is None:
                 entry = self._admit(request)
             case _ if entry is None:
-                raise BadInput(f"Session {self._state.spec.name!r} has not run that cell.")
+                raise BadInput(f"Session {self._state.spec.name!r} has no such recent cell.")
             case FollowCell():
                 cursor = request.cursor
             case HaltCell():
@@ -213,6 +213,10 @@ class CellRunner:
         view = await (self._as_job(entry) if entry.view.job else self._as_cell(entry))
         self._ledger.end(entry, view)
         self._mark(None)
+        crew.wake()
+        if not entry.cell.is_replayed:
+            await asyncio.sleep(0)  # its client's answer goes first
+        self._ledger.settle(entry)
         self.notice(())
         await crew.until(lambda: not crew.busy(workers))
         self._current = self._tried = None

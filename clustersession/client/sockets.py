@@ -1,0 +1,54 @@
+"""Connections to a controller. An idle one is kept: making it costs more than most requests."""
+
+import asyncio
+import os
+import socket
+import weakref
+from typing import Any
+
+from clustersession.wire import frames
+
+_READ_BYTES = 1 << 20
+
+
+class Wire:
+    """A bare socket, which unlike a stream belongs to no one event loop."""
+
+    def __init__(self, address: str) -> None:
+        self.socket, self.key = socket.socket(socket.AF_UNIX), (os.getpid(), address)
+        self.socket.setblocking(False)
+        self.close = weakref.finalize(self, self.socket.close)
+
+    async def connect(self) -> None:
+        await asyncio.get_running_loop().sock_connect(self.socket, self.key[1])
+
+    async def send(self, message: object) -> None:
+        await asyncio.get_running_loop().sock_sendall(self.socket, frames.pack(message))
+
+    async def receive(self, kind: Any) -> Any:
+        header = await self._read(frames.HEADER_BYTES)
+        return frames.message_of(kind, header, await self._read(frames.body_size(header)))
+
+    async def _read(self, size: int) -> bytes:
+        loop, pieces = asyncio.get_running_loop(), []
+        while size:
+            if not (piece := await loop.sock_recv(self.socket, min(size, _READ_BYTES))):
+                raise EOFError
+            pieces.append(piece)
+            size -= len(piece)
+        return b"".join(pieces)
+
+
+class Wires:
+    def __init__(self) -> None:
+        self._idle: list[Wire] = []
+
+    async def take(self, address: str) -> Wire:
+        if self._idle and (wire := self._idle.pop()).key == (os.getpid(), address):
+            return wire
+        wire = Wire(address)
+        await wire.connect()
+        return wire
+
+    def put_back(self, wire: Wire) -> None:
+        self._idle[:] = [wire]

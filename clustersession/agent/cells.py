@@ -71,8 +71,7 @@ class CellWorker(Worker):
             case CellNews():
                 self.hand_in_output()
                 self._news = CellNews(message.duty, message.news, self.order.id)
-                spool.add(self._news)
-                self._shop.uplink.flush()
+                self._shop.uplink.send_now(self._news)
             case _:
                 await super()._hear(message, sink)
 

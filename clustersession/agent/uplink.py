@@ -7,6 +7,7 @@ from collections.abc import Callable
 from clustersession.agent.spool import Spool
 from clustersession.model.errors import ProtocolError
 from clustersession.model.orders import NodeOrders
+from clustersession.model.records import Record
 from clustersession.model.status import NodeStatus
 from clustersession.wire import frames
 from clustersession.wire.link import (
@@ -45,13 +46,18 @@ class Uplink:
         self._status_changed = True
         self._flush_soon()
 
+    def send_now(self, record: Record) -> None:
+        self._flush_due = True  # so that no other is scheduled
+        self.spool.add(record)
+        self._flush()
+
     def heartbeat(self) -> None:
         if self._sink and not self._spoke and self._backlog is None:
             self._sink.write(frames.pack(Heartbeat()))
         self._spoke = False
 
     async def last_words(self) -> None:
-        self.flush()
+        self._flush()
         while self._backlog:
             await asyncio.wait([self._backlog])
         if self._sink:
@@ -94,9 +100,9 @@ class Uplink:
     def _flush_soon(self) -> None:
         if not self._flush_due:
             self._flush_due = True
-            self._loop.call_soon(self.flush)
+            self._loop.call_soon(self._flush)
 
-    def flush(self) -> None:
+    def _flush(self) -> None:
         self._flush_due = False
         self.spool.seal()
         sink = self._sink
@@ -118,4 +124,4 @@ class Uplink:
         with contextlib.suppress(OSError):
             await sink.drain()
         self._backlog = None
-        self.flush()
+        self._flush()

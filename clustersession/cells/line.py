@@ -1,6 +1,7 @@
 """A cell worker's line to its agent."""
 
 import contextlib
+import io
 import os
 import select
 import selectors
@@ -26,6 +27,7 @@ class Line:
         self._changed = threading.Condition()
         self._selector = selectors.DefaultSelector()
         self._socket = channel.connect()
+        self._messages = io.FileIO(self._socket.fileno(), closefd=False)  # no buffer hides one
         self._socket.sendall(frames.pack(Listening()))
         threading.Thread(target=self._listen, name="clustersession-duties", daemon=True).start()
 
@@ -76,7 +78,7 @@ class Line:
 
     def _read(self) -> None:
         try:
-            message: _Message = frames.read_from_socket(_Message, self._socket)
+            message: _Message = frames.read(_Message, self._messages)
         except (EOFError, OSError):
             os._exit(1)  # without its agent, nobody can reach it again
         if isinstance(message, Duty):

@@ -37,7 +37,7 @@ class CellWorker:
         self._guest: Guest | None = None
         self._last = Finished()
         self._line = Line(self._heed)
-        signal.signal(SIGNAL, lambda *_: self._task and self._task.raise_if_due())
+        signal.signal(SIGNAL, self._on_signal)
         displays.outlets.append(self._line.show)
         Prompts(self._line)
 
@@ -189,6 +189,10 @@ class CellWorker:
     def _sever(self) -> None:
         self._group.sever()
         self._training.sever_job()
+
+    def _on_signal(self, *_: object) -> None:
+        if task := self._task:
+            task.raise_if_due()
 
     def _heed(self) -> None:
         """Act on what is said about the running task. Any thread may call this."""

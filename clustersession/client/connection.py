@@ -17,7 +17,6 @@ from clustersession.history.sessions import Owner, SessionFolder
 from clustersession.model.commands import Cancel, Command, Kill, Stop
 from clustersession.model.errors import BadInput, ClusterError, Timeout, Unreachable
 from clustersession.model.snapshot import Snapshot
-from clustersession.wire import frames
 from clustersession.wire.requests import (
     Accepted,
     Answer,

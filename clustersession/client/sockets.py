@@ -26,8 +26,8 @@ class Wire:
         await asyncio.get_running_loop().sock_sendall(self.socket, frames.pack(message))
 
     async def receive(self, kind: Any) -> Any:
-        header = await self._read(frames.HEADER_BYTES)
-        return frames.message_of(kind, header, await self._read(frames.body_size(header)))
+        sizes = frames.sizes_in(await self._read(frames.HEADER_BYTES))
+        return frames.message_of(kind, sizes, await self._read(sum(sizes)))
 
     async def _read(self, size: int) -> bytes:
         loop, pieces = asyncio.get_running_loop(), []

@@ -242,7 +242,7 @@ class Controller:
 
     def _announce(self) -> None:
         self._changed.set()
-        self._changed = asyncio.Event()
+        self._changed.clear()
 
     def _code_path(self, job: int) -> Path:
         return self.writer.parcel_path(code_parcel(job))

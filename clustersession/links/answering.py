@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
 
 from clustersession.model.errors import BadInput, ClusterError, Unreachable
 from clustersession.wire import frames
@@ -79,7 +78,9 @@ async def attend(
                 worker.cancel()
 
     # Most requests are over before it is worth a second task.
-    later = loop.call_later(_ALONE_SECONDS, lambda: company.append(loop.create_task(keep_company())))
+    later = loop.call_later(
+        _ALONE_SECONDS, lambda: company.append(loop.create_task(keep_company()))
+    )
     try:
         return await work()
     except ClusterError as error:

@@ -31,7 +31,9 @@ def to_json(value: Any, blobs: list[bytes]) -> str:
             return len(blobs) - 1
         return {_TAG: type(item).__name__, **vars(item)}
 
-    return json.dumps(value, default=plain, separators=(",", ":"), check_circular=False)
+    return json.JSONEncoder(default=plain, separators=(",", ":"), check_circular=False).encode(
+        value
+    )
 
 
 def decode(kind: Any, data: Any, blobs: Sequence[bytes] = ()) -> Any:
@@ -82,12 +84,13 @@ def _checked(data: T, kind: type | tuple[type, ...]) -> T:
 def _union(members: tuple[Any, ...]) -> _Decoder:
     present = [member for member in members if member is not type(None)]
     optional = len(present) < len(members)
-    tagged = {member.__name__: member for member in present} if len(present) > 1 else None
+    decoders = {member.__name__: _decoder(member) for member in present}
+    only = _decoder(present[0]) if len(present) == 1 else None
 
     def decode_member(data: Any, blobs: Sequence[bytes]) -> Any:
         if data is None and optional:
             return None
-        return _decoder(tagged[data[_TAG]] if tagged else present[0])(data, blobs)
+        return (only or decoders[data[_TAG]])(data, blobs)
 
     return decode_member
 
@@ -106,7 +109,11 @@ def _dataclass(kind: Any) -> _Decoder:
             if name in data:
                 value = data[name]
                 values[name] = value if type(value) in plain else read(value, blobs)
-        return kind(**values)
+        if len(values) < len(fields):
+            return kind(**values)
+        made = object.__new__(kind)  # a frozen class's own way takes as long as all the rest
+        made.__dict__.update(values)
+        return made
 
     return decode_fields
 

@@ -9,12 +9,12 @@ from clustersession.wire import codec
 
 if TYPE_CHECKING:  # ranks read frames too, and have no use for asyncio
     import asyncio
-    import socket
 
 VERSION = 1
 MAX_BYTES = 1 << 30
 _MAGIC = b"cs"
 _HEADER = struct.Struct("!2sHII")  # magic, version, size of the JSON, size of the rest
+_JSON = json.JSONDecoder()
 HEADER_BYTES = _HEADER.size
 
 
@@ -27,44 +27,27 @@ def pack(message: object) -> bytes:
 
 
 def unpack(kind: Any, frame: bytes) -> Any:
-    return message_of(kind, frame[: _HEADER.size], frame[_HEADER.size :])
+    return message_of(kind, sizes_in(frame[:HEADER_BYTES]), frame[HEADER_BYTES:])
 
 
 def read(kind: Any, file: BinaryIO) -> Any:
     """The next message from a blocking file. Raises EOFError at its end."""
-    header = _whole(file, _HEADER.size)
-    return message_of(kind, header, _whole(file, body_size(header)))
-
-
-def read_from_socket(kind: Any, source: "socket.socket") -> Any:
-    """The same, leaving all that follows it in the socket."""
-
-    def whole(size: int) -> bytes:
-        data = b""
-        while len(data) < size:
-            if not (piece := source.recv(size - len(data))):
-                raise EOFError
-            data += piece
-        return data
-
-    header = whole(_HEADER.size)
-    return message_of(kind, header, whole(body_size(header)))
+    sizes = sizes_in(_whole(file, HEADER_BYTES))
+    return message_of(kind, sizes, _whole(file, sum(sizes)))
 
 
 async def receive(kind: Any, reader: "asyncio.StreamReader") -> Any:
     """The next message from a stream. Raises EOFError at its end."""
-    header = await reader.readexactly(_HEADER.size)
-    return message_of(kind, header, await reader.readexactly(body_size(header)))
-
-
-def body_size(header: bytes) -> int:
-    return sum(_sizes(header))
+    sizes = sizes_in(await reader.readexactly(HEADER_BYTES))
+    return message_of(kind, sizes, await reader.readexactly(sum(sizes)))
 
 
 def _whole(file: BinaryIO, size: int) -> bytes:
     data = file.read(size)
-    if len(data) < size:
-        raise EOFError
+    while len(data) < size:  # an unbuffered file gives what it has
+        if not (more := file.read(size - len(data))):
+            raise EOFError
+        data += more
     return data
 
 
@@ -73,7 +56,7 @@ def _check_size(size: int) -> None:
         raise ProtocolError(f"A message of {size >> 20} MiB is over the limit of 1 GiB.")
 
 
-def _sizes(header: bytes) -> tuple[int, int]:
+def sizes_in(header: bytes) -> tuple[int, int]:
     if len(header) != _HEADER.size or not header.startswith(_MAGIC):
         raise ProtocolError(f"Expected a clustersession message, but got {header!r}.")
     _, version, text_size, blob_size = _HEADER.unpack(header)
@@ -86,12 +69,12 @@ def _sizes(header: bytes) -> tuple[int, int]:
     return text_size, blob_size
 
 
-def message_of(kind: Any, header: bytes, body: bytes) -> Any:
-    position, _ = _sizes(header)
+def message_of(kind: Any, sizes: tuple[int, int], body: bytes) -> Any:
+    position = sizes[0]
     try:
-        data, sizes = json.loads(body[:position].decode())
+        (data, blob_sizes), _ = _JSON.raw_decode(body[:position].decode())
         blobs = []
-        for size in sizes:
+        for size in blob_sizes:
             blobs.append(body[position : position + size])
             position += size
     except (ValueError, TypeError, RecursionError) as error:

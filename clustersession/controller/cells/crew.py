@@ -46,6 +46,16 @@ class Crew:
     def busy(self, workers: Iterable[int]) -> list[int]:
         return [w for w in workers if w not in self.finished and not self.is_lost(w)]
 
+    def is_decided(self, workers: Sequence[int]) -> bool:
+        """Whether all have finished, or one has failed or is lost."""
+        everyone = True
+        for worker in workers:
+            finished = self.finished.get(worker)
+            if finished.error if finished else self.is_lost(worker):
+                return True
+            everyone &= finished is not None
+        return everyone
+
     def troubles(self, workers: Sequence[int], echoes: bool) -> dict[int, str]:
         """By rank: its error, or how it was lost before it had finished."""
         found = {}
@@ -117,7 +127,7 @@ class Crew:
             interface = self._state.nodes[worker.node].interface
             task = Regroup(worker.seat, interface.name if interface else "")
             self._assign(worker, Duty(-service.attempt, task))
-        await self.until(lambda: not self.busy(workers) or self.troubles(workers, echoes=True))
+        await self.until(lambda: self.is_decided(workers))
         if not self.troubles(workers, echoes=True):
             self.group = workers
             return {}
@@ -145,7 +155,9 @@ class Crew:
         self.finished.pop(worker.id, None)
         ready = self._porter.as_it_is(node, task) if isinstance(task, Cell) else None
         if ready or isinstance(task, Regroup):
-            self._brief(worker.id, replace(duty, task=ready) if ready and ready is not task else duty)
+            self._brief(
+                worker.id, replace(duty, task=ready) if ready and ready is not task else duty
+            )
         else:
             self._duties[worker.id] = duty
             self._fetching[worker.id] = asyncio.create_task(self._fetch(worker, duty))

@@ -47,7 +47,10 @@ class Ledger:
                 raise ClusterError(f"Cannot keep the pushed values in {kept}: {error}.") from None
         self._made += 1
         self.recent[id] = Entry(id, cell, CellView(cell.number))
-        while len(self.recent) > _REMEMBERED and (oldest := next(iter(self.recent.values()))).view.ended:
+        while (
+            len(self.recent) > _REMEMBERED
+            and (oldest := next(iter(self.recent.values()))).view.ended
+        ):
             del self.recent[oldest.id]
         return self.recent[id]
 

@@ -203,12 +203,7 @@ class CellRunner:
         crew, workers = self._crew, entry.workers
         crew.run(entry.cell, workers)
         await crew.until(
-            lambda: (
-                entry.view.job
-                or entry.view.interrupted
-                or not crew.busy(workers)
-                or crew.troubles(workers, echoes=True)
-            )
+            lambda: entry.view.job or entry.view.interrupted or crew.is_decided(workers)
         )
         view = await (self._as_job(entry) if entry.view.job else self._as_cell(entry))
         self._ledger.end(entry, view)

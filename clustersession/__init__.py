@@ -78,3 +78,7 @@ def __dir__() -> list[str]:
 def load_ipython_extension(shell: Any) -> None:
     """`%load_ext clustersession` calls this."""
     importlib.import_module(f"{__name__}.jupyter.magics").load(shell)
+
+
+def _jupyter_server_extension_points() -> list[dict[str, str]]:
+    return [{"module": f"{__name__}.jupyter.server"}]

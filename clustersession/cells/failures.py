@@ -1,6 +1,7 @@
 """What a rank says about a cell that did not get to its end."""
 
 import bdb
+import sys
 import traceback
 
 from clustersession.cells.halting import Task
@@ -12,9 +13,15 @@ NO_TALKING = (
     "A --setup cell may not communicate, since each new rank replays it alone. "
     "Move this to an ordinary cell."
 )
+_OLD_GROUP = "A group of your own ends when a cell fails or the ranks change; make it again."
 _HINTS = {
     "initialize the default process group twice": "Cells have one: remove init_process_group().",
-    "is not registered, please create group": "Make it again: a group ends with a failed cell.",
+    "is not registered, please create group": _OLD_GROUP,
+    "not initialized in the world group map": _OLD_GROUP,
+    "Default process group has not been initialized": (
+        "A rank that joins a training cell has no group until the loop, so the cell must not "
+        "communicate before it."
+    ),
 }
 
 
@@ -28,7 +35,9 @@ def finished_by(error: BaseException, task: Task) -> Finished:
     stopped = isinstance(error, KeyboardInterrupt | bdb.BdbQuit | EOFError)
     echo = (task.halted and stopped) or is_transport_error(error)
     text = evaluation.describe(error)
-    return Finished(text + "".join(hint for sign, hint in _HINTS.items() if sign in text), echo)
+    sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
+    vars(sys)["last_exc"] = error  # all these for pdb.pm() and %debug
+    return Finished(text + next((hint for sign, hint in _HINTS.items() if sign in text), ""), echo)
 
 
 def cut_short(error: BaseException, verdict: str) -> str:

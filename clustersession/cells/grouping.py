@@ -3,12 +3,13 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
 
 from clustersession.cells import wrappers
+from clustersession.cells.tally import Tally
 from clustersession.elastic import sockets, torch_private
 from clustersession.elastic.group import Group
 from clustersession.elastic.supervision import adopt_seat, open_group
@@ -23,7 +24,7 @@ class CellGroup:
             torch.cuda.set_device(self.device)
         self._group: Group | None = None
         self._world: dist.ProcessGroup | None = None
-        self._count: Callable[[], int] | None = None
+        self.tally = Tally()
         self._subgroups: sockets.Sockets = set()
         self._closing = threading.Lock()  # so that no socket of the next group is cut
         torch_private.around_new_groups(self._noting_sockets)
@@ -35,14 +36,13 @@ class CellGroup:
         group.exchange(True)
         group.connect(self.device)
         self._world = dist.group.WORLD
-        self._count = torch_private.collective_counter(self._world)
         wrappers.rebind_all()
 
-    def collectives(self) -> int | None:
-        """How many this rank has begun. None if the group is no longer of use."""
+    def collectives(self) -> dict[str, int] | None:
+        """How many this rank has begun in each group. None if they are no longer of use."""
         if self._group is None or self._group.severed or dist.group.WORLD is not self._world:
             return None
-        return self._count() if self._count else None
+        return self.tally.collectives()
 
     def sever(self) -> None:
         with self._closing:
@@ -51,9 +51,11 @@ class CellGroup:
                 sockets.cut(self._subgroups, None)
 
     def close(self) -> None:
+        self.sever()  # a variable can keep a group alive, and it must never pair again
+        self.tally.clear()
         with self._closing:
             group, self._subgroups = self._group, set()
-            self._group = self._world = self._count = None
+            self._group = self._world = None
         if group:
             wrappers.release_all()
             group.close()

@@ -1,32 +1,61 @@
 """Which variables a cell makes, and which it needs to find."""
 
 import dis
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
 _LOADS = ("LOAD_NAME", "LOAD_GLOBAL")
 _STORES = ("STORE_NAME", "STORE_GLOBAL")
+_PLAIN = (int, float, str, bytes)
+_GIVEN = {"rank", "world_size", "device", "__name__", "get_ipython"}
 
 
-def assigned(codes: Iterable[CodeType]) -> set[str]:
-    steps = (step for code in codes for step in dis.get_instructions(code))
-    return {step.argval for step in steps if step.opname in _STORES}
+class Replayed:
+    """The variables that a new rank would have too: those that are as pushed or set up."""
+
+    def __init__(self, variables: dict[str, Any]) -> None:
+        self._variables = variables
+        self._values: dict[str, Callable[[], object]] = {}
+
+    def add(self, names: Iterable[str]) -> None:
+        self._values.update((n, _held(self._variables[n])) for n in names if n in self._variables)
+
+    def forget_changed(self) -> None:
+        for name, value in list(self._values.items()):
+            then, now = value(), self._variables.get(name, self)
+            if then is not now and not (type(then) is type(now) in _PLAIN and then == now):
+                del self._values[name]
+
+    def lacking(self, names: set[str]) -> tuple[str, ...]:
+        return tuple(sorted(names - self._values.keys() - _GIVEN))
 
 
-def needed(codes: Iterable[CodeType], variables: dict[str, Any]) -> set[str]:
+def _held(value: object) -> Callable[[], object]:
+    """Weakly where that can be, so that `del` frees a model."""
+    try:
+        return weakref.ref(value)
+    except TypeError:
+        return lambda: value
+
+
+def assigned(code: CodeType) -> set[str]:
+    return {step.argval for step in dis.get_instructions(code) if step.opname in _STORES}
+
+
+def needed(code: CodeType, variables: dict[str, Any]) -> set[str]:
     """Those of the variables that it reads before it assigns them, or that their functions do."""
     own: set[str] = set()
     wanted: list[str] = []
     deferred: list[str] = []  # read inside its functions, and so possibly after any assignment
-    for code in codes:
-        for step in dis.get_instructions(code):
-            if step.opname in _STORES:
-                own.add(step.argval)
-            elif step.opname in _LOADS and step.argval not in own:
-                wanted.append(step.argval)
-            elif isinstance(step.argval, CodeType):
-                deferred += _read_by(step.argval)
+    for step in dis.get_instructions(code):
+        if step.opname in _STORES:
+            own.add(step.argval)
+        elif step.opname in _LOADS and step.argval not in own:
+            wanted.append(step.argval)
+        elif isinstance(step.argval, CodeType):
+            deferred += _read_by(step.argval)
     wanted += (name for name in deferred if name not in own)
     found: set[str] = set()
     while wanted:

@@ -11,7 +11,7 @@ from typing import Any
 
 from clustersession.cells import names
 from clustersession.host.libraries import add_bundled_libraries
-from clustersession.model.cells import Cell
+from clustersession.model.cells import Cell, lacking_warning
 from clustersession.model.errors import ClusterError
 from clustersession.model.specs import Code
 from clustersession.wire import frames, values
@@ -27,9 +27,9 @@ class Namespace:
         self.variables.update(__builtins__=builtins, rank=0, world_size=1, device=None)
         vars(builtins).update(display=displays.display, get_ipython=_ipython)
         os.environ["MPLBACKEND"] = "module://clustersession.cells.plots"
-        self._replayed = set(self.variables)  # the names that a new rank has too
+        self._replayed = names.Replayed(self.variables)
         self._folder = sys.path[0]
-        self._codes: tuple[types.CodeType, ...] = ()
+        self._code: types.CodeType | None = None
 
     def run(self, cell: Cell, before: Callable[[], None] | None = None) -> Any:
         """Its last value. `before` is called once it has compiled."""
@@ -37,9 +37,10 @@ class Namespace:
         if cell.kind == "push":
             pushed = _load(cell.file)
             self.variables.update(pushed)
-            self._replayed.update(pushed)
+            self._replayed.add(pushed)
             return None
-        self._codes = codes = evaluation.compile_cell(cell.source, f"<{cell.name}>")
+        self._replayed.forget_changed()
+        self._code = code = evaluation.compile_cell(cell.source, f"<{cell.name}>")
         if cell.may_import:
             importlib.invalidate_caches()
         if "IPython" in cell.source:
@@ -47,15 +48,19 @@ class Namespace:
                 _ipython()
         if before:
             before()
-        known = set(self.variables) if cell.kind == "setup" else None
-        value = evaluation.last_value(codes, self.variables)
-        if known is not None:
-            self._replayed |= names.assigned(codes) | (self.variables.keys() - known)
+        if cell.kind != "setup":
+            return evaluation.last_value(code, self.variables)
+        if lacking := self.lacking():
+            print(lacking_warning(lacking), file=sys.stderr)
+        known = set(self.variables)
+        value = evaluation.last_value(code, self.variables)
+        self._replayed.add(names.assigned(code) | (self.variables.keys() - known))
         return value
 
     def lacking(self) -> tuple[str, ...]:
-        """What the running cell needs, and a new rank would not have."""
-        return tuple(sorted(names.needed(self._codes, self.variables) - self._replayed))
+        """What the running cell needs, and a new rank would not have as this one does."""
+        assert self._code is not None
+        return self._replayed.lacking(names.needed(self._code, self.variables))
 
     def _enter(self, folder: str) -> None:
         """Only when the notebook's folder changes, so that a cell's own `chdir` lasts."""

@@ -2,10 +2,13 @@
 
 import builtins
 import sys
+from types import FrameType
 from typing import Any
 
 from clustersession.cells.line import Line
 from clustersession.model.cells import Cell, Prompt
+from clustersession.model.errors import BadInput
+from clustersession.worker import displays
 
 
 class Prompts:
@@ -18,6 +21,8 @@ class Prompts:
         assert line.duty is not None
         if not isinstance(line.duty.task, Cell):
             raise EOFError("Nobody is asked about a cell that a new rank runs by itself.")
+        if displays.is_captured():
+            raise BadInput("A --live cell cannot prompt: the whole job would wait for the answer.")
         self._asked = number = self._asked + 1
         line.ask(Prompt(number, str(prompt)))
 
@@ -34,4 +39,12 @@ class Prompts:
 def _breakpoint(*_: Any, **__: Any) -> None:
     import pdb
 
-    pdb.Pdb(skip=["clustersession.*"], nosigint=True).set_trace(sys._getframe(1))
+    class Debugger(pdb.Pdb):
+        def get_stack(self, *place: Any) -> tuple[list[tuple[FrameType, int]], int]:
+            """From the cell's frame on."""
+            stack, index = super().get_stack(*place)
+            own = (n for n, (f, _) in enumerate(stack) if f.f_code.co_filename.startswith("<cell"))
+            first = min(index, next(own, 0))
+            return stack[first:], index - first
+
+    Debugger(skip=["clustersession.*", "contextlib"], nosigint=True).set_trace(sys._getframe(1))

@@ -36,6 +36,7 @@ class CellWorker:
         self._cell: Cell | None = None
         self._guest: Guest | None = None
         self._last = Finished()
+        self._unfit: Finished | None = None  # a failed replay, which nobody has been told of
         self._line = Line(self._heed)
         signal.signal(SIGNAL, self._on_signal)
         displays.outlets.append(self._line.show)
@@ -48,6 +49,8 @@ class CellWorker:
             if duty := self._new_duty():
                 self._duty, self._halts = duty.id, 0
                 self._last = self._attempt(functools.partial(self._do, duty))
+                spoilt = isinstance(duty.task, Replay) and self._last.error
+                self._unfit = self._last if spoilt else None
                 if self._guest:
                     self._depart()
                 line.finish(duty, self._for_controller(self._last))
@@ -65,7 +68,8 @@ class CellWorker:
         assert lodging is not None
         self._guest = guest = Guest(lodging)
         if not lodging.under_way:  # or else it ended here before it was a job
-            self._last = self._attempt(lambda task: self._run(guest.cell(), task))
+            self._group.close()
+            self._last = self._unfit or self._attempt(lambda task: self._run(guest.cell(), task))
         self._depart()
 
     def _attempt(self, work: Callable[[Task], bytes | None]) -> Finished:
@@ -80,7 +84,9 @@ class CellWorker:
                 self._tidy(task)
         except BaseException as error:
             return failures.finished_by(error, task)
-        return Finished(value=value, collectives=self._group.collectives())
+        return Finished(
+            value=value, collectives=self._group.collectives(), sent=self._group.tally.sent
+        )
 
     def _tidy(self, task: Task) -> None:
         task.end()
@@ -110,9 +116,9 @@ class CellWorker:
                 self._evaluate(cell)
                 displays.show_figures()
             except BaseException as error:
-                failure = failure or (
-                    f"This new rank could not replay {cell.name}, and so the present cell was not "
-                    f"run. Later ones will be.\n{evaluation.describe(error)}"
+                failure = (
+                    failure
+                    or f"{evaluation.describe(error)}This new rank could not replay {cell.name}."
                 )
         if failure:
             raise failures.Verdict(failure)
@@ -205,12 +211,12 @@ class CellWorker:
         elif duty.id == self._duty and duty.halts > self._halts:
             self._halts = duty.halts
             task.halt(duty.patience)
-        elif duty.id == self._duty and duty.finished_peer:
-            task.halt_if(functools.partial(self._stranded, *duty.finished_peer))
+        elif duty.id == self._duty and duty.finished_peers:
+            task.halt_if(self._stranded)
 
-    def _stranded(self, peer: int, theirs: int) -> str:
-        if (self._group.collectives() or 0) <= theirs:
-            return ""
-        return (
-            f"This rank waits in a collective that rank {peer} finished the cell without calling."
-        )
+    def _stranded(self) -> str:
+        duty, ours = self._line.duty, self._group.collectives() or {}
+        for group, (peer, theirs) in ((duty and duty.finished_peers) or {}).items():
+            if ours.get(group, 0) > theirs:
+                return f"Rank {peer} finished the cell without calling this rank's last collective."
+        return ""

@@ -1,19 +1,26 @@
 """Carries the user's own DDP wrappers from one process group to the next."""
 
 import gc
+import sys
 import weakref
 
 import torch.distributed as dist
-from torch import is_grad_enabled
+from torch import is_grad_enabled, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from clustersession.elastic import torch_private
 from clustersession.elastic.replica import ElasticDDP, have_drifted
 from clustersession.model.errors import ClusterError
 
 _WRAP_AGAIN = "Wrap it again, as in `model = DistributedDataParallel(model.module)`"
+_OLD_GRAPH = (
+    "Warning: these gradients are not averaged over the ranks, since the forward pass ran before "
+    "the process group was renewed. Run it again."
+)
 _released: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 _unchecked: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+_armed: weakref.WeakKeyDictionary[nn.Module, list[RemovableHandle]] = weakref.WeakKeyDictionary()
 
 
 def release_all() -> None:
@@ -28,6 +35,7 @@ def release_all() -> None:
             torch_private.release(found)
             if _guard not in found._forward_pre_hooks.values():
                 found.register_forward_pre_hook(_guard)
+            _warn_of_old_graphs(found.module)
 
 
 def rebind_all() -> None:
@@ -50,3 +58,24 @@ def _guard(model: DistributedDataParallel, _: object) -> None:
                 f"{_WRAP_AGAIN}, which copies rank 0's, and make a new optimizer."
             )
         _unchecked.remove(model)
+
+
+def _warn_of_old_graphs(module: nn.Module) -> None:
+    """Until its next forward pass. The module's own hook is a plain function, to be pickled."""
+
+    def warn(_: object) -> None:
+        if (armed := owner()) and armed in _armed:
+            _disarm(armed)
+            print(_OLD_GRAPH, file=sys.stderr)
+
+    _disarm(module)
+    owner = weakref.ref(module)
+    hooks = [
+        p.register_hook(unserializable_hook(warn)) for p in module.parameters() if p.requires_grad
+    ]
+    _armed[module] = [*hooks, module.register_forward_pre_hook(_disarm)]
+
+
+def _disarm(module: nn.Module, *_: object) -> None:
+    for hook in _armed.pop(module, ()):
+        hook.remove()

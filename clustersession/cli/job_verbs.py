@@ -27,6 +27,7 @@ from clustersession.client import cells, starting
 from clustersession.client.job import Job
 from clustersession.client.logs import LogReader
 from clustersession.client.session import Session
+from clustersession.diagnosis.health import job_in_focus
 from clustersession.host.cpus import usable_cpus
 from clustersession.model.errors import BadInput, CellFailed
 from clustersession.model.snapshot import ENDED
@@ -241,9 +242,8 @@ async def _job(name: str | None, job_id: int | None) -> Job:
 
 
 async def _current_job(session: Session) -> Job:
-    """The one that runs, or else the latest."""
-    views = (await session._connection.snapshot()).jobs
-    return await session.job(next((view.id for view in views if view.state not in ENDED), None))
+    view = job_in_focus(await session._connection.snapshot())
+    return await session.job(view.id if view else None)
 
 
 async def _show(job: Job, as_json: bool) -> None:

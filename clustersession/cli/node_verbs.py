@@ -38,6 +38,8 @@ async def doctor(name: str | None, as_json: bool) -> None:
     """Examine every node, and name those that are at fault or differ from the rest."""
     checkup: Checkup = await (await starting.attach(name))._connection.read(Doctor())
     show(checkup.reports, render.checkup(checkup.reports), as_json)
+    if front.get().has_terminal and any(report.failure for report in checkup.reports):
+        raise click.exceptions.Exit(1)
 
 
 @click.command()

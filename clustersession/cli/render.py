@@ -10,7 +10,6 @@ from rich.table import Table
 from rich.text import Text
 
 from clustersession.client.logs import Line
-from clustersession.model.cells import CELLS_JOB
 from clustersession.model.checkup import NodeReport
 from clustersession.model.sizes import size_in_words
 from clustersession.model.snapshot import JobView, NodeView, RankView, Snapshot
@@ -45,13 +44,8 @@ def status(snapshot: Snapshot) -> RenderableType:
     if snapshot.jobs:
         parts += ["", *map(job_line, snapshot.jobs[-5:])]
     if snapshot.ranks:
-        parts += ["", ranks(at_work(snapshot.ranks))]
+        parts += ["", ranks(snapshot.at_work)]
     return Group(*parts)
-
-
-def at_work(views: Sequence[RankView]) -> list[RankView]:
-    """A job's ranks or, where there are none, the cell workers."""
-    return [view for view in views if view.job != CELLS_JOB] or list(views)
 
 
 def nodes(views: Sequence[NodeView]) -> Table:
@@ -70,7 +64,7 @@ def nodes(views: Sequence[NodeView]) -> Table:
 def checkup(reports: Sequence[NodeReport]) -> RenderableType:
     """A row for each fact, with the nodes that agree on it together."""
     by_fact: dict[str, dict[str, list[str]]] = {}
-    for report in reports:
+    for report in (report for report in reports if report.address):
         for fact, value in _facts(report).items():
             by_fact.setdefault(fact, {}).setdefault(value, []).append(report.node)
     rows = (

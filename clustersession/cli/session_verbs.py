@@ -1,5 +1,6 @@
 """Verbs about sessions and their nodes."""
 
+import asyncio
 from typing import Any
 
 import click
@@ -18,12 +19,16 @@ from clustersession.cli.common import (
     words,
 )
 from clustersession.cli.fronts import front
-from clustersession.client import profiles, starting
+from clustersession.client import profiles, prompts, starting
 from clustersession.client.session import Session
 from clustersession.client.specs import with_given
 from clustersession.client.tables import RowReader
+from clustersession.model.errors import ClusterError
+from clustersession.model.snapshot import Snapshot
 from clustersession.wire.requests import ReadTable
 
+_GLANCE_SECONDS = 5.0
+_SLURM_ALONE = {"partition", "account", "time", "renew", "job_id", "options"}
 _SETTINGS = (
     *("hosts", "login", "config", "partition", "account", "time", "renew", "job_id"),
     *("cpus", "gpus", "memory", "options"),
@@ -71,7 +76,9 @@ async def up(provider: str | None, as_json: bool, **given: Any) -> None:
     given["env"], given["wrapper"] = variables(given["env"]), words(given["wrapper"] or "") or None
     given["gpus"] = int(given["gpus"]) if (given["gpus"] or "").isdigit() else given["gpus"]
     settings = {key: value for key in _SETTINGS if (value := given.pop(key)) not in (None, ())}
-    implied = "ssh" if "hosts" in settings else "slurm" if "partition" in settings else "local"
+    implied = (
+        "ssh" if "hosts" in settings else "slurm" if _SLURM_ALONE & settings.keys() else "local"
+    )
     chosen, profile = profiles.resolve(provider or implied, settings)
     session = await starting.start(chosen, **with_given(profile, given))
     front.get().give(session)
@@ -83,7 +90,8 @@ async def up(provider: str | None, as_json: bool, **given: Any) -> None:
 @blocking
 async def ls(as_json: bool) -> None:
     """List the sessions."""
-    snapshots = [await session._connection.snapshot() for session in await starting.sessions()]
+    prompts.asker.set(_ask_nobody)
+    snapshots = await asyncio.gather(*map(_glance, await starting.sessions()))
     rows = (
         (
             s.name,
@@ -173,6 +181,20 @@ async def down(named: str | None, name: str | None, as_json: bool, **options: An
     session = await starting.attach(named or name)
     await session.stop(**options)
     await _show_briefly(session, as_json)
+
+
+async def _ask_nobody(prompt: str) -> None:
+    return None
+
+
+async def _glance(session: Session) -> Snapshot:
+    """One that does not answer must not hide the others."""
+    try:
+        async with asyncio.timeout(_GLANCE_SECONDS):
+            return await session._connection.snapshot()
+    except (ClusterError, TimeoutError) as error:
+        spec, problem = session._connection.spec, str(error) or "It does not answer."
+        return Snapshot(spec.name, spec.provider, "unreachable", 0, problem=problem)
 
 
 async def _show(session: Session, as_json: bool) -> None:

@@ -16,7 +16,8 @@ from clustersession.client import starting
 from clustersession.client.connection import Connection
 from clustersession.client.logs import Line, LogReader
 from clustersession.client.tables import Row, RowReader
-from clustersession.model.snapshot import ENDED, JobView, Snapshot
+from clustersession.diagnosis.health import job_in_focus
+from clustersession.model.snapshot import JobView, Snapshot
 from clustersession.wire.requests import ReadTable
 
 REFRESH_SECONDS = 0.5
@@ -43,13 +44,13 @@ class Screen:
             for node in snapshot.nodes
             if node.state != "ready"
         )
-        job = next((j for j in snapshot.jobs if j.state not in ENDED), (None, *snapshot.jobs)[-1])
+        job = job_in_focus(snapshot)
         if job:
             await self._catch_up(job)
             parts += [
                 render.job_line(job),
                 "",
-                render.ranks(render.at_work(snapshot.ranks)),
+                render.ranks(snapshot.at_work),
                 "",
                 *self._charts(),
             ]

@@ -2,11 +2,14 @@
 
 import functools
 from collections.abc import Callable, Coroutine
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from clustersession.client import job, session, starting
 from clustersession.client.portal import run_blocking
 from clustersession.model.snapshot import JobState, SessionState
+
+if TYPE_CHECKING:
+    from ipywidgets import DOMWidget
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -62,6 +65,13 @@ class Job:
         """The latest step that it reported."""
         return self._async.step
 
+    def dashboard(self) -> "DOMWidget":
+        """A widget with live charts, logs and controls. Displaying this object shows one too."""
+        return self._async.dashboard()
+
+    def _repr_mimebundle_(self, **_: object) -> Any:
+        return self._async._repr_mimebundle_()
+
     wait = _method(job.Job.wait)
     wait_for = _method(job.Job.wait_for)
     cancel = _method(job.Job.cancel)
@@ -93,6 +103,13 @@ class Session:
     def state(self) -> SessionState:
         """starting, ready, changing, stopping or stopped."""
         return self._async.state
+
+    def dashboard(self) -> "DOMWidget":
+        """A widget with live charts, logs and controls. Displaying this object shows one too."""
+        return self._async.dashboard()
+
+    def _repr_mimebundle_(self, **_: object) -> Any:
+        return self._async._repr_mimebundle_()
 
     run = _method_giving(session.Session.run, Job)
     job = _method_giving(session.Session.job, Job)

@@ -42,7 +42,7 @@ class CellRun:
         self._cursor: int | None = None
         self._debugged: int | None = None  # the rank whose prompt was the last
         self._unfinished: list[Line] = []
-        self._over = False
+        self._over = self._halted = False
         self.view = CellView(0)
 
     async def run(self, cell: Cell) -> None:
@@ -73,6 +73,7 @@ class CellRun:
 
     async def halt(self) -> None:
         assert self._id is not None
+        self._halted = True
         await self._ask(HaltCell(self._id))
         await self.follow()
 
@@ -121,7 +122,7 @@ class CellRun:
 
     async def _answer(self) -> AnswerCell | None:
         prompts, debugged = self.view.prompts, self._debugged
-        if not prompts or self._id is None:
+        if not prompts or self._id is None or self._halted:
             return None
         self._debugged = rank = debugged if debugged in prompts else min(prompts)
         self._transcript.flush()

@@ -1,17 +1,18 @@
 """A job, for async code."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from typing import TYPE_CHECKING, Any
 
-from clustersession.client import parcels, tables
+from clustersession.client import dashboards, parcels, tables
 from clustersession.client.connection import Connection
 from clustersession.client.logs import LogReader, Nodes, Pattern, Ranks
 from clustersession.client.portal import run_blocking
 from clustersession.client.waiting import Wait
 from clustersession.model import checks
-from clustersession.model.commands import Cancel, Evaluate, Pause
+from clustersession.model.commands import Cancel, Evaluate, InterruptEdit, Pause
 from clustersession.model.durations import Duration
 from clustersession.model.errors import (
     BadInput,
@@ -27,6 +28,7 @@ from clustersession.wire.requests import ReadTable, Watch
 
 if TYPE_CHECKING:
     import pandas as pd
+    from ipywidgets import DOMWidget
 
 LOG_POLL_SECONDS = 0.05
 GLANCE_WHILE_WAITING = Watch(seconds=1)  # answered at once, and may bring a login's prompt
@@ -59,6 +61,13 @@ class Job:
     def step(self) -> int | None:
         """The latest step that it reported."""
         return run_blocking(self._view()).step
+
+    def dashboard(self) -> "DOMWidget":
+        """A widget with live charts, logs and controls. Displaying this object shows one too."""
+        return dashboards.dashboard(self._connection, self.id)
+
+    def _repr_mimebundle_(self, **_: object) -> Any:
+        return dashboards.displayed(self._connection, self.id)
 
     async def wait(self, timeout: Duration | None = None) -> list[Any]:
         """Wait for the end, and return each rank's result; for a script, each is None."""
@@ -232,7 +241,12 @@ class Job:
             self._raise_if_ended(view, "running the code")
             return view.reason
 
-        await wait.until(self._connection, obstacle)
+        try:
+            await wait.until(self._connection, obstacle)
+        except asyncio.CancelledError:
+            with contextlib.suppress(ClusterError):
+                await self._connection.submit(InterruptEdit(self.id, edit))
+            raise
         parcel, what = edit_parcel(self.id, edit), "The code has run, but its value"
         outcomes: list[tuple[bytes, str]] = await parcels.fetch(self._connection, parcel, what)
         return outcomes

@@ -14,6 +14,7 @@ from clustersession.wire.requests import LogPage, ReadLogs
 Ranks = int | Iterable[int] | None
 Nodes = str | Iterable[str] | None
 Pattern = str | re.Pattern[str]
+_RECENT_LINES = 200
 
 
 class Line(NamedTuple):
@@ -41,6 +42,7 @@ class LogReader:
         self._query = ReadLogs(job, rank_numbers(rank), _nodes(node))
         self._pattern = None if grep is None else checks.pattern(grep)
         self.unfinished: list[Line] = []  # as of the last read
+        self.skipped = False
 
     async def read(self) -> list[Line]:
         lines: list[Line] = []
@@ -54,9 +56,19 @@ class LogReader:
                 self.unfinished = list(self._lines(page.unfinished))
                 return lines
 
+    async def read_recent(self) -> list[Line]:
+        """The same, but a reader that is over a page behind skips ahead, and says so."""
+        page: LogPage = await self._connection.read(self._query)
+        self.skipped = page.more and self._pattern is None
+        if self.skipped:
+            return await self.read_last(_RECENT_LINES)
+        self._query = replace(self._query, cursor=page.cursor)
+        self.unfinished = list(self._lines(page.unfinished))
+        return list(self._lines(page.chunks))
+
     async def read_last(self, count: int) -> list[Line]:
         count = checks.whole_number(count, "tail", 0)
-        query = replace(self._query, backwards=True)
+        query = replace(self._query, backwards=True, cursor=None)
         page: LogPage = await self._connection.read(query)
         self.unfinished = list(self._lines(page.unfinished))
         self._query = replace(self._query, cursor=page.chunks[0].id if page.chunks else None)

@@ -1,5 +1,6 @@
 """Folds what several ranks print alike into one line."""
 
+import math
 import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,8 +9,11 @@ from typing import NamedTuple
 from clustersession.client.logs import Line
 
 HOLD_SECONDS = 0.75  # for the other ranks to print a line too
-_TIMING = re.compile(r" \[[\d:]+(<[\d:?]+)?, +[^,\]]*(/s|s/\w+)\b")  # of tqdm
-_PROGRESS = re.compile(r" *\d+%\|.*|[\d.]+\w*(/[\d.]+\w*)?$")
+_SHOWN_SECONDS = 5.0  # for the first display, which often follows a slow import
+_BAR = re.compile(  # of tqdm
+    r"(?P<name>.*?) *(\d+%\|.*\| \S+|[\d.]+\w+) \[[\d:]+(<[\d:?]+)?, +[^,\]]*(/s|s/\w+)\b.*\] *"
+)
+_NUMBER = re.compile(r"-?[\d.]+(e-?\d+)?")
 _LONGEST_BAR = 1000
 
 _Key = tuple[str, str]
@@ -24,12 +28,17 @@ class _Held(NamedTuple):
     key: _Key
     line: Line
     since: float
+    patience: float
+
+    def is_due(self, now: float) -> bool:
+        return now - self.since >= self.patience
 
 
 def bar_name(line: Line) -> str | None:
     """If the line is a progress bar: what is equal in all its states, and on all ranks."""
-    timing = _TIMING.search(line.text) if len(line.text) < _LONGEST_BAR else None
-    return _PROGRESS.sub("", line.text[: timing.start()]) if timing else None
+    possible = len(line.text) < _LONGEST_BAR and line.text.rstrip().endswith("]")
+    bar = _BAR.fullmatch(line.text) if possible else None
+    return _NUMBER.sub("", bar["name"]) if bar else None
 
 
 class Merger:
@@ -38,10 +47,20 @@ class Merger:
     def __init__(self) -> None:
         self._queues: defaultdict[int, deque[_Held]] = defaultdict(deque)
         self._keys: defaultdict[int, Counter[_Key]] = defaultdict(Counter)
+        self._has_shown = False
+        self._above: dict[int, _Key] = {}
 
     def add(self, lines: Iterable[Line], now: float) -> None:
         for line in lines:
-            self._queues[line.rank].append(_Held(key := likeness(line), line, now))
+            key = likeness(line)
+            if key[0] != "bar" and line.text[:1].isspace():
+                # A matrix's rows are alike only as long as those above them were.
+                key = (key[0], f"{hash(self._above.get(line.rank))}{key[1]}")
+            self._above[line.rank] = key
+            first_display = line.stream == "shown" and not self._has_shown
+            self._queues[line.rank].append(
+                _Held(key, line, now, _SHOWN_SECONDS if first_display else HOLD_SECONDS)
+            )
             self._keys[line.rank][key] += 1
 
     def take(self, ranks: int, now: float, unfinished: Sequence[Line] = ()) -> Iterator[Merged]:
@@ -57,7 +76,11 @@ class Merger:
                 self._keys[rank][chosen.key] -= 1
                 if not self._keys[rank][chosen.key]:
                     del self._keys[rank][chosen.key]
+            self._has_shown |= chosen.line.stream == "shown"
             yield Merged(alike, heads[alike[0]].line)
+
+    def holding_since(self) -> float:
+        return min((queue[0].since for queue in self._queues.values() if queue), default=math.inf)
 
     def holds_bar(self) -> bool:
         return any(queue and queue[0].key[0] == "bar" for queue in self._queues.values())
@@ -69,7 +92,7 @@ class Merger:
         if len(heads) >= ranks > 0 and all(head.key == first.key for head in heads.values()):
             return first
         free = [head for head in heads.values() if head.key not in moving]
-        if not any(now - head.since >= HOLD_SECONDS for head in free):
+        if not any(head.is_due(now) for head in free):
             return None
         earliest = min(head.line.time for head in free)
 
@@ -78,8 +101,7 @@ class Merger:
                 other.key != head.key and self._keys[rank][head.key]
                 for rank, other in heads.items()
             )
-            recent = now - head.since < HOLD_SECONDS
-            return comes_later, recent, head.line.time > earliest + HOLD_SECONDS
+            return comes_later, not head.is_due(now), head.line.time > earliest + HOLD_SECONDS
 
         return min(free, key=priority)
 

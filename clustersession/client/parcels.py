@@ -24,4 +24,5 @@ def unpickle(data: bytes, what: str) -> Any:
     try:
         return values.load(io.BytesIO(data))
     except Exception as error:
-        raise ClusterError(f"{what} cannot be loaded in this process: {error!r}.") from error
+        hint = " Of a DDP wrapper, take its `.module`." * ("init_process_group" in str(error))
+        raise ClusterError(f"{what} cannot be loaded in this process: {error!r}.{hint}") from error

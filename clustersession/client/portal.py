@@ -28,7 +28,7 @@ def run_blocking(work: Coroutine[Any, Any, T]) -> T:
         finally:
             finished.set()
 
-    future = asyncio.run_coroutine_threadsafe(watched(), _loop(os.getpid()))
+    future = asyncio.run_coroutine_threadsafe(watched(), loop())
     future.add_done_callback(lambda _: calls.put(None))
     try:
         while call := calls.get():
@@ -57,9 +57,13 @@ async def on_callers_thread(function: Callable[[], T]) -> T:
     return await asyncio.wrap_future(result)
 
 
+def loop() -> asyncio.AbstractEventLoop:
+    return _loop(os.getpid())
+
+
 @functools.cache
 def _loop(pid: int) -> asyncio.AbstractEventLoop:
     """One for each pid, since a forked child has lost its parent's thread."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name=f"clustersession-{pid}", daemon=True).start()
-    return loop
+    made = asyncio.new_event_loop()
+    threading.Thread(target=made.run_forever, name=f"clustersession-{pid}", daemon=True).start()
+    return made

@@ -30,16 +30,20 @@ _KINDS = {
     list: "a list",
     dict: "a table",
 }
-_PATHS = ("workdir", "config", "hosts")  # relative to the file, where they name something there
+# These are relative to the file, where they name something there.
+_PATHS = {"workdir": Path.is_dir, **dict.fromkeys(("config", "hosts", "python"), Path.is_file)}
 
 
-def resolve(name: str, settings: Mapping[str, Any]) -> tuple[ProviderSpec, dict[str, Any]]:
+def resolve(
+    name: str, settings: Mapping[str, Any], folder: Path | None = None
+) -> tuple[ProviderSpec, dict[str, Any]]:
     """The provider and the arguments for `start` of a profile, or of a provider by its name.
 
     `settings` are the provider's, and replace the profile's.
     """
     known: list[str] = []
-    for path in profile_files():
+    folder = folder or Path.cwd()
+    for path in profile_files(folder):
         profiles = _read(path)
         if name in profiles:
             try:
@@ -51,19 +55,18 @@ def resolve(name: str, settings: Mapping[str, Any]) -> tuple[ProviderSpec, dict[
         hint = suggestion(name, [*known, *providers])
         listed = f"; there are: {', '.join([*known, *providers])}." if hint == "." else hint
         raise BadInput(f"There is no profile or provider {name!r}{listed}")
-    return _build(name, {}, settings, Path.cwd())
+    return _build(name, {}, settings, folder)
 
 
-def names() -> list[str]:
-    """All that `resolve` takes."""
-    return [*(name for path in profile_files() for name in _read(path)), *provider_names()]
+def own_names(folder: Path) -> list[str]:
+    return list(dict.fromkeys(name for path in profile_files(folder) for name in _read(path)))
 
 
-def profile_files() -> list[Path]:
+def profile_files(folder: Path) -> list[Path]:
     """The project's, in this folder or the nearest above it, and then the user's."""
     import platformdirs
 
-    project = next((p for p in (Path.cwd(), *Path.cwd().parents) if (p / FILE).is_file()), None)
+    project = next((p for p in (folder, *folder.parents) if (p / FILE).is_file()), None)
     own = os.environ.get("CLUSTERSESSION_HOME")
     folders = (project, own, platformdirs.user_config_path("clustersession"))
     return [path for each in folders if each and (path := Path(each, FILE).expanduser()).is_file()]
@@ -73,11 +76,16 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         tables = tomllib.loads("\n".join(read_text(path, "the profiles in").splitlines()))
     except tomllib.TOMLDecodeError as error:
-        quotes = ' Text needs plain quotes, as in time = "2h".'
+        unquoted = "Invalid value" in str(error) or "Expected newline" in str(error)
+        quotes = ' Text needs plain quotes, as in time = "2h".' * unquoted
         raise BadInput(f"{path} is not valid TOML: {error}.{quotes}") from None
     for group in ("profiles", "profile"):
         if isinstance(tables.get(group), dict):
             tables.update(tables.pop(group))
+    for name, table in tables.items():
+        is_group = isinstance(table, dict) and all(isinstance(v, dict) for v in table.values())
+        if is_group and suggestion(name.lower(), ["profiles"]) != ".":
+            raise BadInput(f"{path}: [{name}.NAME] must be [profiles.NAME].")
     if loose := next((key for key, value in tables.items() if not isinstance(value, dict)), None):
         raise BadInput(f"{path}: {loose!r} belongs under a heading such as [profiles.NAME].")
     return tables
@@ -100,6 +108,7 @@ def _build(
     keys.update(settings)
     if unknown := next((key for key in keys if key not in parameters), None):
         hint = suggestion(unknown.lower(), [*parameters, *SESSION_KEYS])
+        hint = f". It has: {', '.join(parameters)}." if hint == "." else hint
         raise BadInput(f"{unknown!r} is not a setting of the {kind.name} provider{hint}")
     for key, parameter in parameters.items():
         if parameter.default is parameter.empty and key not in keys:
@@ -108,6 +117,8 @@ def _build(
 
 
 def _value(key: str, value: Any, folder: Path) -> Any:
-    if key in _PATHS and isinstance(value, str) and os.path.exists(folder / value):
+    if key in ("config", "login") and not isinstance(value, str):
+        raise BadInput(f"{key} must be text, not {value!r}.")
+    if key in _PATHS and isinstance(value, str) and _PATHS[key](folder / value):
         return str(folder / value)
     return value.isoformat() if hasattr(value, "isoformat") else value  # 02:00:00, unquoted

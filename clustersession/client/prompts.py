@@ -4,12 +4,19 @@ import getpass
 import os
 import subprocess
 import sys
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 
 from clustersession.client.portal import on_callers_thread
+
+# A page sets this, to ask in a dialog.
+asker: ContextVar[Callable[[str], Awaitable[str | None]] | None] = ContextVar("asker", default=None)
 
 
 async def ask_person(prompt: str) -> str | None:
     """None where nobody would see the question."""
+    if ask := asker.get():
+        return await ask(prompt)
     return await on_callers_thread(lambda: _ask(prompt))
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from clustersession.client import programs, tables
+from clustersession.client import dashboards, programs, tables
 from clustersession.client.cells import packed_for_push, run_cell
 from clustersession.client.connection import Connection
 from clustersession.client.job import Job
@@ -29,6 +29,7 @@ from clustersession.wire.requests import Checkup, Doctor, Done, Download, ReadTa
 
 if TYPE_CHECKING:
     import pandas as pd
+    from ipywidgets import DOMWidget
 
 
 class Session:
@@ -53,6 +54,13 @@ class Session:
     def state(self) -> SessionState:
         """starting, ready, changing, stopping or stopped."""
         return run_blocking(self._connection.snapshot()).state
+
+    def dashboard(self) -> "DOMWidget":
+        """A widget with live charts, logs and controls. Displaying this object shows one too."""
+        return dashboards.dashboard(self._connection)
+
+    def _repr_mimebundle_(self, **_: object) -> Any:
+        return dashboards.displayed(self._connection)
 
     async def run(
         self,

@@ -61,4 +61,8 @@ def _workdir(workdir: checks.PathLike | None, elsewhere: bool) -> str | None:
         return None
     if elsewhere and os.path.isabs(workdir):  # the nodes may be alone in having it
         return os.path.normpath(workdir)
-    return checks.folder(workdir, "workdir")
+    try:
+        return checks.folder(workdir, "workdir")
+    except BadInput as error:
+        hint = " For one that only the nodes have, give its whole path." * elsewhere
+        raise BadInput(f"{error}{hint}") from None

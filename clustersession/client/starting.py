@@ -85,7 +85,7 @@ async def sessions() -> list[Session]:
 
 def live_names() -> list[str]:
     folders = stored.newest_of_each_name()
-    return [folder.charter().spec.name for folder in folders if not folder.final_snapshot()]
+    return [folder.charter().spec.name for folder in folders if not folder.has_ended]
 
 
 def _provider(provider: Any) -> tuple[ProviderSpec, dict[str, Any]]:
@@ -106,17 +106,17 @@ async def _create_or_find(
 ) -> tuple[Connection, bool]:
     while True:
         last = stored.newest(spec.name)
-        if last and not last.final_snapshot():
+        if last and not last.has_ended:
             connection = Connection(last)
             if (await connection.snapshot()).state not in ("stopping", "stopped"):
                 _check_same(last.charter().spec, spec)
                 return connection, False
             await wait_until_stopped(connection, wait)
-        if folder := stored.create(spec, _capacity(spec, provider), after=last):
+        if folder := stored.create(spec, checked_capacity(spec, provider), after=last):
             return Connection(folder), True
 
 
-def _capacity(spec: SessionSpec, provider: ProviderSpec) -> Capacity | None:
+def checked_capacity(spec: SessionSpec, provider: ProviderSpec) -> Capacity | None:
     capacity = provider.capacity(spec)
     if capacity and spec.nodes > capacity.nodes:
         raise BadInput(f"Cannot have {counted(spec.nodes, 'node')}: {capacity.reason}.")

@@ -10,6 +10,7 @@ import termios
 import threading
 import tty
 from collections.abc import Callable, Iterator
+from typing import TextIO
 
 from clustersession.client.connection import Connection
 from clustersession.client.screens import kernel_shell
@@ -38,7 +39,7 @@ async def run_shell(connection: Connection, node: str, folder: str, argv: tuple[
             typist = loop.run_in_executor(None, _type, send, size, over)
             try:
                 while not isinstance(shown := await frames.receive(Screen | Exit, source), Exit):
-                    _show(shown.data)
+                    _show(shown.data, sys.stderr if shown.is_error else sys.stdout)
                 return shown.status
             except (EOFError, ConnectionError):
                 raise ClusterError(f"The link to {node} was lost.") from None
@@ -62,12 +63,12 @@ def _type(
                 return
 
 
-def _show(data: bytes) -> None:
-    if hasattr(sys.stdout, "buffer"):
-        sys.stdout.buffer.write(data)
+def _show(data: bytes, stream: TextIO) -> None:
+    if hasattr(stream, "buffer"):
+        stream.buffer.write(data)
     else:
-        sys.stdout.write(data.decode(errors="replace"))
-    sys.stdout.flush()
+        stream.write(data.decode(errors="replace"))
+    stream.flush()
 
 
 def _size() -> tuple[int, int]:

@@ -3,6 +3,7 @@
 import json
 import math
 import time
+from collections import deque
 from collections.abc import Iterable, Sequence
 
 from clustersession.client.logs import Line
@@ -18,6 +19,7 @@ _NOTICE = codec.to_line(Shown("notice")).decode().partition('"data"')[0]
 class Transcript:
     def __init__(self) -> None:
         self._screen, self._merger = find_screen(), Merger()
+        self._notices: deque[tuple[float, str]] = deque()
         self.ranks = 0  # that print, where that is known
 
     def add(self, lines: Iterable[Line]) -> None:
@@ -29,13 +31,13 @@ class Transcript:
                 self._merger.add([line], now)
 
     def notice(self, message: str) -> None:
-        self.flush()
-        self._screen.write("stderr", message)
-        self._screen.flush()
+        self._notices.append((time.monotonic(), message))
+        self._show_notices()
 
     def update(self, unfinished: Sequence[Line]) -> None:
         for merged in self._merger.take(self.ranks, time.monotonic(), unfinished):
             self._show(merged)
+        self._show_notices()
         if lines := [line for line in unfinished if line.text.strip()]:
             first = min(lines, key=lambda line: (bar_name(line) is None, line.rank))
             alike = {line.rank for line in lines if likeness(line) == likeness(first)}
@@ -48,11 +50,17 @@ class Transcript:
     def flush(self) -> None:
         for merged in self._merger.take(self.ranks, math.inf):
             self._show(merged)
+        self._show_notices()
         self._screen.flush()
 
     def close(self) -> None:
         self.flush()
         self._screen.close()
+
+    def _show_notices(self) -> None:
+        """Each after the lines that came before it."""
+        while self._notices and self._notices[0][0] < self._merger.holding_since():
+            self._screen.write("stderr", self._notices.popleft()[1])
 
     def _show(self, merged: Merged) -> None:
         label, line = f"[{ranges(merged.ranks)}] ", merged.line

@@ -97,6 +97,7 @@ class Controller:
             await asyncio.wait([self.ended, cells], timeout=1, return_when=asyncio.FIRST_COMPLETED)
             if cells.done():
                 cells.result()  # it ends only by a crash
+            self.recorder.add_point(self.snapshot())
             self.recorder.commit()
             self._fleet.keep_time()
             self.cells.keep_time()

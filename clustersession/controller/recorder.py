@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
+from clustersession.controller.trends import Trends
 from clustersession.history.writer import StorageError, Writer
 from clustersession.model.cells import CELLS_JOB, CellNews
 from clustersession.model.errors import ProtocolError
 from clustersession.model.orders import Label
 from clustersession.model.records import Chunk, Output, Parcel, Progress, Report, Reports, Sample
-from clustersession.model.snapshot import Happening, RankView
+from clustersession.model.snapshot import Happening, RankView, Snapshot
 from clustersession.model.status import Load
 from clustersession.wire import codec
 from clustersession.wire.link import Batch
@@ -36,6 +37,7 @@ class Recorder:
         self._news: set[tuple[int, int]] = set()
         self._loads: dict[Label, Load] = {}
         self._reports: dict[Label, Report] = {}
+        self._trends = Trends()
         self._failing_since: float | None = None
 
     def received(self, agent: str) -> int:
@@ -96,13 +98,19 @@ class Recorder:
 
     def with_latest(self, rank: RankView) -> RankView:
         label = Label(rank.job, rank.attempt, rank.rank)
-        rank = replace(rank, load=self._loads.get(label, rank.load))
-        report = self._reports.get(label)
-        return replace(rank, step=report.step, values=report.values) if report else rank
+        load, report = self._loads.get(label, rank.load), self._reports.get(label)
+        step, values = (report.step, report.values) if report else (None, {})
+        pace = self._trends.step_seconds(label)
+        return replace(rank, load=load, step=step, values=values, step_seconds=pace)
+
+    def add_point(self, snapshot: Snapshot) -> None:
+        if point := self._trends.take_point(snapshot, time.time()):
+            with self.tolerating_full_disk():
+                self._writer.add_point(point)
 
     def forget_all_but(self, attempts: set[tuple[int, int]]) -> None:
         """Each is a job and its attempt."""
-        for latest in (self._loads, self._reports):
+        for latest in (self._loads, self._reports, self._trends.paces):
             for label in [old for old in latest if (old.job, old.attempt) not in attempts]:
                 del latest[label]
 
@@ -155,6 +163,7 @@ class Recorder:
 
     def _keep_latest(self, job: int, report: Report) -> None:
         label, attempt = Label(job, report.attempt, report.rank), (job, report.attempt)
+        self._trends.add(label, report)
         earlier = self._reports.get(label)
         if earlier and not earlier.values.keys() <= report.values.keys():
             report = replace(report, values={**earlier.values, **report.values})
@@ -164,5 +173,5 @@ class Recorder:
             return
         if known is None or report.step > known.step:
             first = (known.first_step, known.first_time) if known else (report.step, report.time)
-            self._progress[attempt] = Progress(*attempt, *first, report.step)
+            self._progress[attempt] = Progress(*attempt, *first, report.step, report.values)
             self._news.add(attempt)

@@ -23,19 +23,28 @@ _EXAMINE_SECONDS = 30.0
 async def examine(state: State, folders: Folders) -> tuple[NodeReport, ...]:
     ring = network.ring_of(state)
     reports = (_report(state.nodes[name], peers, folders) for name, peers in ring.items())
-    return with_problems(await asyncio.gather(*reports))
+    coming = (node for node in state.nodes.values() if node.name not in ring and node.staying)
+    return with_problems([*await asyncio.gather(*reports), *map(_not_up, coming)])
 
 
 async def open_shell(state: State, folders: Folders, dialer: Dialer, wish: OpenShell) -> Link:
     [node] = ready_nodes(state, wish.node)
     assert node.allocation is not None
-    home, folder = attempts.facts_of(node).folder, wish.folder
+    home, job = attempts.facts_of(node).folder, state.current_job
+    folder = job.spec.program.folder if job else wish.folder
     if not folders.known_shared(node, folder):
         async with folders.hand(node) as hand:
             folder = (await folders.place(node, hand, folder)).root
     link = await dialer.serve(node.name, node.allocation)
     link.write(frames.pack(Shell(home, folder, wish.argv, wish.terminal, wish.size)))
     return link
+
+
+def _not_up(node: Node) -> NodeReport:
+    host = node.allocation.host if node.allocation else "no host yet"
+    return NodeReport(
+        node.name, host, 0, 0, "", "", (), failure=node.detail or f"it is {node.phase}"
+    )
 
 
 async def _report(node: Node, peers: list[Node], folders: Folders) -> NodeReport:

@@ -1,16 +1,23 @@
 """Runs `job.eval` code among the script's own variables."""
 
+import contextlib
 import ctypes
+import re
+import signal
 import sys
-from collections.abc import Callable
-from types import FrameType
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType, FunctionType
 from typing import Any
 
+from clustersession.elastic.supervision import supervisor
 from clustersession.model.orders import Edit
 from clustersession.worker import displays, evaluation
 from clustersession.worker.channel import pickled, pickled_value
 
 Outcome = tuple[bytes, str]  # the pickled value or output, and any traceback
+_SETTINGS = (bool, int, float, str, FunctionType)
+_POLL_SECONDS = 0.05
 
 
 def run_edit(
@@ -20,23 +27,69 @@ def run_edit(
     is_lost_peer: Callable[[Exception], bool],
 ) -> Outcome:
     """`frame` is where the script began its loop, and `defaults` are names that it may lack."""
-    before = {**defaults, **frame.f_globals, **frame.f_locals}
-    names = dict(before)
     shown: list[tuple[str, Any]] = []
     try:
-        codes = evaluation.compile_cell(edit.code, f"<eval {edit.id}>")
-        if not edit.shows:
-            return pickled_value(evaluation.last_value(codes, names)), ""
-        with displays.captured() as shown:
-            value = evaluation.last_value(codes, names)
-            displays.show_ending(None if evaluation.is_silenced(edit.code) else value)
+        code = evaluation.compile_cell(edit.code, f"<eval {edit.id}>")
+        with _variables(frame, defaults, edit.code) as names, _interruptible(edit.id):
+            if not edit.shows:
+                return pickled_value(evaluation.last_value(code, names)), ""
+            settings = {k: v for k, v in names.items() if isinstance(v, _SETTINGS)}
+            with displays.captured() as shown:
+                value = evaluation.last_value(code, names)
+                displays.show_ending(None if evaluation.is_silenced(edit.code) else value)
+                _warn_of([name for name, old in settings.items() if names.get(name) is not old])
         return pickled(shown), ""
-    except (Exception, SystemExit) as error:
+    except (Exception, SystemExit, _Interrupt) as error:
         if isinstance(error, Exception) and is_lost_peer(error):
             raise
         return pickled(shown), evaluation.describe(error)
+
+
+class _Interrupt(KeyboardInterrupt):
+    """Of the edit alone."""
+
+
+@contextlib.contextmanager
+def _interruptible(edit: int) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    over, main = threading.Event(), threading.get_ident()
+
+    def interrupt(*_: object) -> None:
+        if not over.is_set():
+            raise _Interrupt
+
+    def watch() -> None:
+        while not over.wait(_POLL_SECONDS):
+            if supervisor().guidance.interrupted_edit == edit:
+                signal.pthread_kill(main, signal.SIGURG)  # which by default does nothing
+                return
+
+    before = signal.signal(signal.SIGURG, interrupt)
+    threading.Thread(target=watch, name="clustersession-edit", daemon=True).start()
+    try:
+        yield
     finally:
-        changed = {k: v for k, v in names.items() if k not in before or before[k] is not v}
+        over.set()
+        signal.signal(signal.SIGURG, before)
+
+
+@contextlib.contextmanager
+def _variables(frame: FrameType, defaults: dict[str, Any], source: str) -> Iterator[dict[str, Any]]:
+    """The frame's real globals, with those of its locals and the defaults that the source names."""
+    names, named = frame.f_globals, set(re.findall(r"\w+", source))
+    own = {} if frame.f_locals is names else dict(frame.f_locals)
+    lacking = {name: value for name, value in defaults.items() if name not in names}
+    lent = {name: value for name, value in {**lacking, **own}.items() if name in named}
+    hidden = {name: names[name] for name in lent if name in names}
+    names.update(lent)
+    try:
+        yield names
+    finally:
+        returned = {name: names.pop(name, value) for name, value in lent.items()}
+        changed = {name: value for name, value in returned.items() if value is not lent[name]}
+        names.update(hidden)
         _assign(frame, changed)
 
 
@@ -46,3 +99,12 @@ def _assign(frame: FrameType, changed: dict[str, Any]) -> None:
         (variables if name in variables else frame.f_globals)[name] = value
     if sys.version_info < (3, 13):  # there, f_locals is a copy
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+
+
+def _warn_of(changed: list[str]) -> None:
+    if changed:
+        print(
+            f"Warning: a rank that joins later will not have the new {', '.join(changed)}. It gets "
+            "the model, the optimizer, the scheduler and loop.state.",
+            file=sys.stderr,
+        )

@@ -209,8 +209,10 @@ class Loop:
         member = self._member
         while True:
             try:
-                if not member.joined and not member.join():
-                    return False
+                if not member.joined:
+                    if not member.join():
+                        return False
+                    supervisor().announce(total_steps=self._state.position.start + steps)
                 self._lead()
                 self._run_periodic()
                 member.save_if_due()

@@ -59,9 +59,11 @@ class Member:
         """Begin one pass of the loop, over batches that `data` describes."""
         if self._ahead:  # undo what the script has done on its way past a pass that was over
             self.state.restore(self._ahead.assemble())
-        self._supervisor = boss = supervisor().for_training()
+        before, boss = self._supervisor, supervisor().for_training()
+        self._supervisor = boss
         position = self.state.position
-        if self._entered_in != (job := boss.job_identity()):
+        job = self._entered_in if self._entered_in and boss is before else boss.job_identity()
+        if job != self._entered_in:
             # A Loop in a cell worker can outlive its job. Passes and edits count within one.
             self._job = self._entered_in = job
             position.call, position.edits, position.unsure = 0, 0, self.state.held
@@ -149,6 +151,7 @@ class Member:
         """Its job is over, and its process lives on."""
         self._call, self._agreed, self._ahead, self.joined = 0, None, None, False
         self.replica.unbind()
+        self.replica.ddp.retired = True
         if self._checkpoints:
             self._checkpoints.release()
 

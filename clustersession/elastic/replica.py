@@ -1,5 +1,6 @@
 """This rank's copy of the model: its DDP wrapper, its gradients' weight, and their undoing."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from torch.utils.hooks import RemovableHandle
 
 from clustersession.elastic import torch_private
 from clustersession.model.errors import BadInput
+
+_RETIRED = "Outside its loop's cell, loop.model does not average gradients over the ranks."
 
 
 class ElasticDDP(DistributedDataParallel):
@@ -26,8 +29,8 @@ class ElasticDDP(DistributedDataParallel):
         # Our own transfer has already made the ranks equal.
         self._options = {"gradient_as_bucket_view": True, **options, "init_sync": False}
         self._hook: tuple[object, Callable[..., Any]] | None = None
-        self._unbound = set(vars(self)) | {"_unbound", "bound", "synchronising"}
-        self.bound = self.synchronising = False
+        self._unbound = set(vars(self)) | {"_unbound", "bound", "synchronising", "retired"}
+        self.bound = self.synchronising = self.retired = False
         self.require_backward_grad_sync = True
 
     def bind(self) -> None:
@@ -47,6 +50,8 @@ class ElasticDDP(DistributedDataParallel):
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         if not self.bound:
+            if self.retired and self.training and torch.is_grad_enabled():
+                warnings.warn(_RETIRED, stacklevel=4)
             return self.module(*inputs, **keywords)
         if torch.is_grad_enabled():
             self.synchronising = self.require_backward_grad_sync

@@ -40,7 +40,6 @@ class Supervisor:
         self.status = LoopStatus("waiting")
         self.group: Group | None = None
         self.models: list[weakref.ref[nn.Module]] = []  # of each loop that it has entered
-        self._own_identity = secrets.token_hex(5)
         self.on_dismissal: set[Callable[[], None]] = set()
         self._store: dist.Store | None = None
         atexit.register(self.close_group)
@@ -57,7 +56,7 @@ class Supervisor:
         run = os.environ.get("TORCHELASTIC_RUN_ID")
         if run == "none":  # torchrun's default; its own process is the same for all restarts
             return f"torchrun-{os.getppid()}"
-        return run or self._own_identity
+        return run or secrets.token_hex(5)
 
     def announce(self, **changes: Any) -> None:
         self.status = replace(self.status, **changes)

@@ -33,7 +33,16 @@ def rebind(model: DistributedDataParallel) -> None:
     model.__setstate__(fresh)
 
 
-def collective_counter(group: Any) -> Callable[[], int]:
+def groups_by_name() -> dict[str, Any]:
+    return {name: group for group, name in list(c10d._world.pg_names.items())}
+
+
+def name_of(group: Any) -> str | None:
+    return c10d._world.pg_names.get(group)
+
+
+def operation_counter(group: Any) -> Callable[[], int]:
+    """With gloo it counts sends and receives as well as collectives."""
     backends = {group._get_backend(device) for device in group._device_types}
     counters = [backend._get_sequence_number_for_group for backend in backends]
     return lambda: sum([count() for count in counters])

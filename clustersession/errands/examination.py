@@ -49,5 +49,7 @@ def logout_hazards(root: Path) -> tuple[str, ...]:
 
 
 def _limit(agent: int, kind: int) -> int | None:
-    soft, _ = resource.prlimit(agent, kind) if sys.platform == "linux" else resource.getrlimit(kind)
+    soft, _ = resource.getrlimit(kind)
+    with contextlib.suppress(AttributeError, OSError):  # on macOS, or in another pid namespace
+        soft, _ = resource.prlimit(agent, kind)
     return None if soft == resource.RLIM_INFINITY else soft

@@ -22,10 +22,13 @@ _NOT_FOUND = 127
 def run_shell(shell: Shell) -> None:
     if shell.size:
         keys, their_input = pty.openpty()
-        screen, their_output = keys, their_input
+        screen, their_output = errors, their_errors = keys, their_input
         _resize(keys, shell.size)
     else:
         (their_input, keys), (screen, their_output) = os.pipe(), os.pipe()
+        errors, their_errors = os.pipe()
+    if not (found := os.path.isdir(shell.folder)):
+        _send(Screen(os.fsencode(f"This node has no {shell.folder} yet.\r\n"), is_error=True))
     env = {**agents_environment(shell.agent_folder), "TERM": shell.terminal}
     argv = shell.argv or [env.get("SHELL") or "sh"]
     try:
@@ -33,33 +36,36 @@ def run_shell(shell: Shell) -> None:
             argv,
             stdin=their_input,
             stdout=their_output,
-            stderr=their_output,
-            cwd=shell.folder if os.path.isdir(shell.folder) else os.path.expanduser("~"),
+            stderr=their_errors,
+            cwd=shell.folder if found else os.path.expanduser("~"),
             env=env,
             start_new_session=True,
             preexec_fn=_take_terminal if shell.size else None,  # noqa: PLW1509 - no thread yet
         )
     except OSError as error:
-        _send(Screen(os.fsencode(f"{argv[0]}: {error.strerror}\n")))
+        _send(Screen(os.fsencode(f"{argv[0]}: {error.strerror}\n"), is_error=True))
         _send(Exit(_NOT_FOUND))
         return
-    for descriptor in {their_input, their_output}:
+    for descriptor in {their_input, their_output, their_errors}:
         os.close(descriptor)
     threading.Thread(target=_type, args=(keys, child), daemon=True).start()
-    with contextlib.suppress(OSError):  # how a terminal says that its other side has closed
-        while _has_more(screen, child) and (data := os.read(screen, 65536)):
-            _send(Screen(data))
+    _pass_output({errors: True, screen: False}, child)
     status = child.wait()
     _send(Exit(status if status >= 0 else 128 - status))
     os._exit(0)
 
 
-def _has_more(screen: int, child: "subprocess.Popen[bytes]") -> bool:
-    """A job in the background can hold the terminal open after the shell has gone."""
-    while not select.select([screen], [], [], 0.2)[0]:
-        if child.poll() is not None:
-            return False
-    return True
+def _pass_output(streams: dict[int, bool], child: "subprocess.Popen[bytes]") -> None:
+    """A job in the background can hold them open after the shell has gone."""
+    while streams and ((ready := select.select(streams, [], [], 0.2)[0]) or child.poll() is None):
+        for stream in ready:
+            data = b""
+            with contextlib.suppress(OSError):  # how a terminal says that its other side has closed
+                data = os.read(stream, 65536)
+            if data:
+                _send(Screen(data, is_error=streams[stream]))
+            else:
+                del streams[stream]
 
 
 def _type(keys: int, child: "subprocess.Popen[bytes]") -> None:

@@ -93,7 +93,7 @@ class Line:
                 if self.was_ever_up:
                     shake.link.write(opening.hop_to(self._host_file.read_text(), shake.marker))
                     await shake.cue()
-                await shake.reach_python(opening.for_login_host(spec, shake.marker))
+                await shake.run_opening(opening.for_login_host(spec, shake.marker))
                 arrival = await shake.send(request)
                 await shake.cue()
         except ClusterError as error:

@@ -23,6 +23,8 @@ CREATE TABLE IF NOT EXISTS chunks (
     id INTEGER PRIMARY KEY AUTOINCREMENT, time REAL, job INTEGER, attempt INTEGER, rank INTEGER,
     node TEXT, stream TEXT, segment INTEGER, offset INTEGER, size INTEGER);
 CREATE TABLE IF NOT EXISTS cells (number INTEGER PRIMARY KEY, replayed INTEGER, frame BLOB);
+CREATE TABLE IF NOT EXISTS trends (time REAL PRIMARY KEY, job INTEGER, point TEXT);
+CREATE INDEX IF NOT EXISTS trends_by_job ON trends (job, time);
 CREATE INDEX IF NOT EXISTS metrics_by_job ON metrics (job);
 CREATE INDEX IF NOT EXISTS reports_by_job ON reports (job);
 CREATE INDEX IF NOT EXISTS chunks_by_job ON chunks (job);

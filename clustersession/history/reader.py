@@ -1,6 +1,8 @@
 """Answers queries a page at a time, for the controller and for readers of an ended session."""
 
 import contextlib
+import json
+import math
 import sqlite3
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -9,6 +11,8 @@ from clustersession.history.logfiles import segment_path
 from clustersession.model.cells import CELLS_JOB
 from clustersession.model.orders import Label
 from clustersession.model.records import Chunk
+from clustersession.model.trends import Point
+from clustersession.wire import codec
 from clustersession.wire.requests import (
     LogPage,
     Page,
@@ -17,7 +21,9 @@ from clustersession.wire.requests import (
     ReadLogs,
     ReadParcel,
     ReadTable,
+    ReadTrends,
     TablePage,
+    TrendPage,
 )
 
 _PAGE_ROWS = 2000
@@ -31,6 +37,8 @@ def answer(folder: Path, database: sqlite3.Connection, query: Query) -> Page:
             return _table(database, query)
         case ReadLogs():
             return logs(folder, database, query)
+        case ReadTrends():
+            return _trends(database, query)
         case ReadParcel():
             return _parcel(folder, query)
 
@@ -83,6 +91,29 @@ def logs(folder: Path, database: sqlite3.Connection, query: ReadLogs) -> LogPage
                 break
     more = len(chunks) < len(rows) or len(rows) == _PAGE_ROWS
     return LogPage(tuple(chunks), chunks[-1].id if chunks else query.cursor, more)
+
+
+def _trends(database: sqlite3.Connection, query: ReadTrends) -> TrendPage:
+    """One look-up a point, so that a week costs no more than a minute."""
+    start, end = query.window or (0.0, math.inf)
+    of_job = "" if query.job is None else "AND job = :job"
+
+    def first(since: float, order: str = "ASC") -> tuple[float, str] | None:
+        row: tuple[float, str] | None = database.execute(
+            f"SELECT time, point FROM trends WHERE time BETWEEN :since AND :end {of_job} "
+            f"ORDER BY time {order} LIMIT 1",
+            {"since": since, "end": end, "job": query.job},
+        ).fetchone()
+        return row
+
+    row, last = first(start), first(start, "DESC")
+    if row is None or last is None:
+        return TrendPage(())
+    spacing, rows = (last[0] - row[0]) / max(1, query.points - 1), []
+    while row and row != last:
+        rows.append(row)
+        row = first(row[0] + spacing + 1e-6)
+    return TrendPage(tuple(codec.decode(Point, json.loads(text)) for _, text in (*rows, last)))
 
 
 def _parcel(folder: Path, query: ReadParcel) -> ParcelPage:

@@ -72,6 +72,10 @@ class SessionFolder:
         path = self.path / "final.json"
         return codec.decode(Snapshot, _read_json(path)) if path.exists() else None
 
+    @property
+    def has_ended(self) -> bool:
+        return (self.path / "final.json").exists()
+
     def reserve_ending(self) -> None:
         """Set aside the space for the final snapshot, so that a full disk cannot prevent it."""
         (self.path / "final.reserved").write_bytes(bytes(256 << 10))
@@ -115,6 +119,12 @@ def home() -> Path:
 def newest(name: str) -> SessionFolder | None:
     folders = _numbered(home() / "sessions" / name)
     return SessionFolder(folders[-1]) if folders else None
+
+
+def with_id(name: str, id: str) -> SessionFolder | None:
+    parent = home() / "sessions" / Path(name).name
+    newest_first = map(SessionFolder, reversed(_numbered(parent)))
+    return next((folder for folder in newest_first if folder.charter().id == id), None)
 
 
 def newest_of_each_name() -> list[SessionFolder]:

@@ -10,6 +10,8 @@ from clustersession.history import database
 from clustersession.history.logfiles import LogFiles
 from clustersession.model.records import Chunk, Parcel, Report, Sample
 from clustersession.model.snapshot import Happening
+from clustersession.model.trends import Point
+from clustersession.wire import codec
 
 StorageError = (OSError, sqlite3.OperationalError)
 
@@ -63,6 +65,10 @@ class Writer:
             for r in reports
         )
         self.database.executemany("INSERT INTO reports VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", rows)
+
+    def add_point(self, point: Point) -> None:
+        row = (point.time, point.job, codec.to_json(point, []))
+        self.database.execute("REPLACE INTO trends VALUES (?, ?, ?)", row)
 
     def add_lines(self, chunk: Chunk) -> None:
         segment, offset = self._logs.append(chunk.lines)

@@ -7,15 +7,14 @@ import click
 
 from clustersession.cli.common import blocking, session_option
 from clustersession.cli.fronts import front
-from clustersession.client import live
+from clustersession.client import live, starting
 from clustersession.client.cells import run_cell
 from clustersession.client.session import Session
 from clustersession.jupyter.notebook import Notebook
+from clustersession.model import checks
 from clustersession.model.cells import CellKind
 from clustersession.model.errors import BadInput
 from clustersession.model.words import suggestion
-
-_MOST_RANKS = 1 << 20
 
 
 @click.command()
@@ -93,6 +92,16 @@ async def reset(name: str | None) -> None:
     await (await _notebook().session(name)).reset_cells()
 
 
+@click.command()
+@session_option
+@click.option("--job", "-j", "job_id", type=int, help="Default: all of the session.")
+@blocking
+async def dashboard(name: str | None, job_id: int | None) -> None:
+    """Show live charts, logs and controls."""
+    session = await starting.attach(name)
+    _notebook().result = (session if job_id is None else await session.job(job_id)).dashboard()
+
+
 @blocking
 async def _push(name: str | None, values: dict[str, Any]) -> None:
     session: Session = await _notebook().session(name)
@@ -107,22 +116,14 @@ def _notebook() -> Notebook:
 
 def _as_python(notebook: Notebook, source: str) -> str:
     """With its lines numbered as in the editor, where the magic's own is the first."""
-    if re.search(r"(^|=)\s*[!%]", source, re.MULTILINE):
+    if re.search(r"(^|=)\s*[!%?]|\?$", source, re.MULTILINE):
         blank = len(source) - len(source.lstrip("\n"))
         source = "\n" * blank + notebook.shell.input_transformer_manager.transform_cell(source)
     return "\n" + source
 
 
 def _ranks(text: str | None) -> list[int] | None:
-    if text in (None, "all"):
-        return None
-    ranks: list[int] = []
-    for part in str(text).strip("[]()").split(","):
-        found = re.fullmatch(r"(\d+)(?:-(\d+))?", part.strip())
-        if not found or not int(found[1]) <= int(found[2] or found[1]) < _MOST_RANKS:
-            raise BadInput(f"--ranks takes numbers and ranges such as 0,2-3, not {text!r}.")
-        ranks += range(int(found[1]), int(found[2] or found[1]) + 1)
-    return ranks
+    return None if text is None or text == "all" else checks.rank_list(text, "--ranks")
 
 
-VERBS = (push, pull, reset)
+VERBS = (dashboard, push, pull, reset)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import re
+from pathlib import Path
 from typing import Any
 
 import click
@@ -19,6 +20,7 @@ from clustersession.client.portal import run_blocking
 from clustersession.jupyter import cell_verbs
 from clustersession.jupyter.notebook import Notebook
 from clustersession.model.errors import ClusterError
+from clustersession.providers import provider_names
 
 _MAGIC = re.compile(r"\s*(\w+\s*=\s*)?(?P<cell>%)?%cluster\s+(?P<rest>.*)")
 _PATIENCE_SECONDS = 1.0
@@ -49,7 +51,7 @@ def _choices(notebook: Notebook, command: click.Command, typed: list[str], word:
         if last in ("--session", "-s", "--name") or last in ("attach", "down"):
             return starting.live_names()
         if last == "up":
-            return profiles.names()
+            return [*profiles.own_names(Path.cwd()), *provider_names()]
         if last == "--node" or command.name in ("kill", "restart", "shell"):
             return run_blocking(asyncio.wait_for(_nodes(notebook, typed), _PATIENCE_SECONDS))
     return []

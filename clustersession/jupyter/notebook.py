@@ -33,7 +33,7 @@ class Notebook(Front):
 
     def live_name(self) -> str | None:
         """Of the session of its last `up` or `attach`, while that lives."""
-        if self._session and self._session._connection.folder.final_snapshot():
+        if self._session and self._session._connection.folder.has_ended:
             self._session = None
         return self._session.name if self._session else None
 

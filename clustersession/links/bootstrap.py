@@ -118,6 +118,9 @@ def start(bundle: str, folder: str, config: dict[str, Any]) -> Any:
         json.dump(config, file)
     env = {k: v for k, v in os.environ.items() if not k.startswith(_TASK_VARIABLES)}
     env.update(config["env"])
+    path, own = env.get("PATH", os.defpath), os.path.dirname(sys.executable)
+    if own not in path.split(os.pathsep):  # so that `python` in a shell or an argv is the ranks'
+        env["PATH"] = own + os.pathsep + path
     with open(os.path.join(folder, "environment.json"), "w") as file:
         json.dump(env, file)
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [bundle, env.get("PYTHONPATH")]))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import secrets
 import time
 from collections.abc import AsyncIterator
 from typing import Any
@@ -77,6 +78,8 @@ class Dialer:
         }
         while True:
             try:
+                if spec.wrapper:
+                    await self._check_wrapper(allocation)
                 return await self._open(node, allocation, request, with_setup=True)
             except Outside as error:
                 if not spec.wrapper:
@@ -86,13 +89,28 @@ class Dialer:
                 self._desk.notice(node, f"waiting for its wrapper to work ({error})", None)
                 await asyncio.sleep(_RETRY_SECONDS)
 
+    async def _check_wrapper(self, allocation: Allocation) -> None:
+        """An agent that a later call cannot find would be taken for dead, and never be ended."""
+        mark, answers = f"clustersession-mark-{secrets.token_hex(4)}", []
+        for _ in range(2):
+            async with closed_on_failure(await self._provider.open(allocation)) as shake:
+                answers.append(
+                    await shake.run_opening(opening.for_mark(self._spec, shake.marker, mark))
+                )
+            await shake.link.close()
+        if answers != [b"left", b"found"]:
+            raise Hopeless(
+                "each call of its wrapper gets its own /tmp. Bind one folder into it, and give "
+                "that as env={'CLUSTERSESSION_TMP': FOLDER}"
+            )
+
     async def _open(
         self, node: str, allocation: Allocation, request: dict[str, Any], with_setup: bool = False
     ) -> Link:
         spec, known = self._spec, None if with_setup else self._arrivals.get(node)
         request = {**request, "node": self._name(node), "tmp": spec.env.get("CLUSTERSESSION_TMP")}
         async with closed_on_failure(await self._provider.open(allocation)) as shake:
-            await shake.reach_python(opening.for_node(spec, shake.marker, known))
+            await shake.run_opening(opening.for_node(spec, shake.marker, known))
             self._touched.add(node)
             self._arrivals[node] = await shake.send(request)
             await shake.cue()

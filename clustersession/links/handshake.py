@@ -10,11 +10,13 @@ from typing import Any
 from clustersession.links.bootstrap import AGENT_GONE
 from clustersession.links.bundle import build_bundle
 from clustersession.links.opening import Arrival
-from clustersession.model.errors import ClusterError
+from clustersession.model.errors import ClusterError, Hopeless
 from clustersession.providers import Link
 from clustersession.wire import codec
 
 _NOT_FOUND = 127
+_PLAIN_STREAMS = "A command must pass its standard input through, with no terminal"
+_SRUN_NOISE = ("Exited with exit code", "lacks support for cpu binding")
 
 
 class AgentGone(ClusterError):
@@ -29,7 +31,7 @@ class Handshake:
     def __init__(self, link: Link) -> None:
         self.link, self.marker = link, secrets.token_hex(8)
 
-    async def reach_python(self, opening: bytes) -> None:
+    async def run_opening(self, opening: bytes) -> bytes:
         """Each stage waits for its cue, since a shell reads ahead in its input."""
         self.link.write(opening)
         try:
@@ -37,14 +39,17 @@ class Handshake:
         except ClusterError as error:
             status, _ = await self.link.wait()
             raise (error if status == _NOT_FOUND else Outside(str(error))) from None
-        await self.cue()
+        return await self.cue()
 
     async def send(self, request: dict[str, Any]) -> Arrival:
         link, bundle = self.link, build_bundle()
         parts = {"marker": self.marker, "bundle": bundle.digest, "size": len(bundle.archive)}
         link.write(b"%d\n%b" % (len(bundle.bootstrap), bundle.bootstrap))
         link.write(json.dumps({**request, **parts}).encode() + b"\n")
-        arrival: Arrival = codec.decode(Arrival, json.loads(await self.cue()))
+        try:
+            arrival: Arrival = codec.decode(Arrival, json.loads(await self.cue()))
+        except ValueError:
+            raise Hopeless(f"its link echoes what it is sent. {_PLAIN_STREAMS}") from None
         if not arrival.cached:
             link.write(bundle.archive)
         return arrival
@@ -76,6 +81,6 @@ async def why_ended(link: Link) -> ClusterError:
     if AGENT_GONE in complaint:
         crash = complaint.rpartition(AGENT_GONE)[2].partition("\n")[0].strip()
         return AgentGone(f"its agent ended ({crash})" if crash else "its agent ended")
-    # srun adds a line of its own to whatever the command said.
-    said = [line for line in complaint.splitlines() if "Exited with exit code" not in line]
-    return ClusterError("; ".join(said[-3:]) or f"its link exited with {status}")
+    said = [line for line in complaint.splitlines() if not any(n in line for n in _SRUN_NOISE)]
+    silent = f"its link exited with {status}" + f". {_PLAIN_STREAMS}" * (status == 0)
+    return ClusterError("; ".join(said[-3:]) or silent)

@@ -21,6 +21,7 @@ _FIRST_STAGE = (
     "exec(stdin.read(int(stdin.readline())))"
 )
 _ADVICE = "Pass python= or setup= to choose another environment"
+_HOMELESS = " (this node does not share your folder, whose files are copied only after setup)"
 _FIT = "import sqlite3, sys; sys.exit(sys.version_info < (3, 10))"
 _PYTHONS = "python3 python3.14 python3.13 python3.12 python3.11 python3.10"
 
@@ -43,12 +44,23 @@ def for_node(spec: SessionSpec, marker: str, known: Arrival | None) -> bytes:
         return _line(spec.wrapper, marker, script)
     lines = ["before=$(command -v python3)", f"python={_path(spec.python)}"]
     if spec.setup:
-        lines[1:1] = _setup(spec, "{ echo 'setup failed' >&2; exit 1; }")
+        lines[1:1] = _setup(spec, '{ echo "setup failed$homeless" >&2; exit 1; }')
     if not spec.python_given:
         lines.append(
             '[ -x "$python" ] && [ "$before" = "$(command -v python3)" ] || python=python3'
         )
     return _line(spec.wrapper, marker, _with_python(lines, marker), login=bool(spec.setup))
+
+
+def for_mark(spec: SessionSpec, marker: str, mark: str) -> bytes:
+    """The first call leaves a mark where our files go, and the next takes it away."""
+    chosen = spec.env.get("CLUSTERSESSION_TMP")
+    folder = shlex.quote(chosen) if chosen else '"${CLUSTERSESSION_TMP:-/tmp}"'
+    script = (
+        f"if rmdir {folder}/{mark} 2>/dev/null; then echo {marker} found; "
+        f"else mkdir -p {folder}/{mark}; echo {marker} left; fi"
+    )
+    return _line(spec.wrapper, marker, script)
 
 
 def for_login_host(spec: SessionSpec, marker: str) -> bytes:
@@ -70,7 +82,8 @@ def hop_to(host: str, marker: str) -> bytes:
 
 def _setup(spec: SessionSpec, on_failure: str) -> list[str]:
     return [
-        f"cd {shlex.quote(spec.workdir or spec.origin)} 2>/dev/null",
+        f"cd {shlex.quote(spec.workdir or spec.origin)} 2>/dev/null ||",
+        f"homeless={shlex.quote(_HOMELESS)}",
         f"{{\n{spec.setup}\n}} </dev/null >&2 || {on_failure}",  # our streams stay ours
     ]
 

@@ -55,6 +55,15 @@ def ranks_on(node: Node, job: Job) -> int:
     return job.spec.ranks_per_node or facts_of(node).ranks
 
 
+def wanted_ranks(state: State, job: Job | None) -> int | None:
+    known = [node.facts.ranks for node in state.nodes.values() if node.facts]
+    each = (job and job.spec.ranks_per_node) or state.spec.ranks_per_node
+    nodes = min(state.wanted, job.spec.size[1]) if job and job.spec.size else state.wanted
+    if each:
+        return each * nodes
+    return sum((known + known[:1] * nodes)[:nodes]) if known else None
+
+
 def placements(job: Job, nodes: Sequence[Node], port: int) -> list[tuple[Node, Placement]]:
     """Every rank's place, if the next attempt ran on these nodes."""
     ranks_by_pool: Counter[str] = Counter()

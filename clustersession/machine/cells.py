@@ -135,10 +135,13 @@ def obstacle(state: State) -> str | None:
     if len(usable) > state.wanted or not all(state.nodes[w.node].usable for w in workers):
         return "Nodes are leaving."
     primed = set(state.cells.primed)
-    whole = len(workers) == sum(attempts.facts_of(node).ranks for node in usable)
-    if not workers or not whole or not all(worker.id in primed for worker in workers):
-        return "New ranks are starting, and replaying any pushes and setup cells."
-    return None
+    if replaying := next((worker for worker in workers if worker.id not in primed), None):
+        return (
+            f"A new rank on {replaying.node} is starting, and replaying any pushes and setup "
+            "cells. `logs` has their output, and `reset` forgets them."
+        )
+    whole = workers and len(workers) == sum(attempts.facts_of(node).ranks for node in usable)
+    return None if whole else "New ranks are starting."
 
 
 def _mourn(turn: Turn, worker: Worker) -> None:

@@ -7,6 +7,7 @@ from clustersession.model.commands import (
     Cancel,
     Command,
     Evaluate,
+    InterruptEdit,
     Kill,
     Pause,
     ResetCells,
@@ -46,6 +47,8 @@ def obey(turn: Turn, command: Command) -> int:
             loop.edits.append(Edit(loop.edits_done + len(loop.edits) + 1, code, shows))
             turn.note("eval", f"Job {job} runs this on every rank: {code[:200]}", job=job)
             return loop.edits[-1].id
+        case InterruptEdit(job, edit):
+            _loop(state, job).interrupted_edit = edit
         case ResetCells():
             cells.reset(turn)
     return 0

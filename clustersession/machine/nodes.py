@@ -52,6 +52,8 @@ def finish_drains(turn: Turn) -> None:
         if workers:
             turn.note("drain_forced", f"{cause}.", node.name)
             turn.wake_at = turn.now
+        elif state.stopping:
+            cause = "The session was stopped"
         if node.drain.then == "release":
             release(turn, node, cause)
         else:

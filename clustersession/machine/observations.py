@@ -98,7 +98,7 @@ def _loop_status(
 ) -> None:
     job.elastic = elastic = job.elastic or Elastic()
     elastic.trained |= now.holds
-    elastic.checkpoints = now.checkpoints
+    elastic.checkpoints, job.total_steps = now.checkpoints, now.total_steps or job.total_steps
     worker.attempts = [attempt for attempt in worker.attempts if attempt >= now.attempt]
     if now.saved is not None and now.saved != (before and before.saved):
         elastic.written[worker.node] = now.saved
@@ -120,7 +120,7 @@ def _noted(turn: Turn, noted: Noted) -> None:
 
 def _saved(turn: Turn, job: Job, steps: int) -> None:
     if job.elastic and steps != job.elastic.saved:
-        job.elastic.saved = steps
+        job.elastic.saved, job.elastic.saved_at = steps, turn.now
         turn.note("checkpoint", f"Job {job.id} saved a checkpoint of {steps} steps.", job=job.id)
 
 
@@ -131,7 +131,7 @@ def _progress(turn: Turn, job: Job, progress: Progress) -> None:
     afresh = job.elastic is None or job.elastic.resumed_in > job.step_attempt
     if afresh and progress.attempt > job.step_attempt and progress.first_step < (job.step or 0):
         _went_back(turn, job, progress.first_step)
-    job.step, job.step_attempt = progress.step, progress.attempt
+    job.step, job.step_attempt, job.values = progress.step, progress.attempt, progress.values
     if job.disturbance and progress.attempt > job.disturbance.attempt:
         took = max(0.0, progress.first_time - job.disturbance.time)
         message = (

@@ -59,6 +59,7 @@ def _worker_order(
             leave=worker.leaving is not None,
             trained=job.elastic.trained,
             interface=interface,
+            interrupted_edit=job.elastic.interrupted_edit,
             save_at=node.term.ends_at - node.term.margin / 2 if node.term else None,
         )
     return WorkerOrder(

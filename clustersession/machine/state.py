@@ -108,10 +108,12 @@ class Elastic:
     checkpoints: str = ""
     written: dict[str, int] = field(default_factory=dict)  # steps, by the node that wrote them
     saved: int | None = None  # of those that will outlive their node
+    saved_at: float | None = None
     resumed_in: int = 0  # the last attempt that began from a checkpoint
     edits: list[Edit] = field(default_factory=list)
     edit_serial: int = 0  # of the directive that first carried the current edit
     edits_done: int = 0
+    interrupted_edit: int = 0
     failed_joins: dict[str, int] = field(default_factory=dict)  # by node
     ending_lost: bool = False
 
@@ -131,6 +133,8 @@ class Job:
     restarts: Restarts = field(default_factory=Restarts)
     step: int | None = None
     step_attempt: int = 0
+    total_steps: int | None = None
+    values: dict[str, float] = field(default_factory=dict)
     elastic: Elastic | None = None
     results: tuple[str | None, ...] = ()
     files: Literal["on nodes", "coming", "home"] = "on nodes"  # its outputs and last checkpoint

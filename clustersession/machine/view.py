@@ -1,6 +1,6 @@
 """The state, as users see it."""
 
-from clustersession.machine import cells, regrouping
+from clustersession.machine import attempts, cells, regrouping
 from clustersession.machine.state import Job, Node, State, Worker
 from clustersession.model.snapshot import (
     JobState,
@@ -29,6 +29,7 @@ def snapshot_of(state: State) -> Snapshot:
         ranks=(*sorted(ranks, key=lambda rank: rank.rank), *_cell_ranks(state)),
         jobs=tuple(_job_view(state, job, current) for job in state.jobs),
         problem=state.problem,
+        wanted_ranks=attempts.wanted_ranks(state, current),
     )
 
 
@@ -41,6 +42,11 @@ def _session_state(state: State) -> SessionState:
     if ready == state.wanted and (ready == len(nodes) or renewing):
         return "ready"
     return "changing" if state.started else "starting"
+
+
+def _reported_total(job: Job) -> int | None:
+    total = job.values.get("total_steps", 0)
+    return int(total) if 0 < total < 2**53 else None
 
 
 def _node_view(node: Node) -> NodeView:
@@ -109,6 +115,10 @@ def _job_view(state: State, job: Job, current: Job | None) -> JobView:
         results=job.results,
         edit=elastic.edits_done if elastic else 0,
         cell=job.cell,
+        checkpoint_time=elastic.saved_at if elastic else None,
+        total_steps=job.total_steps or _reported_total(job),
+        disturbed_by=job.disturbance.cause if job.disturbance else "",
+        values=job.values,
     )
 
 

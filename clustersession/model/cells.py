@@ -56,7 +56,8 @@ class Duty:
     task: Replay | Regroup | Cell
     halts: int = 0  # each new one frees it from its collectives, and interrupts it
     patience: float = 0.0  # between those two
-    finished_peer: tuple[int, int] | None = None  # a rank that is through, and its collectives
+    # By process group: a member that is through the cell, and its count of collectives.
+    finished_peers: dict[str, tuple[int, int]] | None = None
     answered: int = 0  # the last prompt
     answer: str | None = None
 
@@ -67,7 +68,8 @@ class Finished:
     echo: bool = False  # the error only follows from a halt, or from another rank's failure
     value: bytes | None = None  # pickled
     parcel: str | None = None  # in place of a large value
-    collectives: int | None = None  # so far in its process group; None where that is gone
+    collectives: dict[str, int] | None = None  # so far, by process group; None without a sound one
+    sent: int = 0  # its sends, less its receives
 
 
 @dataclass(frozen=True)
@@ -114,3 +116,10 @@ class Shown:
     data: dict[str, Any] = field(default_factory=dict)  # by MIME type
     metadata: dict[str, Any] = field(default_factory=dict)
     id: str | None = None  # that an update refers to
+
+
+def lacking_warning(names: tuple[str, ...]) -> str:
+    return (
+        f"Warning: a new rank would lack {', '.join(names)}, or have an older value. It gets only "
+        "what is pushed, or made in this cell or in a --setup cell."
+    )

@@ -12,6 +12,7 @@ from typing import Any
 from clustersession.model.errors import BadInput
 
 PathLike = str | os.PathLike[str]
+_MOST_RANKS = 1 << 17
 
 
 def whole_number(value: Any, what: str, least: int) -> int:
@@ -26,6 +27,16 @@ def whole_number(value: Any, what: str, least: int) -> int:
 
 def optional_number(value: Any, what: str, least: int) -> int | None:
     return None if value is None else whole_number(value, what, least)
+
+
+def rank_list(text: str, what: str) -> list[int]:
+    ranks: list[int] = []
+    for part in text.strip("[]() ,").split(","):
+        found = re.fullmatch(r"(\d+)(?:-(\d+))?", part.strip())
+        if not found or not int(found[1]) <= int(found[2] or found[1]) < _MOST_RANKS:
+            raise BadInput(f"{what} must be numbers and ranges such as 0,2-3, not {text!r}.")
+        ranks += range(int(found[1]), int(found[2] or found[1]) + 1)
+    return ranks
 
 
 def session_name(name: object) -> str:

@@ -50,8 +50,16 @@ class Evaluate:
 
 
 @dataclass(frozen=True)
+class InterruptEdit:
+    job: int
+    edit: int
+
+
+@dataclass(frozen=True)
 class ResetCells:
     pass
 
 
-Command = Scale | Kill | Restart | Stop | Run | Cancel | Pause | Evaluate | ResetCells
+Command = (
+    Scale | Kill | Restart | Stop | Run | Cancel | Pause | Evaluate | InterruptEdit | ResetCells
+)

@@ -9,7 +9,9 @@ from clustersession.model.errors import BadInput
 Duration = float | str | timedelta
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-_PART = re.compile(r"(\d+(?:\.\d+)?)\s*(days?|d|hours?|hr|h|minutes?|min|m|seconds?|sec|s)\s*")
+_PART = re.compile(
+    r"(\d+(?:\.\d+)?)\s*(days?|d|hours?|hrs?|h|minutes?|mins?|m|seconds?|secs?|s)\s*"
+)
 _CLOCK = re.compile(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)")
 
 

@@ -73,6 +73,7 @@ class Guidance:
     trained: bool = False  # there was a state once, so starting afresh would lose work
     interface: str = ""  # for the next attempt's connections
     save_at: float | None = None  # its allocation is about to end then, controller or not
+    interrupted_edit: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """What streams from the ranks into history, bypassing the state machine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from clustersession.model.cells import CellNews
@@ -81,6 +81,7 @@ class Progress:
     first_step: int
     first_time: float
     step: int
+    values: dict[str, float] = field(default_factory=dict)  # reported with it
 
 
 def code_parcel(job: int) -> str:

@@ -6,9 +6,10 @@ An ended session's last snapshot is stored, so a new field needs a default.
 from dataclasses import dataclass, field
 from typing import Literal
 
+from clustersession.model.cells import CELLS_JOB
 from clustersession.model.status import Load
 
-SessionState = Literal["starting", "ready", "changing", "stopping", "stopped"]
+SessionState = Literal["starting", "ready", "changing", "stopping", "stopped", "unreachable"]
 NodeState = Literal["requested", "booting", "ready", "unreachable", "draining", "releasing"]
 JobState = Literal[
     "pending", "running", "recovering", "waiting", "paused", "succeeded", "failed", "cancelled"
@@ -71,6 +72,7 @@ class RankView:
     step: int | None = None
     load: Load = field(default_factory=Load)
     values: dict[str, float] = field(default_factory=dict)
+    step_seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,10 @@ class JobView:
     results: tuple[str | None, ...] = ()  # each rank's parcel; None where it returns nothing
     edit: int = 0  # the last edit that every rank has run
     cell: int | None = None  # that it is
+    checkpoint_time: float | None = None
+    total_steps: int | None = None
+    disturbed_by: str = ""  # until its next step
+    values: dict[str, float] = field(default_factory=dict)  # reported with its latest step
 
 
 @dataclass(frozen=True)
@@ -104,3 +110,9 @@ class Snapshot:
     version: int = 0
     cell: int | None = None  # the one that is running
     latest_is_cell: bool = False  # one has begun since the last script was submitted
+    wanted_ranks: int | None = None
+
+    @property
+    def at_work(self) -> list[RankView]:
+        """A job's ranks or, where there are none, the cell workers."""
+        return [rank for rank in self.ranks if rank.job != CELLS_JOB] or list(self.ranks)

@@ -51,6 +51,7 @@ class LoopStatus:
     resumed: int | None = None  # steps in the checkpoint that this attempt started from
     error: str = ""
     warning: str = ""
+    total_steps: int | None = None  # when its present pass ends
 
 
 @dataclass(frozen=True)

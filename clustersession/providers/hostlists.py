@@ -15,7 +15,11 @@ _MOST = 100_000
 _ITEM = re.compile(r"(?:[^\s,\[\]]|\[[^\[\]]*\])+")
 _RANGES = re.compile(r"\[([^\]]*)\]")
 _HOST = re.compile(r"\w[\w.@:/+%-]*")
-_SETTING = re.compile(r"\b[\w-]+\s*=\s*\S*")  # such as `slots=8`
+_SETTING = re.compile(r"\b[\w-]+\s*=\s*[^\s,]*")  # such as `slots=8`
+_LOGIN_SETTING = re.compile(r"\b(\w*(?:user|port|host))\s*=")
+_HEADING = re.compile(r"\[\D\S*\]|(host|hostname|node)s?([\s,]+[a-z_]+)+", re.IGNORECASE)
+_ADDRESS = re.compile(r"\d+(\.\d+){3}")
+_MOST_SLOTS = 512
 
 
 def read_hosts(hosts: Hosts) -> list[str]:
@@ -57,16 +61,36 @@ def _numbers(ranges: str, item: str) -> list[str]:
 
 
 def _is_path(text: str) -> bool:
-    return os.path.isfile(text) or text.startswith(("/", "./", "../", "~")) or text.endswith(".txt")
+    like_one = text.startswith(("/", "./", "../", "~")) or text.endswith(
+        (".txt", "hostfile", "hosts")
+    )
+    return like_one or os.path.isfile(text)
 
 
 def _from_file(path: Path) -> list[str]:
     """A host that is listed once for each slot, as PBS does, counts once."""
     hosts = []
     for number, line in enumerate(read_text(path, "the host file").splitlines(), start=1):
-        names = _SETTING.sub("", line.partition("#")[0])
         try:
-            hosts += [host for host in expand(names) if not host.isdigit()]
+            hosts += _from_line(line.partition("#")[0].strip())
         except BadInput as error:
             raise BadInput(f"{path}, line {number}: {error}") from None
     return list(dict.fromkeys(hosts))
+
+
+def _from_line(line: str) -> list[str]:
+    if _HEADING.fullmatch(line):
+        return []
+    if login := _LOGIN_SETTING.search(line):
+        raise BadInput(f"{login[1]} would be ignored; put it in your SSH config.")
+    names = expand(_SETTING.sub("", line))
+    has_columns = any(name.isdigit() or name == "slots" for name in names[1:2])
+    has_aliases = names and _ADDRESS.fullmatch(names[0]) and not all(map(_ADDRESS.fullmatch, names))
+    return [_without_slots(name) for name in (names[:1] if has_columns or has_aliases else names)]
+
+
+def _without_slots(name: str) -> str:
+    """MPICH writes `host:4`, which could also be a port."""
+    host, _, number = name.rpartition(":")
+    is_slots = number.isdigit() and int(number) <= _MOST_SLOTS and number != "22"
+    return host if is_slots and host and ":" not in host else name

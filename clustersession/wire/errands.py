@@ -98,6 +98,7 @@ class Keys:
 @dataclass(frozen=True)
 class Screen:
     data: bytes
+    is_error: bool = False
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from clustersession.model.checkup import NodeReport
 from clustersession.model.commands import Command
 from clustersession.model.records import Chunk
 from clustersession.model.snapshot import Snapshot
+from clustersession.model.trends import Point
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,13 @@ class ReadTable:
     job: int | None = None
     rank: int | None = None
     cursor: int = 0
+
+
+@dataclass(frozen=True)
+class ReadTrends:
+    points: int  # at most, evenly spaced
+    job: int | None = None
+    window: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -115,7 +123,7 @@ class AnswerCell:
     text: str | None  # None where there is nobody to ask
 
 
-Query = ReadLogs | ReadTable | ReadParcel
+Query = ReadLogs | ReadTable | ReadTrends | ReadParcel
 CellRequest = RunCell | FollowCell | HaltCell | AnswerCell
 Request = Submit | Watch | Query | Upload | Download | Doctor | OpenShell | Discard | CellRequest
 
@@ -177,6 +185,11 @@ class TablePage:
 
 
 @dataclass(frozen=True)
+class TrendPage:
+    points: tuple[Point, ...]
+
+
+@dataclass(frozen=True)
 class ParcelPage:
     data: bytes | None  # None where there is no such parcel
     more: bool = False
@@ -189,5 +202,5 @@ class CellPage:
     output: LogPage
 
 
-Page = LogPage | TablePage | ParcelPage
+Page = LogPage | TablePage | TrendPage | ParcelPage
 Reply = Accepted | Refused | Snapshot | Page | Done | Checkup | CellPage

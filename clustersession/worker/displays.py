@@ -54,6 +54,10 @@ def show_figures() -> None:
             pyplot.close("all")
 
 
+def is_captured() -> bool:
+    return len(outlets) > 1
+
+
 @contextlib.contextmanager
 def captured() -> Iterator[list[tuple[str, Any]]]:
     """What is printed or displayed meanwhile, each piece with its stream."""

@@ -8,23 +8,27 @@ from typing import Any
 from clustersession.worker.frozen import list_in_tracebacks
 
 _TRACEBACK_CHARACTERS = 32_000
-_NO_VALUE = compile("None", "", "eval")
+_VALUE = "<value>"  # no code can mean this name
 
 
-def compile_cell(source: str, file: str) -> tuple[CodeType, CodeType]:
-    """Its statements, and the expression that gives its value."""
+def compile_cell(source: str, file: str) -> CodeType:
     list_in_tracebacks(file, source)
-    tree = ast.parse(source, file)
-    value = _NO_VALUE
-    if tree.body and isinstance(ending := tree.body[-1], ast.Expr):
-        value = compile(ast.Expression(ending.value), file, "eval", dont_inherit=True)
-        tree.body.pop()
-    return compile(tree, file, "exec", dont_inherit=True), value
+    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    tree = compile(source, file, "exec", flags | ast.PyCF_ONLY_AST, dont_inherit=True)
+    assert isinstance(tree, ast.Module)
+    if tree.body and isinstance(last := tree.body[-1], ast.Expr):
+        name = ast.copy_location(ast.Name(_VALUE, ast.Store()), last)
+        tree.body[-1] = ast.copy_location(ast.Assign([name], last.value), last)
+    code: CodeType = compile(tree, file, "exec", flags, dont_inherit=True)
+    return code
 
 
-def last_value(codes: tuple[CodeType, CodeType], names: dict[str, Any]) -> Any:
-    exec(codes[0], names)
-    return eval(codes[1], names)
+def last_value(code: CodeType, names: dict[str, Any]) -> Any:
+    if (coroutine := eval(code, names)) is not None:
+        import asyncio
+
+        asyncio.run(coroutine)
+    return names.pop(_VALUE, None)
 
 
 def is_silenced(source: str) -> bool:
@@ -41,4 +45,4 @@ def describe(error: BaseException) -> str:
 
 
 def _is_ours(module: str) -> bool:
-    return module in ("ast", "contextlib") or module.startswith("clustersession.")
+    return module.partition(".")[0] in ("asyncio", "clustersession", "contextlib")

@@ -47,6 +47,10 @@ def run() -> None:
 
 def _execute(launch: rank.Launch, code: Code) -> None:
     program = launch.program
+    if not os.path.isdir(program.folder):
+        sys.exit(
+            f"This node has no folder {program.folder} to run in; check the session's workdir."
+        )
     os.chdir(program.folder)
     main = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})

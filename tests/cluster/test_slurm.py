@@ -190,3 +190,14 @@ def test_before_the_limit_a_loop_checkpoints_and_a_script_gets_its_signal(unshar
     assert saved["position"]["step"] == job.step + 1
     weights = torch.cat([tensor.flatten() for tensor in saved["model"].values()]).tolist()
     assert weights == pytest.approx(plain(job.step + 1), abs=1e-9, rel=0)
+
+
+def test_growth_beyond_a_job_of_the_users_is_like_that_job():
+    flags = ["--partition=main", "--cpus-per-task=3", "--gres=gpu:2", "--time=20", "--job-name=a|b"]
+    job = output(
+        "sbatch", "--parsable", *flags, "--output=/dev/null", "--wrap=exec sleep 600"
+    ).strip()
+    with cs.start(cs.Slurm(job_id=job), nodes=2, warm=False) as s:
+        assert s.nodes()[["cpus", "gpus"]].values.tolist() == [[3, 2]] * 2
+        assert queue("%l") == ["20:00"] * 2
+    output("scancel", job)

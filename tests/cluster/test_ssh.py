@@ -189,3 +189,30 @@ def test_doctor_names_the_odd_one_out(caplog):
         assert f"(n3) has no `torch` in {Path.cwd()}/bare/bin/python3. Pass" in problems[0]
         assert "has a limit of 100 on open files, and 2 other nodes a limit of" in problems[-1]
         assert messages(s, "doctor") == problems == caplog.messages
+
+
+def test_a_wrapper_whose_calls_share_no_files_is_refused():
+    private = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs tmpfs /tmp && exec "$@"', "sh"]
+    with pytest.raises(cs.ClusterError, match="each call of its wrapper gets its own /tmp"):
+        cs.start(cs.SSH(["n2"]), wrapper=private, warm=False)
+
+
+def test_python_in_a_shell_is_the_ranks_and_its_streams_stay_apart(capfd):
+    code = "import sys; print(sys.prefix); print('aside', file=sys.stderr)"
+    with cs.start(cs.SSH(["n2"]), warm=False) as s:
+        assert s.shell("node-0", ["python", "-c", code]) == 0
+    assert capfd.readouterr() == (f"{sys.prefix}\n", "aside\n")
+
+
+def test_a_login_host_that_is_away_hides_no_other_session():
+    with (
+        cs.start(cs.SSH(["n2"], login="n1"), warm=False, name="far"),
+        cs.start(warm=False, name="near"),
+    ):
+        bed("cut", "n1")
+        listed = output(sys.executable, "-m", "clustersession", "ls")
+        bed("heal")
+    assert [line.split()[:2] for line in listed.splitlines()[1:]] == [
+        ["far", "unreachable"],
+        ["near", "ready"],
+    ]

@@ -12,6 +12,7 @@ from tests.integration.helpers import (
     PATIENCE,
     controller_pid,
     hit_node,
+    messages,
     node_of,
     ranks_when,
     train_on,
@@ -136,15 +137,27 @@ def test_an_error_in_the_loop_fails_the_cell_and_the_loop_can_run_again(s):
 
 def test_names_that_a_newcomer_would_lack_are_named_and_training_goes_on(s, capsys):
     s.execute("pause = 0.01\ndef rest(): time.sleep(pause)\nunused = 1")
+    s.execute("import torch\nbare, loss_of = loss_of, lambda *a: bare(*a)")
     running, job = train(s, "rest()\n" + TRAIN)
     s.restart(node_of(s, 2))
-    until(lambda: s.events().message.str.contains("goes on without that node").any())
+    until(lambda: "goes on without that node" in "".join(messages(s, "join_failed", job)))
     train_on(job)
     Path("stop").touch()
     assert running.result(PATIENCE) == [None] * 2
     printed = capsys.readouterr().err
-    assert "a new rank would lack pause, rest, and" in printed
+    assert "a new rank would lack bare, loss_of, pause, rest, or" in printed
     assert "NameError: name 'rest'" in printed
+
+
+def test_a_newcomer_whose_replay_failed_does_not_join(s, capsys):
+    s.execute("extra = 1")
+    s.execute("doubled = 2 * extra", setup=True)
+    assert "would lack extra" in capsys.readouterr().err
+    running, _ = train(s, TRAIN)
+    s.restart(node_of(s, 2))
+    until(lambda: "goes on without that node" in "".join(messages(s, "join_failed", s.job())))
+    Path("stop").touch()
+    assert running.result(PATIENCE) == [None] * 2
 
 
 def test_a_loop_needs_all_ranks(s):
@@ -159,6 +172,16 @@ def test_background_and_live(s, nb):
     live = nb.run("%%cluster --live\nseen = loop.steps_done > 4\nprint('inside')\nworld_size")
     assert live.text == "[0-2] inside\n[0-2] 3\n"
     assert "ZeroDivisionError" in nb.run("%%cluster --live\n1 / rank", "error").text
+    nb.run("%%cluster --live\nrate = 1\ndef peek(): return rate")
+    changed = nb.run("%%cluster --live\nrate = 2\npeek()").text
+    assert "[0-2] 2\n" in changed
+    assert "joins later will not have the new rate" in changed
+    assert "cannot prompt" in nb.run("%%cluster --live\ninput()", "error").text
+    stuck = nb.begin("%%cluster --live\nopen('asleep', 'w').close(); time.sleep(600)")
+    until(Path("asleep").exists)
+    nb.manager.interrupt_kernel()
+    nb.finish(stuck)
+    train_on(job)
     nb.run(f"%cluster kill {node_of(s, 1)}")
     train_on(job)
     nb.run("%cluster cancel")

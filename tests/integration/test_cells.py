@@ -69,6 +69,7 @@ def test_namespaces_last_and_the_group_is_ready(s):
     ]
     assert s.execute("x += 1; x", ranks=[2, 0]) == [1, 21]
     assert s.execute("    y = x\n    y") == [1, 10, 21]
+    assert s.execute("import asyncio\nawait asyncio.sleep(0, x)") == [1, 10, 21]
     assert list(s.ranks().pid) == s.execute("os.getpid()")
 
 
@@ -110,9 +111,26 @@ def test_a_syntax_error_and_an_exit_are_errors_of_the_cell(s):
     assert s.execute("kept") == [1] * 3
 
 
-def test_a_collective_that_the_others_never_call_fails_the_cell(s):
-    failure = fails(s, "total(1)", ranks=[0])
-    assert "rank 1 finished the cell without calling" in failure.errors[0]
+def test_an_old_subgroup_never_pairs_again(s):
+    s.execute("pair = dist.new_group([0, 1])")
+    late = "while len(list(Path().glob('in-*'))) < 2: pass"
+    begin = "dist.all_reduce(torch.tensor(1), group=pair, async_op=True)"
+    fails(s, f"if rank: Path(f'in-{{rank}}').touch()\nelse:\n {late}\n {begin}\n 1 / 0")
+    assert "make it again" in str(fails(s, "total(100, pair)", ranks=[0, 1]))
+
+
+def test_sends_and_receives_are_no_collectives(s):
+    s.execute("pair = dist.new_group([0, 1])")
+    passing = "[dist.send, dist.recv][rank](torch.zeros(1), 1 - rank); time.sleep(1.5)"
+    s.execute(f"dist.monitored_barrier()\nif rank < 2: {passing}")
+    assert s.execute("total(1, pair)", ranks=[0, 1]) == [2, 2]
+
+
+@pytest.mark.parametrize("group", ["None", "pair"])
+def test_a_collective_that_the_others_never_call_fails_the_cell(s, group):
+    s.execute("pair = dist.new_group([0, 1])")
+    failure = fails(s, f"total(1, {group})", ranks=[0])
+    assert "finished the cell without calling" in failure.errors[0]
     assert s.execute("total(100)") == [300] * 3
 
 
@@ -120,11 +138,13 @@ def test_a_collective_that_the_others_never_call_fails_the_cell(s):
     "leftover",
     [
         "if rank == 0: dist.all_reduce(torch.tensor(1), async_op=True)",
+        "if rank == 0: sending = dist.isend(torch.tensor(1), 1)",
         "dist.destroy_process_group()",
     ],
 )
-def test_a_cell_that_ends_out_of_step_does_not_spoil_the_next(s, leftover):
+def test_a_cell_that_ends_out_of_step_does_not_spoil_the_next(s, leftover, capsys):
     s.execute(leftover)
+    assert "The next cell gets a new one" in capsys.readouterr().err
     assert s.execute("total(100)") == [300] * 3
 
 
@@ -152,6 +172,13 @@ def test_a_ddp_wrapper_goes_on_after_an_error_and_a_kill(s):
     assert first == second != expected
 
 
+def test_a_backward_pass_over_an_older_group_warns(s, capsys):
+    s.execute(WRAP + "loss = ddp(torch.ones(2).double()).sum()")
+    fails(s, "typo")
+    s.execute("import copy; copy.deepcopy(ddp.module); loss.backward()")
+    assert "not averaged" in capsys.readouterr().err
+
+
 def test_a_ddp_wrapper_that_cannot_go_on_says_what_to_do(s):
     s.execute(WRAP)
     fails(s, "backward(); dist.barrier()\nassert rank != 1\nsgd.step()")
@@ -174,13 +201,21 @@ def test_survivors_keep_their_variables_and_new_ranks_replay(s, capsys):
     look = "base, derived, globals().get('own'), 'broken' in globals(), total(1)"
     s.kill(node_of(s, 0))
     assert s.execute(look) == [(5, 2, 1, True, 2), (5, 2, 2, True, 2)]
-    assert "Cells now run on 2 ranks, where they ran on 3" in capsys.readouterr().err
+    assert "Cells now run on 2 ranks, where they ran on 3" in (notices := capsys.readouterr().err)
+    assert "What was ranks 1-2 is now ranks 0-1" in notices
     s.scale(3, wait=False)
     s.restart(node_of(s, 0), wait=False)
     assert s.execute(look) == [(5, 2, 2, True, 3), *[(5, 2, None, False, 3)] * 2]
     printed = capsys.readouterr()
     assert "New: ranks 1-2" in printed.err
     assert printed.out == ""
+
+
+def test_new_ranks_replay_with_the_size_that_is_wanted(s):
+    s.execute("shard = list(range(6))[rank::world_size]", setup=True)
+    s.scale(0)
+    s.scale(2)
+    assert s.execute("shard") == [[0, 2, 4], [1, 3, 5]]
 
 
 def test_a_lost_rank_fails_the_cell_and_the_next_waits_for_its_replacement(s):

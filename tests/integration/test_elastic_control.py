@@ -121,7 +121,7 @@ def test_pause_look_change_and_go_on(trio):
     with pytest.raises(cs.CellFailed, match="ZeroDivisionError") as failure:
         job.eval("1 / (mine - 2)")
     assert list(failure.value.errors) == [failure.value.rank] == [1]
-    with pytest.raises(cs.CellFailed, match="On rank 0, 1, 2:"):
+    with pytest.raises(cs.CellFailed, match="On ranks 0-2:"):
         job.eval("1 +")
     os.kill(trio.ranks().pid[0], signal.SIGKILL)
     until(lambda: job.attempt == 3 and job.state == "paused")

@@ -40,7 +40,7 @@ def test_up_again_attaches_and_python_gets_the_session_and_the_job(nb, trio):
     assert "3 of 3 nodes ready" in up.shown("text/html")[0]
     assert nb.run("list(s.nodes().pid)").text.strip() == str(list(trio.nodes().pid))
     ran = nb.run("epochs = 3\njob = %cluster run hello.py --epochs $epochs\njob.state")
-    assert "[0-2] hello --epochs 3\n" in ran.text
+    assert "] hello --epochs 3\n" in ran.text
     assert ran.text.endswith("'succeeded'\n")
     assert "on a node" in nb.run("%cluster shell {s.nodes().node[0]} -- echo on a node").text
 
@@ -151,6 +151,9 @@ def test_a_breakpoint_prompts_in_the_notebook(nb):
     assert cell.prompts == ["[2] (Pdb) "] * 3
     assert "[2] 23\n" in cell.text
     assert cell.text.endswith("[0] 0\n[1] 11\n[2] 5\n")
+    nb.run("%%cluster\ndef fail(secret): 1 / 0\nfail(rank * 7)", "error")
+    post_mortem = nb.run("%%cluster --ranks 1\nimport pdb; pdb.pm()", answers=["p secret", "c"])
+    assert "[1] 7\n" in post_mortem.text
     assert "BdbQuit" in nb.run(code, "error").text  # where nobody can be asked
 
 

@@ -144,7 +144,7 @@ def test_the_async_api_and_the_blocking_one_inside_a_loop():
 def test_an_idle_session_stops_itself():
     session = cs.start(warm=False, idle_timeout=0.2, wait=False)
     until(lambda: session.state == "stopped")
-    assert "no job for 0.2 s" in " ".join(session.events().message)
+    assert "idle for 0.2 s" in " ".join(session.events().message)
 
 
 def test_setup_and_env_reach_the_ranks_whatever_a_login_prints():

@@ -67,6 +67,8 @@ def test_arguments_come_before_the_project_and_that_before_the_user(project, tmp
         ("nodes", "node", "did you mean 'nodes'"),
         ("provider", "provder", "did you mean 'provider'"),
         ("big]", "bigg]", "no profile or provider 'big'; did you mean 'bigg'"),
+        ("profiles.", "profils.", r"must be \[profiles.NAME\]"),
+        ("memory", "qos", "It has: partition, .*options"),
         ('"2h"', "2h", "not valid TOML.*line 4"),
         ('"2h"', '"soon"', "Profile 'big' in .*: time must be a length of time"),
         ("= 3", '= "3"', "nodes must be a whole number"),
@@ -91,7 +93,31 @@ def test_a_host_file_may_have_comments_slots_and_repeats():
     assert cs.SSH("hostfile").hosts == ["gpu1", "me@gpu2", "me@gpu3"]
 
 
-@pytest.mark.parametrize("hosts", ["n[1-", "n[4-1]", "-oProxyCommand=x", [], "a;b", "./none", 4])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "n1:4\nn2:4",
+        "n1 4 all.q@n1 UNDEFINED\nn2 slots 4",
+        "host,slots\nn1,4\nn2,4",
+        "[gpu]\nn1 slots=4,n2 slots=4",
+    ],
+)
+def test_other_launchers_host_files_read_the_same(text):
+    Path("hosts").write_text(text)
+    assert cs.SSH("hosts").hosts == ["n1", "n2"]
+
+
+def test_a_host_file_drops_nothing_that_matters():
+    Path("hosts").write_text("10.0.0.1 n1 n1.example\nn2:2222")
+    assert cs.SSH("hosts").hosts == ["10.0.0.1", "n2:2222"]
+    Path("hosts").write_text("n1 port=2222")
+    with pytest.raises(cs.BadInput, match="line 1: port would be ignored"):
+        cs.SSH("hosts")
+
+
+@pytest.mark.parametrize(
+    "hosts", ["hostfile", "n[1-", "n[4-1]", "-oProxyCommand=x", [], "a;b", "./none", 4]
+)
 def test_what_cannot_be_hosts_is_refused(hosts):
     with pytest.raises(cs.BadInput):
         cs.SSH(hosts)

@@ -1,14 +1,13 @@
 """The cell workers: what each was last told, what it has answered, and their process group."""
 
 import asyncio
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from clustersession.controller.cells.porter import Porter
 from clustersession.controller.courier import insist
-from clustersession.machine import cells
+from clustersession.machine import attempts, cells
 from clustersession.machine.events import Event, Primed, Reseat
 from clustersession.machine.state import State, Worker
 from clustersession.model.cells import Cell, CellNews, Duty, Finished, Prompt, Regroup, Replay
@@ -34,6 +33,7 @@ class Crew:
         self.group: tuple[int, ...] = ()  # the workers of a sound process group
         self._duties: dict[int, Duty] = {}
         self._fetching: dict[int, asyncio.Task[None]] = {}  # their files are on their way
+        self._packed: tuple[Duty | None, bytes] = (None, b"")
         self._sleepers: list[tuple[Callable[[], object], asyncio.Future[None]]] = []
 
     def lineup(self) -> tuple[int, ...]:
@@ -101,7 +101,8 @@ class Crew:
         workers = cells.lineup(self._state)
         for rank, worker in enumerate(workers):
             if worker.id not in self._duties and worker.id not in self._state.cells.primed:
-                self._assign(worker, Duty(_REPLAY, Replay(tuple(setup), rank, len(workers))))
+                size = max(len(workers), attempts.wanted_ranks(self._state, None) or 0)
+                self._assign(worker, Duty(_REPLAY, Replay(tuple(setup), rank, size)))
 
     def run(self, cell: Cell, workers: Sequence[int]) -> None:
         duty = Duty(cell.number, cell)
@@ -187,7 +188,9 @@ class Crew:
         self._duties[worker] = duty
         if not self.is_lost(worker):
             node = self._state.cells.workers[worker].node
-            self._send(node, Brief(worker, duty.id, _packed(duty)))
+            if self._packed[0] is not duty:  # most go to every worker alike
+                self._packed = (duty, frames.pack(duty))
+            self._send(node, Brief(worker, duty.id, self._packed[1]))
 
     def _finish(self, worker: int, finished: Finished) -> None:
         self.finished[worker] = finished
@@ -197,9 +200,6 @@ class Crew:
                 self.failed_replays[worker] = finished.error
             self.post(Primed(worker))
         self.wake()
-
-
-_packed = functools.lru_cache(maxsize=1)(frames.pack)  # most duties go to every worker alike
 
 
 def _ring(future: "asyncio.Future[None]") -> None:

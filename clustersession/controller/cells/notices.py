@@ -6,9 +6,10 @@ from clustersession.model.snapshot import ROUTINE, Happening
 from clustersession.model.words import counted, ranks_in_words
 
 OUT_OF_STEP = (
-    "The ranks did not all call the same collectives, or one has ended its process group. "
+    "The ranks' collectives, sends and receives did not match, or one ended its process group. "
     "The next cell gets a new one."
 )
+NOT_RUN = "So the present cell was not run; later ones will be."
 RUNNING = "`attach` follows it, and `cancel` interrupts it."
 STUCK = "It has ignored an interrupt. Interrupt again, or restart that node and lose its variables."
 
@@ -16,18 +17,17 @@ STUCK = "It has ignored an interrupt. Interrupt again, or restart that node and 
 def about_change(before: Sequence[int], now: Sequence[int]) -> Iterator[str]:
     if len(before) != len(now):
         yield f"Cells now run on {counted(len(now), 'rank')}, where they ran on {len(before)}."
+    if moved := [w for rank, w in enumerate(now) if w in before and before.index(w) != rank]:
+        old, present = ([*map(order.index, moved)] for order in (before, now))
+        yield (
+            f"What was {ranks_in_words(old)} is now {ranks_in_words(present)}. Whatever was made "
+            "from `rank`, such as a shard or a sampler, is out of date."
+        )
     if new := [rank for rank, worker in enumerate(now) if worker not in before]:
         yield (
             f"New: {ranks_in_words(new)}. A new rank has replayed the pushes and --setup cells, "
             "and none of the other cells before it came."
         )
-
-
-def about_lacking(names: Sequence[str]) -> str:
-    return (
-        f"Warning: a new rank would lack {', '.join(names)}, and so could not join. "
-        "Make them in this cell or in a --setup cell, or push them."
-    )
 
 
 def about_job(happenings: Sequence[Happening], job: int) -> Iterator[str]:

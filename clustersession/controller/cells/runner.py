@@ -11,7 +11,7 @@ from clustersession.controller.cells.ledger import Entry, Ledger
 from clustersession.machine import cells
 from clustersession.machine.events import CellsWanted, Promoted, Tick
 from clustersession.machine.state import State
-from clustersession.model.cells import CellNews, CellView, WantsJob
+from clustersession.model.cells import CellNews, CellView, Finished, WantsJob, lacking_warning
 from clustersession.model.errors import BadInput
 from clustersession.model.snapshot import Happening
 from clustersession.model.words import counted, ranks_in_words
@@ -108,11 +108,16 @@ class CellRunner:
             self._crew.post(Tick())
         entry, crew = self._current, self._crew
         if entry and entry.view.job is None:
-            for rank, worker in enumerate(entry.workers):
-                if (done := crew.finished.get(worker)) and done.collectives is not None:
-                    for other in crew.busy(entry.workers):
-                        crew.amend(other, finished_peer=(rank, done.collectives))
-                    return
+            finished = {
+                r: crew.finished[w] for r, w in enumerate(entry.workers) if w in crew.finished
+            }
+            limits = {
+                group: (rank, count)
+                for rank, done in finished.items()
+                for group, count in (done.collectives or {}).items()
+            }
+            for worker in crew.busy(entry.workers) if limits else ():
+                crew.amend(worker, finished_peers=limits)
 
     def forget_setup(self) -> None:
         self._ledger.forget_setup()
@@ -177,7 +182,11 @@ class CellRunner:
         if (beyond := max(entry.cell.ranks or (0,))) >= len(group):
             refusal = f"There is no rank {beyond}: cells run on {counted(len(group), 'rank')}."
             return replace(entry.view, refusal=refusal)
-        errors = {rank: failed.pop(w) for rank, w in enumerate(group) if w in failed}
+        errors = {
+            rank: f"{failed.pop(w)} {notices.NOT_RUN}"
+            for rank, w in enumerate(group)
+            if w in failed
+        }
         return replace(entry.view, errors=errors) if errors else None
 
     def _begin(self, entry: Entry) -> None:
@@ -196,7 +205,7 @@ class CellRunner:
         self._ledger.keep_as_job(cell, job)
         self._ledger.save(entry)
         if wish.lacking:
-            self._ledger.tell(notices.about_lacking(wish.lacking))
+            self._ledger.tell(lacking_warning(wish.lacking))
         self._crew.post(Promoted(cell.number, cell.folder, entry.workers))
 
     async def _see_through(self, entry: Entry) -> None:
@@ -227,8 +236,7 @@ class CellRunner:
         crew, workers = self._crew, entry.workers
         if not crew.busy(workers) and not crew.troubles(workers, echoes=True):
             results = [crew.finished[worker] for worker in workers]
-            counts = {result.collectives for result in results}
-            if len(counts) > 1 or None in counts:
+            if not _are_in_step(results):
                 crew.group = ()
                 self._ledger.tell(notices.OUT_OF_STEP)
             chosen = entry.cell.ranks or range(len(workers))
@@ -265,3 +273,14 @@ class CellRunner:
             reason = f"Cell {current.cell.number} still runs on {ranks_in_words(ranks)}. {advice}"
             return replace(view, reason=reason)
         return replace(view, reason=cells.obstacle(self._state) or "The ranks are connecting.")
+
+
+def _are_in_step(results: Sequence[Finished]) -> bool:
+    agreed: dict[str, int] = {}
+    for result in results:
+        counts = result.collectives
+        if counts is None or any(
+            agreed.setdefault(g, count) != count for g, count in counts.items()
+        ):
+            return False
+    return sum(result.sent for result in results) == 0

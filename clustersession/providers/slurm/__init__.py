@@ -48,6 +48,11 @@ class Slurm:
     omit: Sequence[str] = ()
 
     def __post_init__(self) -> None:
+        for name in ("partition", "account"):
+            if not isinstance(getattr(self, name), str | None):
+                raise BadInput(f"{name} must be text, not {getattr(self, name)!r}.")
+        if not isinstance(self.job_per_node, bool):
+            raise BadInput(f"job_per_node must be true or false, not {self.job_per_node!r}.")
         self.time = None if self.time is None else slurm_time(_time_limit(self.time))
         self.cpus = checks.optional_number(self.cpus, "cpus", 1)
         self.gpus = _gpus(self.gpus)
@@ -66,7 +71,10 @@ class Slurm:
         if self.job_id is not None:
             self.job_id = str(self.job_id)
             if not self.job_id.isdigit():
-                raise BadInput(f"job_id must be the number of a Slurm job, not {self.job_id!r}.")
+                raise BadInput(
+                    f"job_id must be the number of a Slurm job, as `squeue -o %A` prints it, "
+                    f"not {self.job_id!r}."
+                )
 
     def capacity(self, session: SessionSpec) -> None:
         if not self.login:

@@ -102,14 +102,14 @@ def read_jobs(output: str, cluster: str, now: float) -> list[Job]:
     jobs = []
     for line in output.splitlines():
         fields = line.strip().split("|")
-        if len(fields) == _FORMAT.count("%") and fields[0].isdigit():
-            number, name, state, nodes, left, limit, start, hosts, reason = fields
+        if len(fields) >= _FORMAT.count("%") and fields[0].isdigit():
+            number, *name, state, nodes, left, limit, start, hosts, reason = fields
             remaining, size = slurm_seconds(left), re.match(r"\d*", nodes)
             jobs.append(
                 Job(
                     number,
                     cluster,
-                    name,
+                    "|".join(name),
                     state.partition(" ")[0],
                     int(size.group() or 0) if size else 0,
                     None if remaining is None else now + remaining,
@@ -142,6 +142,28 @@ def read_shares(details: str, hosts_with_gpus: set[str]) -> dict[str, Share]:
             managed = gpus or host in hosts_with_gpus
             found[host] = Share(len(expand(f"[{ids}]")), gpus if managed else None)
     return found
+
+
+async def flags_like(job: Job) -> list[str]:
+    return read_flags(await _checked(["scontrol", "--details", "show", "job", job.id], job.cluster))
+
+
+def read_flags(details: str) -> list[str]:
+    """For sbatch, to get more nodes like the first of a running job, for as long."""
+    fields = dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S+)", details)))
+    gpus = re.search(r"gpu(:[^:(,\s]+)?(?::\(null\))?:(\d+)", fields.get("GRES", ""))
+    named = {
+        "partition": fields.get("Partition"),
+        "account": fields.get("Account"),
+        "qos": fields.get("QOS"),
+        "time": fields.get("TimeLimit"),
+        "constraint": fields.get("Features"),
+        "cpus-per-task": len(expand(f"[{fields.get('CPU_IDs', 0)}]")),
+        "mem": fields.get("Mem"),
+        "gres": gpus and gpus[2] != "0" and f"gpu{gpus[1] or ''}:{gpus[2]}",
+    }
+    unset = (None, False, "(null)", "0", "UNLIMITED")
+    return [f"--{flag}={value}" for flag, value in named.items() if value not in unset]
 
 
 async def shrink(job: Job, hosts: Sequence[str]) -> None:

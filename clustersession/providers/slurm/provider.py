@@ -68,6 +68,7 @@ class SlurmProvider:
         self._unseen: dict[str, tuple[int, float]] = {}  # by name: nodes, and when submitted
         self._spoiled: set[tuple[str, str]] = set()  # a job's hosts that stopped answering
         self._kept: dict[tuple[str, str], str] = {}  # its hosts that it cannot give back, and why
+        self._inherited: list[str] | None = None  # flags, from a job of the user's
         self._has_looked = False
         self._has_granted = bool(desk.held)
         self._problem: str | None = None  # of the last round
@@ -182,6 +183,8 @@ class SlurmProvider:
 
     async def _grant(self) -> None:
         for job in self._running():
+            if self._request.borrowed and self._inherited is None:
+                self._inherited = await commands.flags_like(job)
             if not (self._wishes() and self._usable_hosts(job)):
                 continue
             shares = await commands.shares(job)
@@ -237,9 +240,17 @@ class SlurmProvider:
             if job.id != self._request.borrowed:
                 await self._fit(job, len(served))
             start = f", expected to start at {job.start}" if job.start else ""
-            reason = "" if job.reason == "None" else f" for {job.reason}"
+            reason = (
+                ""
+                if job.reason == "None"
+                else f" ({job.reason})"
+                if " " in job.reason
+                else f" for {job.reason}"
+            )
             for node in served:
                 self._desk.notice(node, f"Slurm job {job.id} is queued{reason}{start}", None)
+        if self._inherited is None and any(job.id == self._request.borrowed for job in queued):
+            return  # what to ask for is known once that job runs
         missing = len(wishes) - sum(nodes for nodes, _ in self._unseen.values())
         for nodes in [1] * missing if self._request.job_per_node else [missing] * (missing > 0):
             await self._submit(nodes)
@@ -254,7 +265,7 @@ class SlurmProvider:
         if for_ever:
             raise Hopeless(
                 f"Slurm would never start its job ({job.reason}), since it is over a limit; "
-                "ask for less time or fewer resources"
+                "ask for less time, or fewer nodes or resources. `sinfo -l` shows the limits"
             )
         self._wake.set()
 
@@ -262,11 +273,16 @@ class SlurmProvider:
         name = self._prefix + secrets.token_hex(2)
         self._unseen[name] = (nodes, time.monotonic())
         try:
-            self._clusters.add(await commands.submit(name, nodes, self._request.flags))
+            self._clusters.add(await commands.submit(name, nodes, self._flags()))
         except Hopeless:
             del self._unseen[name]
             raise
         self._wake.set()
+
+    def _flags(self) -> list[str]:
+        given = " ".join(self._request.flags).replace("--gpus", "--gres")
+        kept = (flag for flag in self._inherited or () if flag.partition("=")[0] not in given)
+        return [*kept, *self._request.flags]
 
     def _wishes(self) -> list[tuple[str, asyncio.Future[Allocation]]]:
         return [(node, granted) for node, granted in self._waiting.items() if not granted.done()]

@@ -1,0 +1,67 @@
+"""Makes each second's point for the charts, and knows how long each rank's steps take."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from clustersession.model.cells import CELLS_JOB
+from clustersession.model.orders import Label
+from clustersession.model.records import Report
+from clustersession.model.snapshot import RankView, Snapshot
+from clustersession.model.trends import REPORTED, Point, spread_of
+
+
+@dataclass
+class _Pace:
+    step: int
+    time: float
+    latest: tuple[int, float]
+    seconds: float | None = None
+
+
+@dataclass
+class Trends:
+    paces: dict[Label, _Pace] = field(default_factory=dict)
+    _reported: dict[Label, dict[str, list[float]]] = field(default_factory=dict)  # this second
+
+    def add(self, label: Label, report: Report) -> None:
+        for name, value in report.values.items():
+            self._reported.setdefault(label, {}).setdefault(name, []).append(value)
+        if report.step is not None:
+            now = (report.step, report.time)
+            pace = self.paces.setdefault(label, _Pace(*now, latest=now))
+            pace.latest = now if report.step > pace.latest[0] else pace.latest
+
+    def step_seconds(self, label: Label) -> float | None:
+        pace = self.paces.get(label)
+        return pace.seconds if pace else None
+
+    def take_point(self, snapshot: Snapshot, now: float) -> Point | None:
+        by_name: defaultdict[str, dict[int, float]] = defaultdict(dict)
+        reported, self._reported = self._reported, {}
+        for label, values in reported.items():
+            for name, each in values.items():
+                if math.isfinite(mean := sum(each) / len(each)):
+                    by_name[REPORTED + name][label.rank] = mean
+        for label, pace in self.paces.items():
+            if pace.latest[0] > pace.step:
+                pace.seconds = (pace.latest[1] - pace.time) / (pace.latest[0] - pace.step)
+                by_name["step_seconds"][label.rank] = pace.seconds
+                pace.step, pace.time = pace.latest
+        silent = {node.node for node in snapshot.nodes if node.state == "unreachable"}
+        ranks = [rank for rank in snapshot.at_work if rank.node not in silent]
+        for rank in ranks:
+            for name, value in _loads(rank):
+                by_name[name][rank.rank] = value
+        if not by_name:
+            return None
+        job = max([*(rank.job for rank in ranks), *(label.job for label in reported), CELLS_JOB])
+        step = snapshot.jobs[job - 1].step if job else None
+        return Point(now, job, step, {name: spread_of(values) for name, values in by_name.items()})
+
+
+def _loads(rank: RankView) -> Iterator[tuple[str, float]]:
+    for name, value in vars(rank.load).items():
+        if isinstance(value, int | float):
+            yield name, value

@@ -1,0 +1,44 @@
+"""One sentence on what is wrong with a session just now."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from clustersession.model.snapshot import ENDED, JobView, Snapshot
+from clustersession.model.words import length_in_words
+
+_SOON_SECONDS = 600.0
+
+
+@dataclass(frozen=True)
+class Trouble:
+    level: Literal["error", "warning"]
+    sentence: str
+
+
+def job_in_focus(snapshot: Snapshot) -> JobView | None:
+    """The one that runs, or else the latest."""
+    running = next((job for job in snapshot.jobs if job.state not in ENDED), None)
+    return running or (snapshot.jobs[-1] if snapshot.jobs else None)
+
+
+def trouble_of(snapshot: Snapshot, job: JobView | None, now: float) -> Trouble | None:
+    if snapshot.problem:
+        return Trouble("error", snapshot.problem)
+    if job and job.diagnosis and job.state == "failed":
+        return Trouble("error", job.diagnosis.summary)
+    if silent := [node.node for node in snapshot.nodes if node.state == "unreachable"]:
+        who = f"{silent[0]} does" if len(silent) == 1 else f"{len(silent)} nodes do"
+        return Trouble("warning", f"{who} not answer.")
+    if job and job.state not in ENDED and (sentence := _about_job(job)):
+        return Trouble("warning", sentence)
+    end = min((node.ends_at for node in snapshot.nodes if node.ends_at), default=None)
+    if end and end - now < _SOON_SECONDS:
+        return Trouble("warning", f"The allocation ends in {length_in_words(end - now)}.")
+    return None
+
+
+def _about_job(job: JobView) -> str:
+    if job.state in ("recovering", "waiting"):
+        cause = f", since {job.disturbed_by}" if job.disturbed_by else ""
+        return f"Job {job.id} is {job.state}{cause}. {job.reason}".strip()
+    return job.warning

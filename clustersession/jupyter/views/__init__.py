@@ -1,0 +1,1 @@
+"""What the panel and the dashboard are told and can ask, over a WebSocket or through a kernel."""

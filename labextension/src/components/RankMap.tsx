@@ -1,0 +1,132 @@
+import { useMemo, useState } from "preact/hooks";
+import { bytes, pace, percent } from "../format";
+import type { Overview } from "../protocol";
+import { Hint, Section, toneOf } from "./basics";
+
+type Rank = Overview["ranks"][number];
+
+interface Scale {
+  title: string;
+  column: 3 | 4 | 5 | 6;
+  format: (value: number) => string;
+  /** The least that the darkest colour stands for. */
+  top: number;
+}
+
+const SCALES: Scale[] = [
+  { title: "GPU", column: 4, format: percent, top: 100 },
+  { title: "CPU", column: 3, format: percent, top: 100 },
+  { title: "Memory", column: 5, format: (megabytes) => bytes(megabytes * 1e6), top: 1 },
+  { title: "Step time", column: 6, format: (milliseconds) => pace(milliseconds / 1000), top: 0 },
+];
+const MARKS: Record<string, string> = {
+  failed: "✕",
+  silent: "?",
+  regrouping: "↻",
+  starting: "…",
+  paused: "‖",
+};
+const NUMBERED = 32; // with more ranks, tiles are small
+const STEPS: Record<string, number> = { ArrowRight: 1, ArrowDown: 1, ArrowLeft: -1, ArrowUp: -1 };
+
+export function RankMap({ ranks }: { ranks: Rank[] }) {
+  const [title, setTitle] = useState("State");
+  const [chosen, choose] = useState<number | null>(null);
+  const scale = SCALES.find((each) => each.title === title);
+  const values = scale ? ranks.flatMap((rank) => rank[scale.column] ?? []) : [];
+  const top = Math.max(scale?.top ?? 0, ...values);
+  const byNode = useMemo(() => groupByNode(ranks), [ranks]);
+  const inOrder = [...byNode.values()].flat();
+  const shown =
+    ranks.find(([rank]) => rank === chosen) ?? ranks.find((r) => toneOf(r[2]) === "bad");
+
+  function onKeyDown(event: KeyboardEvent) {
+    const step = STEPS[event.key];
+    if (!step) return;
+    event.preventDefault();
+    choose(inOrder[inOrder.findIndex(([rank]) => rank === chosen) + step]?.[0] ?? chosen);
+  }
+
+  function tile(rank: Rank) {
+    const [number, , state] = rank;
+    const value = scale && toneOf(state) !== "bad" ? rank[scale.column] : undefined;
+    const share = typeof value === "number" ? value / (top || 1) : 0;
+    const paint = value === undefined ? toneOf(state) : value === null ? "unknown" : "heat";
+    return (
+      <span
+        key={number}
+        class={`cs-tile cs-${paint}${share > 0.6 ? " cs-hot" : ""}${number === chosen ? " cs-chosen" : ""}`}
+        style={{ "--cs-share": `${Math.round(8 + 92 * share)}%` }}
+        data-rank={number}
+        data-state={state}
+        onPointerEnter={() => choose(number)}
+      >
+        {MARKS[state] ?? (ranks.length <= NUMBERED ? number : "")}
+      </span>
+    );
+  }
+
+  const picker = (
+    <select
+      aria-label="Colour ranks by"
+      value={title}
+      onChange={(e) => setTitle(e.currentTarget.value)}
+    >
+      {["State", ...SCALES.map((each) => each.title)].map((each) => (
+        <option key={each}>{each}</option>
+      ))}
+    </select>
+  );
+  return (
+    <Section title="Ranks" tools={ranks.length > 0 && picker}>
+      {ranks.length === 0 ? (
+        <Hint>None is running.</Hint>
+      ) : (
+        <>
+          <div
+            class={ranks.length > NUMBERED ? "cs-map cs-dense" : "cs-map"}
+            role="group"
+            aria-label="Ranks by node. Arrow keys choose one."
+            tabIndex={0}
+            onKeyDown={onKeyDown}
+            onPointerLeave={() => choose(null)}
+          >
+            {[...byNode].map(([node, own]) => (
+              <div key={node} class="cs-host" title={node}>
+                <div>{own.map(tile)}</div>
+                <small>{node}</small>
+              </div>
+            ))}
+          </div>
+          <p class="cs-hint cs-reading" aria-live={chosen === null ? "off" : "polite"}>
+            {shown ? describe(shown) : scale ? legend(scale, values) : tally(ranks)}
+          </p>
+        </>
+      )}
+    </Section>
+  );
+}
+
+function groupByNode(ranks: Rank[]): Map<string, Rank[]> {
+  const groups = new Map<string, Rank[]>();
+  for (const rank of ranks) groups.set(rank[1], [...(groups.get(rank[1]) ?? []), rank]);
+  return groups;
+}
+
+function describe(rank: Rank): string {
+  const loads = SCALES.flatMap(({ title, column, format }) => {
+    const value = rank[column];
+    return value === null ? [] : `${title} ${format(value)}`;
+  });
+  return [`Rank ${rank[0]} on ${rank[1]}: ${rank[2]}`, ...loads].join(" · ");
+}
+
+function legend({ title, format }: Scale, values: number[]): string {
+  if (values.length === 0) return `${title} is not known for any rank.`;
+  return `${title} from ${format(Math.min(...values))} to ${format(Math.max(...values))}`;
+}
+
+function tally(ranks: Rank[]): string {
+  const states = [...new Set(ranks.map((rank) => rank[2]))];
+  return states.map((s) => `${ranks.filter((rank) => rank[2] === s).length} ${s}`).join(", ");
+}

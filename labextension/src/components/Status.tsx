@@ -1,0 +1,21 @@
+import { counted, duration } from "../format";
+import type { Overview } from "../protocol";
+import { Note, StateWord } from "./basics";
+
+export function Status({ overview }: { overview: Overview }) {
+  const { live_ranks: live, wanted_ranks: wanted, seconds_left: left, trouble } = overview;
+  const size = wanted === null ? counted(overview.wanted_nodes, "node") : counted(wanted, "rank");
+  return (
+    <div class="cs-status">
+      <p class="cs-facts">
+        <StateWord state={overview.state} />
+        {overview.state !== "stopped" && (
+          <span>{wanted === null ? size : `${live} of ${size} live`}</span>
+        )}
+        <span>{overview.provider}</span>
+        {left !== null && <span>{duration(left)} left</span>}
+      </p>
+      {trouble && <Note level={trouble.level}>{trouble.sentence}</Note>}
+    </div>
+  );
+}

@@ -1,0 +1,70 @@
+import { counted } from "./format";
+import type { Act, Overview } from "./protocol";
+import type { Store } from "./store";
+import type { Confirmation, Place } from "./surroundings";
+
+export const hasEnded = (state: string) => ["succeeded", "failed", "cancelled"].includes(state);
+
+/** Returns why it was not done, unless the person thought better of it. */
+export async function perform(store: Store, place: Place, verb: Act["verb"], subject: string) {
+  const [{ session }, { overview }] = [store.wish, store.session];
+  if (!session || !overview) return null;
+  const question = confirmationFor({ verb, subject, session }, overview);
+  if (question && !(await place.confirm(question))) return null;
+  return (await store.request({ "@": "Act", verb, subject, session })).error;
+}
+
+/** What a destructive action affects, or null for one that is not. */
+export function confirmationFor(
+  { verb, subject, session }: Pick<Act, "verb" | "subject" | "session">,
+  overview: Overview,
+): Confirmation | null {
+  const job = overview.job && !hasEnded(overview.job.state) ? overview.job : null;
+  const jobName = job ? `Job ${job.id} (${job.name})` : "";
+  const effect = !job
+    ? ""
+    : job.elastic
+      ? ` ${jobName} goes on with the other ranks.`
+      : ` ${jobName} is stopped, and starts again if it is a script.`;
+  const ranks = overview.ranks.filter((rank) => rank[1] === subject && rank[2] !== "failed");
+  const named =
+    ranks.length > 4 ? counted(ranks.length, "rank") : ranksInWords(ranks.map((r) => r[0]));
+  const withRanks = ranks.length ? `, with ${named} and any variables there` : "";
+  const last = job && overview.wanted_nodes === 1 ? ` It is the last node of ${jobName}.` : effect;
+  switch (verb) {
+    case "kill": {
+      const left = counted(overview.wanted_nodes - 1, "node");
+      const body = `${subject} ends now${withRanks}. Session ${session.name} keeps ${left}.${last}`;
+      return { title: `Kill ${subject}?`, body, verb: "Kill" };
+    }
+    case "restart": {
+      const body = `The processes of ${subject} end${withRanks}, and new ones start.${last}`;
+      return { title: `Restart ${subject}?`, body, verb: "Restart" };
+    }
+    case "scale": {
+      const fewer = overview.wanted_nodes - Number(subject);
+      const then =
+        job && subject === "0" ? ` ${jobName} waits until there are nodes again.` : effect;
+      const body = `Session ${session.name} releases ${counted(fewer, "node")}, the newest first.${then}`;
+      const title = `Scale down to ${counted(Number(subject), "node")}?`;
+      return fewer > 0 ? { title, body, verb: "Scale down" } : null;
+    }
+    case "cancel":
+      return {
+        title: `Cancel job ${subject}?`,
+        body: `${jobName} ends on ${counted(overview.live_ranks, "rank")}. The nodes stay.`,
+        verb: "Cancel job",
+      };
+    case "stop": {
+      const cancelled = job ? ` ${jobName} is cancelled.` : "";
+      const body = `It releases ${counted(overview.wanted_nodes, "node")}.${cancelled} Its history stays.`;
+      return { title: `Stop session ${session.name}?`, body, verb: "Stop" };
+    }
+    default:
+      return null;
+  }
+}
+
+function ranksInWords(ranks: number[]): string {
+  return `${ranks.length === 1 ? "rank" : "ranks"} ${ranks.join(", ")}`;
+}

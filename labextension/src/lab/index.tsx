@@ -1,0 +1,66 @@
+import {
+  ILayoutRestorer,
+  type JupyterFrontEnd,
+  type JupyterFrontEndPlugin,
+} from "@jupyterlab/application";
+import { ICommandPalette } from "@jupyterlab/apputils";
+import { INotebookTracker } from "@jupyterlab/notebook";
+import { IRenderMimeRegistry } from "@jupyterlab/rendermime";
+import { Widget } from "@lumino/widgets";
+import { Panel } from "../components/Panel";
+import { socketAddress } from "../transports";
+import { addPanelCommands } from "./commands";
+import { icon } from "./icon";
+import { MIME_TYPE, Output } from "./output";
+import { labPlace } from "./place";
+import { addDashboardTabs } from "./tabs";
+import { View } from "./view";
+
+const BEFORE_WIDGETS = -20;
+
+function activate(
+  app: JupyterFrontEnd,
+  palette: ICommandPalette | null,
+  restorer: ILayoutRestorer | null,
+  notebooks: INotebookTracker | null,
+  rendermime: IRenderMimeRegistry | null,
+): void {
+  const address = socketAddress();
+  const place = labPlace(app, notebooks);
+  const formRequests = new EventTarget();
+  const panel = address
+    ? new View(address, place, <Panel formRequests={formRequests} />)
+    : withoutServer();
+  panel.id = "clustersession-panel";
+  panel.addClass("cs-sidebar");
+  Object.assign(panel.title, { icon, caption: "Cluster sessions" });
+  app.shell.add(panel, "left", { rank: 250 });
+  restorer?.add(panel, panel.id);
+  if (!address || !(panel instanceof View)) return;
+
+  addDashboardTabs(app, { address, place, palette, restorer }, () => panel.store.wish.session);
+  addPanelCommands(app, palette, panel, place, formRequests);
+  const createRenderer = () => new Output(address, place);
+  rendermime?.addFactory({ safe: false, mimeTypes: [MIME_TYPE], createRenderer }, BEFORE_WIDGETS);
+}
+
+function withoutServer(): Widget {
+  const panel = new Widget();
+  panel.addClass("cs-root");
+  const note = panel.node.appendChild(document.createElement("p"));
+  note.className = "cs-note cs-warning";
+  note.textContent =
+    "The server extension is not running. Restart JupyterLab; if that does not help, run " +
+    "`jupyter server extension enable clustersession` first.";
+  return panel;
+}
+
+const plugin: JupyterFrontEndPlugin<void> = {
+  id: "clustersession:plugin",
+  description: "Start, watch and steer cluster sessions.",
+  autoStart: true,
+  optional: [ICommandPalette, ILayoutRestorer, INotebookTracker, IRenderMimeRegistry],
+  activate,
+};
+
+export default plugin;

@@ -1,0 +1,59 @@
+import type { JupyterFrontEnd } from "@jupyterlab/application";
+import { Dialog, InputDialog, showDialog, type MainAreaWidget } from "@jupyterlab/apputils";
+import { NotebookActions, type INotebookTracker, type NotebookPanel } from "@jupyterlab/notebook";
+import type { Terminal } from "@jupyterlab/services";
+import type { Widget } from "@lumino/widgets";
+import type { Place } from "../surroundings";
+
+export const OPEN_DASHBOARD = "clustersession:open-dashboard";
+
+type TerminalTab = MainAreaWidget<Widget & { session: Terminal.ITerminalConnection }>;
+
+export function labPlace(
+  app: JupyterFrontEnd,
+  notebooks: INotebookTracker | null,
+): Required<Place> {
+  return {
+    async confirm({ title, body, verb }) {
+      const buttons = [
+        Dialog.cancelButton({ label: "Go back" }),
+        Dialog.warnButton({ label: verb }),
+      ];
+      return (await showDialog({ title, body, buttons })).button.accept;
+    },
+
+    async ask(label) {
+      const options = { title: "A login asks", label, okLabel: "Send" };
+      const secret = !label.includes("(yes/no");
+      return (await (secret ? InputDialog.getPassword(options) : InputDialog.getText(options)))
+        .value;
+    },
+
+    openDashboard(session, node) {
+      void app.commands.execute(OPEN_DASHBOARD, { ...session, ...(node && { node }) });
+    },
+
+    async openTerminal(command, title) {
+      if (!app.commands.hasCommand("terminal:create-new")) {
+        const body = `This server has no terminals. In one of your own, run: ${command}`;
+        await showDialog({ title: `Terminal on ${title}`, body, buttons: [Dialog.okButton()] });
+        return;
+      }
+      const tab: TerminalTab = await app.commands.execute("terminal:create-new");
+      tab.content.session.send({ type: "stdin", content: [`${command}\r`] });
+    },
+
+    async insertCell(source) {
+      const panel: NotebookPanel | undefined =
+        notebooks?.currentWidget ?? (await app.commands.execute("notebook:create-new"));
+      if (!panel) return;
+      await panel.context.ready;
+      const { content: notebook } = panel;
+      const active = notebook.activeCell?.model;
+      if (active?.type !== "code" || active.sharedModel.source)
+        NotebookActions.insertBelow(notebook);
+      notebook.activeCell?.model.sharedModel.setSource(source);
+      app.shell.activateById(panel.id);
+    },
+  };
+}

@@ -1,0 +1,63 @@
+import type { ILayoutRestorer, JupyterFrontEnd } from "@jupyterlab/application";
+import { MainAreaWidget, WidgetTracker, type ICommandPalette } from "@jupyterlab/apputils";
+import { Dashboard } from "../components/Dashboard";
+import type { Target } from "../protocol";
+import type { Place } from "../surroundings";
+import { CATEGORY } from "./commands";
+import { icon } from "./icon";
+import { OPEN_DASHBOARD } from "./place";
+import { View } from "./view";
+
+interface Services {
+  address: string;
+  place: Place;
+  palette: ICommandPalette | null;
+  restorer: ILayoutRestorer | null;
+}
+
+class Tab extends MainAreaWidget<View> {
+  constructor(
+    readonly session: Target,
+    readonly requests: EventTarget,
+    content: View,
+  ) {
+    super({ content });
+    this.id = `clustersession-dashboard-${session.id}`;
+    Object.assign(this.title, { icon, label: session.name, caption: `Session ${session.name}` });
+    content.addClass("cs-tab");
+  }
+}
+
+/** One tab a session, which a reload brings back. */
+export function addDashboardTabs(
+  app: JupyterFrontEnd,
+  { address, place, palette, restorer }: Services,
+  inPanel: () => Target | null,
+): void {
+  const tabs = new WidgetTracker<Tab>({ namespace: "clustersession" });
+  app.commands.addCommand(OPEN_DASHBOARD, {
+    label: "Open Cluster Dashboard",
+    isEnabled: (args) => Boolean(args.id ?? inPanel()),
+    execute(args) {
+      const session = args.id ? { name: String(args.name), id: String(args.id) } : inPanel();
+      if (!session) return;
+      const node = args.node as string | undefined;
+      let tab = tabs.find((each) => each.session.id === session.id);
+      if (!tab) {
+        const requests = new EventTarget();
+        const view = <Dashboard subject={{ session, job: null }} {...{ node, requests }} />;
+        tab = new Tab(session, requests, new View(address, place, view));
+        void tabs.add(tab);
+        app.shell.add(tab, "main");
+      }
+      app.shell.activateById(tab.id);
+      if (node) tab.requests.dispatchEvent(new CustomEvent("logs", { detail: node }));
+    },
+  });
+  palette?.addItem({ command: OPEN_DASHBOARD, category: CATEGORY });
+  void restorer?.restore(tabs, {
+    command: OPEN_DASHBOARD,
+    args: (tab) => ({ ...tab.session }),
+    name: (tab) => tab.session.id,
+  });
+}

@@ -1,0 +1,19 @@
+import { render, type ComponentChild } from "preact";
+import type { Store } from "./store";
+import { Surroundings, type Place } from "./surroundings";
+
+/** Returns what ends the view, and its conversation. */
+export function mount(element: HTMLElement, store: Store, place: Place, view: ComponentChild) {
+  element.classList.add("cs-root");
+  store.ask = (prompt) => place.ask(prompt);
+  const sight = new IntersectionObserver((seen) => store.rest(!seen.at(-1)?.isIntersecting), {
+    rootMargin: "100%",
+  });
+  sight.observe(element);
+  render(<Surroundings.Provider value={{ store, place }}>{view}</Surroundings.Provider>, element);
+  return () => {
+    sight.disconnect();
+    render(null, element);
+    store.close();
+  };
+}

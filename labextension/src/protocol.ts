@@ -1,0 +1,221 @@
+// Generated from jupyter/views/messages.py by `python -m tests.protocol`.
+
+export interface Target {
+  name: string;
+  id: string;
+}
+
+export interface TrendsWish {
+  job: number | null;
+  points: number;
+  window: [number, number] | null;
+}
+
+export interface LogsWish {
+  job: number | null;
+  ranks: string;
+  node: string;
+  search: string;
+}
+
+export interface Wish {
+  "@": "Wish";
+  listing: boolean;
+  session: Target | null;
+  job: number | null;
+  trends: TrendsWish | null;
+  logs: LogsWish | null;
+}
+
+export interface Act {
+  "@": "Act";
+  id: number;
+  clicked: number;
+  session: Target;
+  verb: "kill" | "restart" | "scale" | "pause" | "resume" | "cancel" | "stop";
+  subject: string;
+}
+
+export interface Start {
+  "@": "Start";
+  id: number;
+  clicked: number;
+  choice: string;
+  fields: Record<string, string>;
+}
+
+export interface Reply {
+  "@": "Reply";
+  id: number;
+  text: string | null;
+}
+
+export interface Beat {
+  "@": "Beat";
+  time: number;
+}
+
+export interface Listed {
+  session: Target;
+  provider: string;
+  live: boolean;
+}
+
+export interface Field {
+  name: string;
+  label: string;
+  hint: string;
+  kind: "text" | "number" | "switch";
+  main: boolean;
+}
+
+export interface Choice {
+  name: string;
+  is_profile: boolean;
+  fields: Field[];
+}
+
+export interface Listing {
+  "@": "Listing";
+  sessions: Listed[];
+  choices: Choice[];
+  problem: string | null;
+  program: string;
+}
+
+export interface NodeRow {
+  node: string;
+  state: "requested" | "booting" | "ready" | "unreachable" | "draining" | "releasing";
+  host: string | null;
+  detail: string;
+  hardware: string;
+  blamed: boolean;
+}
+
+export interface Nodes {
+  "@": "Nodes";
+  session: string;
+  rows: NodeRow[];
+}
+
+export interface Trouble {
+  level: "error" | "warning";
+  sentence: string;
+}
+
+export interface JobCard {
+  id: number;
+  name: string;
+  state: "pending" | "running" | "recovering" | "waiting" | "paused" | "succeeded" | "failed" | "cancelled";
+  attempt: number;
+  elastic: boolean;
+  pause_wanted: boolean;
+  reason: string;
+  step: number | null;
+  total_steps: number | null;
+  seconds_left: number | null;
+  checkpoint_step: number | null;
+  checkpoint_age: number | null;
+  evidence: string;
+}
+
+export interface Overview {
+  "@": "Overview";
+  session: string;
+  provider: string;
+  state: "starting" | "ready" | "changing" | "stopping" | "stopped" | "unreachable";
+  wanted_nodes: number;
+  live_ranks: number;
+  wanted_ranks: number | null;
+  seconds_left: number | null;
+  trouble: Trouble | null;
+  job: JobCard | null;
+  ranks: [number, string, string, number | null, number | null, number | null, number | null][];
+}
+
+export interface EventRow {
+  time: number;
+  kind: string;
+  message: string;
+  routine: boolean;
+  took: number | null;
+}
+
+export interface Events {
+  "@": "Events";
+  session: string;
+  fresh: boolean;
+  rows: EventRow[];
+}
+
+export interface Spread {
+  count: number;
+  low: number;
+  median: number;
+  high: number;
+  ranks: Record<string, number>;
+}
+
+export interface Point {
+  time: number;
+  job: number;
+  step: number | null;
+  spreads: Record<string, Spread>;
+}
+
+export interface Points {
+  "@": "Points";
+  session: string;
+  fresh: boolean;
+  points: Point[];
+}
+
+export interface LogRow {
+  id: number;
+  time: number;
+  stream: string;
+  ranks: string;
+  node: string;
+  repeats: number;
+  text: string;
+}
+
+export interface Logs {
+  "@": "Logs";
+  session: string;
+  fresh: boolean;
+  rows: LogRow[];
+  unfinished: LogRow[];
+  problem: string | null;
+}
+
+export interface Summary {
+  "@": "Summary";
+  session: string;
+  text: string;
+  html: string;
+}
+
+export interface Unavailable {
+  "@": "Unavailable";
+  session: string;
+  message: string;
+  unknown: boolean;
+}
+
+export interface Outcome {
+  "@": "Outcome";
+  id: number;
+  error: string | null;
+  field: string | null;
+  started: Target | null;
+}
+
+export interface Question {
+  "@": "Question";
+  id: number;
+  prompt: string;
+}
+
+export type FromPage = Wish | Act | Start | Reply;
+export type ToPage = Beat | Listing | Nodes | Overview | Events | Points | Logs | Summary | Unavailable | Outcome | Question;

@@ -1,0 +1,56 @@
+import { afterEach, beforeEach, expect, test, vi } from "vitest";
+import type { FromPage, LogRow, Logs } from "../src/protocol";
+import { Store } from "../src/store";
+import type { Listener } from "../src/transports";
+
+const session = { name: "demo", id: "a" };
+const kill = { "@": "Act", verb: "kill", subject: "node-0", session } as const;
+let sent: FromPage[], line: Listener, store: Store, open: boolean;
+
+function logs(fresh: boolean, ids: number[], text = "old", of = "a"): Logs {
+  const row = { time: 0, stream: "stdout", ranks: "0", node: "", repeats: 1, text };
+  const rows = ids.map((id): LogRow => ({ ...row, id }));
+  return { "@": "Logs", session: of, fresh, rows, unfinished: [], problem: null };
+}
+
+beforeEach(() => {
+  vi.useFakeTimers({ now: 1000_000 });
+  [sent, open] = [[], true];
+  store = new Store((listener) => {
+    line = listener;
+    return { send: (message) => open && sent.push(message) > 0, close: () => undefined };
+  });
+  store.want({ session });
+});
+afterEach(() => store.close());
+
+test("a click is dated by the other end's clock", () => {
+  line.heard({ "@": "Beat", time: 50 });
+  vi.advanceTimersByTime(2000);
+  void store.request(kill);
+  expect(sent.at(-1)).toMatchObject({ clicked: 52 });
+});
+
+test("a click without a connection is not sent later", async () => {
+  open = false;
+  expect((await store.request(kill)).error).toContain("nothing was done");
+  open = true;
+  line.opened();
+  expect(sent.map((message) => message["@"])).toEqual(["Wish", "Wish"]);
+});
+
+test("silence makes it stale, and a word fresh again", () => {
+  vi.advanceTimersByTime(9000);
+  expect(store.staleFor).toBe(9);
+  line.heard({ "@": "Beat", time: 0 });
+  expect(store.staleFor).toBe(0);
+});
+
+test("log rows are replaced by id, bounded, and of this session only", () => {
+  line.heard(logs(true, [...Array(5000).keys()]));
+  line.heard(logs(false, [4998, 5000], "new"));
+  line.heard(logs(true, [1], "another's", "b"));
+  const rows = store.session.logs?.rows ?? [];
+  expect(rows).toHaveLength(1000);
+  expect(rows.slice(-3).map(({ text }) => text)).toEqual(["new", "old", "new"]);
+});

@@ -1,0 +1,125 @@
+"""A real JupyterLab under a base URL, and a real browser on it."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.integration.helpers import PATIENCE
+from tests.isolation import until
+
+TOKEN = "test-token"
+expect.set_options(timeout=1000 * PATIENCE)
+
+
+class Server:
+    def __init__(self, folder, *options):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        self.folder, self.options = Path(folder), options
+        self.url = f"http://127.0.0.1:{self.port}/user/me/"
+        self.start()
+
+    def start(self):
+        own = {
+            f"{name}_DIR": str(self.folder / ".jupyter" / name)
+            for name in ("JUPYTER_CONFIG", "JUPYTER_DATA", "JUPYTER_RUNTIME", "JUPYTERLAB_SETTINGS")
+        }
+        argv = [
+            *(sys.executable, "-m", "jupyterlab", "--allow-root", "--no-browser", "--ip=127.0.0.1"),
+            *(
+                f"--port={self.port}",
+                "--ServerApp.port_retries=0",
+                "--ServerApp.base_url=/user/me/",
+            ),
+            *(f"--IdentityProvider.token={TOKEN}", "--LabApp.expose_app_in_browser=True"),
+            *("--LabApp.news_url=None", "--LabApp.extension_manager=readonly"),
+            "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+            f"--LabApp.workspaces_dir={self.folder}/.jupyter/workspaces",
+        ]
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        with (self.folder / ".lab.log").open("a") as log:
+            self.process = subprocess.Popen(
+                [*argv, *self.options],
+                cwd=self.folder,
+                env={**os.environ, **own, "PATH": path, "SHELL": "/bin/sh"},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        until(self._answers)
+
+    def stop(self):
+        self.process.terminate()
+        self.process.wait(PATIENCE)
+
+    def _answers(self):
+        assert self.process.poll() is None, (self.folder / ".lab.log").read_text()
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+
+@contextlib.contextmanager
+def chromium():
+    if not (program := shutil.which("chromium")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium on the PATH")
+    with sync_playwright() as playwright:
+        with contextlib.closing(playwright.chromium.launch(executable_path=program)) as browser:
+            yield browser
+
+
+class Lab:
+    def __init__(self, browser, server):
+        self.server = server
+        self.page = browser.new_context(viewport={"width": 1400, "height": 900}).new_page()
+        self.page.set_default_timeout(1000 * PATIENCE)
+        self.errors = []
+        self.page.on("pageerror", lambda error: self.errors.append(error.stack))
+        self.page.goto(f"{server.url}lab?reset&token={TOKEN}")
+        self.panel = self.page.locator("#clustersession-panel")
+        self.dialog = self.page.locator(".jp-Dialog")
+        self._settle()
+
+    def close(self):
+        self.page.context.close()
+        assert [error for error in self.errors if "clustersession" in error] == []
+
+    def reload(self):
+        self.page.goto(f"{self.server.url}lab")
+        self._settle()
+
+    def command(self, name, **args):
+        self.page.evaluate("([n, a]) => void jupyterapp.commands.execute(n, a)", [name, args])
+
+    def open_panel(self):
+        self.page.locator('[data-id="clustersession-panel"]').click()
+        return self.panel
+
+    def confirm(self, verb):
+        """Returns what the dialog said."""
+        said = self.dialog.inner_text()
+        self.dialog.get_by_role("button", name=verb, exact=True).click()
+        return said
+
+    def new_notebook(self):
+        self.command("notebook:create-new", kernelName="python3")
+        self.page.wait_for_function(
+            "jupyterapp.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
+        )
+
+    def run_cell(self, source):
+        self.page.evaluate(
+            "s => jupyterapp.shell.currentWidget.content.activeCell.model.sharedModel.setSource(s)",
+            source,
+        )
+        self.command("notebook:run-cell-and-insert-below")
+
+    def _settle(self):
+        self.page.wait_for_function("window.jupyterapp?.restored.then(() => true)")
+        expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)

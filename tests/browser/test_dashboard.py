@@ -1,0 +1,129 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect
+
+import clustersession as cs
+from tests.browser.lab import Lab, Server
+from tests.browser.test_panel import button
+from tests.integration.helpers import FOREVER, write
+from tests.isolation import until
+
+ATTACH = "import clustersession as cs, ipywidgets, os, time\ns = cs.attach()\n"
+BUSY = "open('busy', 'w').close()\nwhile not os.path.exists('go'): time.sleep(0.01)"
+CHATTER = r"""
+import os, time, clustersession as cs
+rank = int(os.environ["RANK"])
+print("\x1b[31mred\x1b[0m <script>alert(1)</script>")
+for _ in range(5):
+    print("again")
+print(f"I am number {rank}.")
+for step in range(10**6):
+    time.sleep(0.05)
+    cs.report(step, loss=1 / (step + 1) + (rank == 7), total_steps=10**6)
+"""
+
+
+@pytest.fixture
+def session(server):
+    return cs.start(cs.Local(gpus=0), nodes=3, warm=False)
+
+
+def test_logs_fold_filter_and_search_and_charts_share_a_cursor_and_zoom(lab, session):
+    session.run(write("chatter.py", CHATTER), ranks_per_node=4)
+    button(lab.open_panel(), "Open the dashboard").click()
+    tab = lab.page.locator(".cs-tab")
+    log = tab.get_by_role("log")
+    tab.get_by_label("Ranks to show").fill("5")
+    red = "red <script>alert(1)</script>"
+    expect(log.locator("div > span")).to_have_text([red, "again×5", "I am number 5."])  # noqa: RUF001
+    colours = [
+        log.get_by_text(t).evaluate("e => getComputedStyle(e).color")
+        for t in (re.compile("^red$"), "I am")
+    ]
+    assert colours[0] != colours[1]
+    tab.get_by_label("Ranks to show").fill("")
+    tab.get_by_label("Search the logs").fill("NUMBER 1")
+    expect(log.locator("div > span")).to_have_count(3)
+    tab.get_by_label("Ranks to show").fill("five")
+    expect(tab).to_contain_text("such as 0,2-3")
+
+    loss = tab.locator('[data-chart="loss"]')
+    expect(loss.locator("figcaption > span")).to_have_text(
+        [re.compile(w) for w in ("90%", "median", "^7 1")]
+    )
+    until(lambda: int(loss.get_attribute("data-points")) >= 8)
+    area = loss.locator(".u-over").bounding_box()
+    lab.page.mouse.move(area["x"] + area["width"] * 0.2, area["y"] + 20)
+    expect(tab.locator(".cs-at")).to_contain_text("step")
+    expect(tab.locator('[data-chart="CPU"] .u-cursor-x')).not_to_have_class(re.compile("u-off"))
+    lab.page.mouse.down()
+    lab.page.mouse.move(area["x"] + area["width"] * 0.7, area["y"] + 20, steps=4)
+    lab.page.mouse.up()
+    expect(tab.get_by_label("Time to show")).to_have_value("zoomed")
+    until(lambda: int(loss.get_attribute("data-points")) < 8)
+
+
+@pytest.mark.parametrize("shown", ["s", "ipywidgets.VBox([s.dashboard()])"])
+def test_buttons_work_while_a_cell_is_busy(lab, session, shown):
+    session.run(FOREVER)
+    lab.new_notebook()
+    lab.run_cell(f"{ATTACH}display({shown})\n{BUSY}")
+    dashboard = lab.page.locator(".jp-OutputArea .cs-dashboard")
+    until(Path("busy").exists)
+    button(dashboard, "Kill node-1").click()
+    button(lab.page.get_by_role("dialog"), "Kill").click()
+    expect(dashboard).to_contain_text("2 of 2 ranks live")
+    assert list(session.nodes().node) == ["node-0", "node-2"]
+    Path("go").touch()
+
+
+def test_a_displayed_job_outlasts_its_kernel_and_is_saved_as_a_summary(lab, session):
+    job = session.run(FOREVER)
+    lab.new_notebook()
+    lab.run_cell(f"{ATTACH}s.job()")
+    dashboard = lab.page.locator(".jp-OutputArea .cs-dashboard")
+    expect(dashboard).to_contain_text("3 of 3 ranks live")
+    lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    job.cancel()
+    expect(dashboard).to_contain_text("cancelled")
+
+    def saved():
+        lab.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+        [output] = json.loads(Path("Untitled.ipynb").read_text())["cells"][0]["outputs"]
+        return "".join(output["data"]["text/plain"]), "".join(output["data"]["text/html"])
+
+    until(lambda: all("cancelled" in form for form in saved()))
+    foreign = re.sub(r'"made": [\d.]+', '"made": 0', Path("Untitled.ipynb").read_text())
+    Path("foreign.ipynb").write_text(foreign.replace(f'"name": "{session.name}"', '"name": "gone"'))
+    lab.command("docmanager:open", path="foreign.ipynb")
+    expect(lab.page.locator(".jp-RenderedHTML:visible")).to_contain_text("job 1 (sleep): cancelled")
+
+
+def test_without_the_server_extension_it_goes_through_the_kernel(browser, tmp_path):
+    server = Server(tmp_path, "--ServerApp.jpserver_extensions=clustersession=False")
+    try:
+        with cs.start(cs.Local(gpus=0), nodes=3, warm=False) as session:
+            lab = Lab(browser, server)
+            expect(lab.open_panel()).to_contain_text("The server extension is not running")
+            lab.new_notebook()
+            lab.run_cell("%load_ext clustersession\n%cluster dashboard")
+            dashboard = lab.page.locator(".jp-OutputArea .cs-dashboard")
+            button(dashboard, "Kill node-2").click()
+            button(lab.page.get_by_role("dialog"), "Kill").click()
+            expect(dashboard.locator("[data-node]")).to_have_count(2)
+
+            lab.run_cell(f"import os, time\n{BUSY}\ntime.sleep(6)")
+            until(Path("busy").exists)
+            session.run(FOREVER)
+            expect(dashboard).to_contain_text("2 of 2 ranks live")
+            button(dashboard, "Kill node-1").click()
+            button(lab.page.get_by_role("dialog"), "Kill").click()
+            Path("go").touch()
+            expect(dashboard).to_contain_text("late, so nothing was done")
+            assert len(session.nodes()) == 2
+            lab.close()
+    finally:
+        server.stop()

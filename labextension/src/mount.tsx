@@ -6,9 +6,7 @@ import { Surroundings, type Place } from "./surroundings";
 export function mount(element: HTMLElement, store: Store, place: Place, view: ComponentChild) {
   element.classList.add("cs-root");
   store.ask = (prompt) => place.ask(prompt);
-  const sight = new IntersectionObserver((seen) => store.rest(!seen.at(-1)?.isIntersecting), {
-    rootMargin: "100%",
-  });
+  const sight = new ResizeObserver(() => store.rest(element.clientWidth === 0));
   sight.observe(element);
   render(<Surroundings.Provider value={{ store, place }}>{view}</Surroundings.Provider>, element);
   return () => {

@@ -1,6 +1,7 @@
 """A real JupyterLab under a base URL, and a real browser on it."""
 
 import contextlib
+import json
 import os
 import shutil
 import socket
@@ -15,7 +16,7 @@ from tests.integration.helpers import PATIENCE
 from tests.isolation import until
 
 TOKEN = "test-token"
-expect.set_options(timeout=1000 * PATIENCE)
+expect.set_options(timeout=1000 * int(os.environ.get("PATIENCE", PATIENCE)))
 
 
 class Server:
@@ -24,6 +25,17 @@ class Server:
             self.port = probe.getsockname()[1]
         self.folder, self.options = Path(folder), options
         self.url = f"http://127.0.0.1:{self.port}/user/me/"
+        settings = {
+            "JUPYTERLAB_SETTINGS/@jupyterlab/apputils-extension/notification.jupyterlab-settings": {
+                "fetchNews": "false"
+            },
+            "JUPYTER_CONFIG/labconfig/page_config.json": {
+                "disabledExtensions": {"ipyparallel-labextension": True}
+            },
+        }
+        for name, content in settings.items():
+            (path := self.folder / ".jupyter" / name).parent.mkdir(parents=True)
+            path.write_text(json.dumps(content))
         self.start()
 
     def start(self):
@@ -69,16 +81,18 @@ class Server:
 def chromium():
     if not (program := shutil.which("chromium")):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium on the PATH")
-    with sync_playwright() as playwright:
-        with contextlib.closing(playwright.chromium.launch(executable_path=program)) as browser:
-            yield browser
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=program) as browser,
+    ):
+        yield browser
 
 
 class Lab:
     def __init__(self, browser, server):
         self.server = server
         self.page = browser.new_context(viewport={"width": 1400, "height": 900}).new_page()
-        self.page.set_default_timeout(1000 * PATIENCE)
+        self.page.set_default_timeout(1000 * int(os.environ.get("PATIENCE", PATIENCE)))
         self.errors = []
         self.page.on("pageerror", lambda error: self.errors.append(error.stack))
         self.page.goto(f"{server.url}lab?reset&token={TOKEN}")
@@ -94,7 +108,7 @@ class Lab:
         self.page.goto(f"{self.server.url}lab")
         self._settle()
 
-    def command(self, name, **args):
+    def command(self, name, /, **args):
         self.page.evaluate("([n, a]) => void jupyterapp.commands.execute(n, a)", [name, args])
 
     def open_panel(self):
@@ -114,11 +128,13 @@ class Lab:
         )
 
     def run_cell(self, source):
+        """At the top, since a notebook takes what is scrolled away out of the page."""
+        self.page.evaluate("jupyterapp.commands.execute('notebook:insert-cell-above')")
         self.page.evaluate(
             "s => jupyterapp.shell.currentWidget.content.activeCell.model.sharedModel.setSource(s)",
             source,
         )
-        self.command("notebook:run-cell-and-insert-below")
+        self.command("notebook:run-cell")
 
     def _settle(self):
         self.page.wait_for_function("window.jupyterapp?.restored.then(() => true)")

@@ -52,7 +52,7 @@ def test_logs_fold_filter_and_search_and_charts_share_a_cursor_and_zoom(lab, ses
 
     loss = tab.locator('[data-chart="loss"]')
     expect(loss.locator("figcaption > span")).to_have_text(
-        [re.compile(w) for w in ("90%", "median", "^7 1")]
+        [re.compile(w) for w in ("90%", "median", r"^\[7\] 1")]
     )
     until(lambda: int(loss.get_attribute("data-points")) >= 8)
     area = loss.locator(".u-over").bounding_box()

@@ -54,12 +54,7 @@ def test_start_watch_kill_rescale_and_reload(lab):
     until(lambda: chart.locator("canvas").evaluate("c => c.toDataURL()") != drawn)
 
     workspaces = lab.server.folder / ".jupyter/workspaces"
-    until(
-        lambda: any(
-            "clustersession-dashboard" in p.read_text() or "clustersession:" in p.read_text()
-            for p in workspaces.glob("*")
-        )
-    )
+    until(lambda: any('"clustersession:' in path.read_text() for path in workspaces.glob("*")))
     lab.reload()
     expect(dashboard.locator('[data-chart="CPU"] figcaption > span')).to_have_count(3)
     expect(panel.locator("[data-node]")).to_have_count(3)

@@ -135,7 +135,11 @@ function Chart(props: {
                   style={{ background: colourOf(curve, place, many) }}
                 />
                 <span class="cs-dim">
-                  {curve.kind === "low" ? "10–90%" : (curve.rank ?? "median")}
+                  {curve.kind === "low"
+                    ? "10–90%"
+                    : curve.kind === "median"
+                      ? "median"
+                      : `[${curve.rank}]`}
                 </span>{" "}
                 {reading(curve)}
                 {curve.kind === "low" && curves[0] && ` to ${reading(curves[0])}`}

@@ -14,7 +14,7 @@ const REMEMBERED = "clustersession:session";
 const SPARKLINE_POINTS = 60;
 
 export const attachingCell = ({ name }: Target) =>
-  `%load_ext clustersession\ns = %cluster attach ${name}`;
+  `%load_ext clustersession\ns = %cluster attach ${name}\ns`;
 
 /** A command opens the form by an `open` event on `formRequests`. */
 export function Panel({ formRequests }: { formRequests: EventTarget }) {

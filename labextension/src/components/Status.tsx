@@ -1,17 +1,19 @@
+import { hasEnded } from "../confirmations";
 import { counted, duration } from "../format";
 import type { Overview } from "../protocol";
 import { Note, StateWord } from "./basics";
 
 export function Status({ overview }: { overview: Overview }) {
-  const { live_ranks: live, wanted_ranks: wanted, seconds_left: left, trouble } = overview;
-  const size = wanted === null ? counted(overview.wanted_nodes, "node") : counted(wanted, "rank");
+  const { live_ranks: live, wanted_ranks: wanted, seconds_left: left, trouble, job } = overview;
+  const atWork = wanted !== null && (live > 0 || (job && !hasEnded(job.state)));
+  const size = atWork
+    ? `${live} of ${counted(wanted, "rank")} live`
+    : counted(overview.wanted_nodes, "node");
   return (
     <div class="cs-status">
       <p class="cs-facts">
         <StateWord state={overview.state} />
-        {overview.state !== "stopped" && (
-          <span>{wanted === null ? size : `${live} of ${size} live`}</span>
-        )}
+        {overview.state !== "stopped" && <span>{size}</span>}
         <span>{overview.provider}</span>
         {left !== null && <span>{duration(left)} left</span>}
       </p>

@@ -59,7 +59,7 @@ export function makePlot(source: PlotSource): uPlot {
   const options: uPlot.Options = {
     width: element.clientWidth,
     height: HEIGHT,
-    padding: [12, 8, 0, 0],
+    padding: [12, 24, 0, 0],
     legend: { show: false },
     scales: {
       y: { range: (_, low, high) => uPlot.rangeNum(measure.steady ? 0 : low, high, 0.1, true) },
@@ -67,8 +67,8 @@ export function makePlot(source: PlotSource): uPlot {
     axes: [
       {
         ...axis,
-        size: 20,
-        gap: 2,
+        size: 22,
+        gap: 6,
         space: 70,
         incrs: TICK_SECONDS,
         values: (_, ticks) => ticks.map(clock),

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
@@ -12,6 +13,7 @@ _SPARE_PORTS = 3
 _HELD_PORTS = 4  # after use, until their rank 0 has surely bound them
 _PROBE_SECONDS = 2.0
 _PAUSE_SECONDS = 1.0
+_SLOW_SECONDS = 60.0
 
 
 class Ports:
@@ -46,6 +48,7 @@ class Prober:
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.reach: dict[str, dict[str, bool]] = {}
         self._on_change = on_change
+        self._slow_since: dict[tuple[str, str], float] = {}
         self._watches: dict[Peer, asyncio.Task[None]] = {}
 
     def obey(self, peers: tuple[Peer, ...]) -> None:
@@ -59,13 +62,23 @@ class Prober:
     async def _watch(self, peer: Peer) -> None:
         """All addresses are tried only after a first miss, ours or the controller's."""
         while True:
-            if not peer.suspect and await _answers(peer, peer.addresses[0]):
+            if not peer.suspect and await self._answers(peer, peer.addresses[0]):
                 found = {**self.reach.get(peer.identity, {}), peer.addresses[0]: True}
             else:
-                answers = await asyncio.gather(*(_answers(peer, a) for a in peer.addresses))
+                answers = await asyncio.gather(*(self._answers(peer, a) for a in peer.addresses))
                 found = dict(zip(peer.addresses, answers, strict=True))
             self._publish({**self.reach, peer.identity: found})
             await asyncio.sleep(_PAUSE_SECONDS)
+
+    async def _answers(self, peer: Peer, address: str) -> bool:
+        """An agent that is starved of CPU is slow, not dead, for a long while."""
+        answer, place = await _probe(peer, address), (peer.identity, address)
+        if answer is not None:
+            self._slow_since.pop(place, None)
+            return answer
+        is_its_own = len(peer.addresses) == 1 or self.reach.get(peer.identity, {}).get(address)
+        waited = time.monotonic() - self._slow_since.setdefault(place, time.monotonic())
+        return bool(is_its_own) and waited < _SLOW_SECONDS
 
     def _publish(self, reach: dict[str, dict[str, bool]]) -> None:
         if reach != self.reach:
@@ -85,16 +98,22 @@ async def answer_probes(address: str, identity: str) -> int:
     return port
 
 
-async def _answers(peer: Peer, address: str) -> bool:
-    """It must say who it is, since a bridge's address can be the same on every host."""
-    greeting = f"{peer.identity}\n".encode()
+async def _probe(peer: Peer, address: str) -> bool | None:
+    """It must say who it is, since a bridge's address can be the same on every host.
 
-    async def ask() -> bytes:
-        source, sink = await asyncio.open_connection(address, peer.port)
-        with contextlib.closing(sink):
-            return await source.readexactly(len(greeting))
-
-    try:
-        return await asyncio.wait_for(ask(), _PROBE_SECONDS) == greeting
-    except (OSError, EOFError, asyncio.TimeoutError):
+    None is a host that accepts the connection, and an agent that says nothing in time.
+    """
+    loop, greeting = asyncio.get_running_loop(), f"{peer.identity}\n".encode()
+    with socket.socket() as line:
+        line.setblocking(False)
+        try:
+            with contextlib.suppress(BlockingIOError):
+                line.connect((address, peer.port))
+            return await asyncio.wait_for(loop.sock_recv(line, 256), _PROBE_SECONDS) == greeting
+        except asyncio.TimeoutError:
+            with contextlib.suppress(OSError):
+                line.getpeername()
+                return None
+        except OSError:
+            pass
         return False

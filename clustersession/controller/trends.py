@@ -11,6 +11,8 @@ from clustersession.model.records import Report
 from clustersession.model.snapshot import RankView, Snapshot
 from clustersession.model.trends import REPORTED, Point, spread_of
 
+_NOISE = {"cpu_percent": 10.0, "gpu_percent": 10.0}  # a smaller difference makes no outlier
+
 
 @dataclass
 class _Pace:
@@ -58,7 +60,8 @@ class Trends:
             return None
         job = max([*(rank.job for rank in ranks), *(label.job for label in reported), CELLS_JOB])
         step = snapshot.jobs[job - 1].step if job else None
-        return Point(now, job, step, {name: spread_of(values) for name, values in by_name.items()})
+        spreads = {name: spread_of(by_name[name], _NOISE.get(name, 0)) for name in by_name}
+        return Point(now, job, step, spreads)
 
 
 def _loads(rank: RankView) -> Iterator[tuple[str, float]]:

@@ -26,13 +26,13 @@ class Point:
     spreads: dict[str, Spread]
 
 
-def spread_of(by_rank: Mapping[int, float]) -> Spread:
+def spread_of(by_rank: Mapping[int, float], least_distance: float = 0.0) -> Spread:
     values = sorted(by_rank.values())
     median, tenth = statistics.median(values), len(values) // 10
     kept = list(by_rank)
     if len(values) > LINES:
         distances = {rank: abs(value - median) for rank, value in by_rank.items()}
-        usual = max(6 * statistics.median(distances.values()), abs(median) / 10)
+        usual = max(6 * statistics.median(distances.values()), abs(median) / 10, least_distance)
         far = (rank for rank, distance in distances.items() if distance > usual)
         kept = sorted(far, key=distances.__getitem__)[-_OUTLIERS:]
     ranks = {rank: _short(by_rank[rank]) for rank in kept}

@@ -54,7 +54,9 @@ export function curvesOf(points: Point[], measure: Measure): Curve[] {
     const ranks = spread && spread.count > LINES === many ? Object.keys(spread.ranks) : [];
     for (const rank of ranks.map(Number)) seen.set(rank, (seen.get(rank) ?? 0) + 1);
   }
+  const often = many ? spreads.filter(Boolean).length / 20 : 0; // any rank is far off now and then
   const curves = [...seen]
+    .filter(([, times]) => times > often)
     .sort((a, b) => b[1] - a[1])
     .slice(0, many ? OUTLIERS : LINES)
     .sort((a, b) => a[0] - b[0])

@@ -13,7 +13,7 @@ import psutil
 from tests.benchmarks.launchers import Ours, Torchft, Torchrun
 
 ROUNDS = int(os.environ.get("ROUNDS", "5"))
-PAIRS = int(os.environ.get("PAIRS", "12"))
+PAIRS = int(os.environ.get("PAIRS", "16"))
 
 
 def say(name, values, unit="s"):
@@ -100,23 +100,24 @@ def large(session):
 
 
 def step_time(launch):
+    """The median, since this kind of machine stalls now and then, whatever runs on it."""
     with closing(launch()) as run:
-        run.trains_at(3, 300)
+        run.trains_at(3, 120)
         whole = [(when, pid) for when, pid, size in run.steps() if size == 3]
         times = [when for when, pid in whole if pid == whole[-1][1]][20:]
-        return (times[-1] - times[0]) / (len(times) - 1)
+        return statistics.median(later - earlier for earlier, later in itertools.pairwise(times))
 
 
-def compare_step_times(name, ours, theirs):
+def compare_step_times(name, ours, theirs, pairs):
     ratios = []
-    for pair in range(PAIRS):
+    for pair in range(pairs):
         order = (ours, theirs) if pair % 2 else (theirs, ours)
         times = {launch: step_time(launch) for launch in order}
         ratios.append(100 * (times[ours] / times[theirs] - 1))
     mean = statistics.mean(ratios)
     # Student's t at 95%, by the first term of its expansion.
-    margin = (1.96 + 2.6 / (PAIRS - 1)) * statistics.stdev(ratios) / math.sqrt(PAIRS)
-    print(f"Step time, {name}: {mean:+.1f}% ± {margin:.1f} ({PAIRS} pairs)", flush=True)
+    margin = (1.96 + 2.6 / (pairs - 1)) * statistics.stdev(ratios) / math.sqrt(pairs)
+    print(f"Step time, {name}: {mean:+.1f}% ± {margin:.1f} ({pairs} pairs)", flush=True)
     verdict(
         "within 2%" + (", but the interval reaches past it" if mean + margin > 2 >= mean else ""),
         mean <= 2,
@@ -124,7 +125,7 @@ def compare_step_times(name, ours, theirs):
 
 
 def script_overhead(session):
-    compare_step_times("a script against torchrun", lambda: Ours(session, "ddp"), Torchrun)
+    compare_step_times("a script against torchrun", lambda: Ours(session, "ddp"), Torchrun, PAIRS)
 
 
 def loop_overhead(session):
@@ -132,6 +133,7 @@ def loop_overhead(session):
         "the loop against plain DDP",
         lambda: Ours(session, "elastic"),
         lambda: Ours(session, "ddp"),
+        3 * PAIRS,  # these start at once
     )
 
 

@@ -90,6 +90,7 @@ def crowd():
         add_an_hour(Writer(s._async._connection.folder.path))
         until(lambda: time.sleep(2) or (s.ranks().step.fillna(0) > 20).sum() == 512, 600)
         yield s
+        assert s.job().attempt == 1, "a node was taken for dead"
 
 
 def add_an_hour(writer):

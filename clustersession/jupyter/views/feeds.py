@@ -36,6 +36,7 @@ _SHORTEST_PAUSE = 0.1
 _EVENTS = 1000
 _MOST_POINTS = 1000
 _LOG_POLL_SECONDS = 0.05
+_LOG_FLOOD_SECONDS = 0.5
 _LOG_TAIL = 2000
 _LOG_BURST_BYTES = 150_000
 _LOG_BYTES_A_SECOND = 30_000
@@ -101,7 +102,8 @@ async def feed_logs(connection: Connection, id: str, wish: LogsWish, send: Send)
             send(Logs(id, fresh, fitting, bars))
         if connection.folder.has_ended and not rows:
             return
-        await asyncio.sleep(_LOG_POLL_SECONDS)
+        # Nobody reads a flood line by line, and drawing it often would keep the page busy.
+        await asyncio.sleep(min(_LOG_FLOOD_SECONDS, _LOG_POLL_SECONDS * max(1, len(rows) / 10)))
         rows, unfinished, fresh = folder.add(await reader.read_recent()), bars, False
         ration.skipped |= reader.skipped
 

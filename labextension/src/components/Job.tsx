@@ -70,8 +70,8 @@ function Progress({ job }: { job: JobCard }) {
   const done = total && job.elastic ? job.step + 1 : job.step; // the loop counts from 0
   return (
     <>
-      <p class="cs-line">
-        <span class="cs-name">
+      <p class="cs-facts cs-apart">
+        <span>
           Step {done.toLocaleString("en")}
           {total && <span class="cs-dim"> of {total.toLocaleString("en")}</span>}
         </span>

@@ -9,14 +9,14 @@ interface Scale {
   title: string;
   column: 3 | 4 | 5 | 6;
   format: (value: number) => string;
-  /** The least that the darkest colour stands for. */
+  /** The least that the strongest colour stands for, or 0 where there is no natural range. */
   top: number;
 }
 
 const SCALES: Scale[] = [
   { title: "GPU", column: 4, format: percent, top: 100 },
   { title: "CPU", column: 3, format: percent, top: 100 },
-  { title: "Memory", column: 5, format: (megabytes) => bytes(megabytes * 1e6), top: 1 },
+  { title: "Memory", column: 5, format: (megabytes) => bytes(megabytes * 1e6), top: 0 },
   { title: "Step time", column: 6, format: (milliseconds) => pace(milliseconds / 1000), top: 0 },
 ];
 const MARKS: Record<string, string> = {
@@ -35,6 +35,8 @@ export function RankMap({ ranks }: { ranks: Rank[] }) {
   const scale = SCALES.find((each) => each.title === title);
   const values = scale ? ranks.flatMap((rank) => rank[scale.column] ?? []) : [];
   const top = Math.max(scale?.top ?? 0, ...values);
+  // Without a natural range, it is the differences that matter, from a quarter on.
+  const bottom = scale?.top ? 0 : Math.min(0.75 * top, ...values);
   const byNode = useMemo(() => groupByNode(ranks), [ranks]);
   const inOrder = [...byNode.values()].flat();
   const shown =
@@ -50,7 +52,7 @@ export function RankMap({ ranks }: { ranks: Rank[] }) {
   function tile(rank: Rank) {
     const [number, , state] = rank;
     const value = scale && toneOf(state) !== "bad" ? rank[scale.column] : undefined;
-    const share = typeof value === "number" ? value / (top || 1) : 0;
+    const share = typeof value === "number" ? (value - bottom) / (top - bottom || 1) : 0;
     const paint = value === undefined ? toneOf(state) : value === null ? "unknown" : "heat";
     return (
       <span

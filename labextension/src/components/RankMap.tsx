@@ -58,7 +58,7 @@ export function RankMap({ ranks }: { ranks: Rank[] }) {
       <span
         key={number}
         class={`cs-tile cs-${paint}${share > 0.6 ? " cs-hot" : ""}${number === chosen ? " cs-chosen" : ""}`}
-        style={{ "--cs-share": `${Math.round(8 + 92 * share)}%` }}
+        style={{ "--cs-share": `${Math.round(22 + 78 * share)}%` }}
         data-rank={number}
         data-state={state}
         onPointerEnter={() => choose(number)}

@@ -1,6 +1,5 @@
 """Verbs about jobs."""
 
-import asyncio
 import os
 import re
 from typing import Any
@@ -23,13 +22,14 @@ from clustersession.cli.common import (
 )
 from clustersession.cli.follow import Printer, follow
 from clustersession.cli.fronts import front
+from clustersession.cli.watching import how_to_go_on, show_job, watch_cell, watch_job
 from clustersession.client import cells, starting
 from clustersession.client.job import Job
 from clustersession.client.logs import LogReader
 from clustersession.client.session import Session
 from clustersession.diagnosis.health import job_in_focus
 from clustersession.host.cpus import usable_cpus
-from clustersession.model.errors import BadInput, CellFailed
+from clustersession.model.errors import BadInput
 from clustersession.model.snapshot import ENDED
 
 _SPARE_SECONDS = 10  # that a session made for one job waits for another
@@ -86,12 +86,12 @@ async def run(
         raise
     front.get().give(job)
     if detach:
-        click.echo(_how_to_go_on(session, job), err=as_json)
+        click.echo(how_to_go_on(session, job), err=as_json)
         if as_json:
             print_json({"session": session.name, "job": job.id})
         return
     try:
-        await _watch(session, job, as_json)
+        await watch_job(session, job, as_json)
     finally:
         if own and all(j.state in ENDED for j in (await session._connection.snapshot()).jobs):
             await session.stop()
@@ -119,9 +119,9 @@ async def attach(
     follows = front.get().has_terminal if following is None else following
     snapshot = await session._connection.snapshot()
     if job_id is None and not as_json and (cell := await cells.latest_work(session._connection)):
-        await _watch_cell(cell, follows)
+        await watch_cell(cell, follows)
     elif job_id or snapshot.jobs:
-        await _watch(session, await _job(session.name, job_id), as_json, follows)
+        await watch_job(session, await _job(session.name, job_id), as_json, follows)
     else:
         show(snapshot, render.status(snapshot), as_json)
 
@@ -179,7 +179,7 @@ async def cancel(
         return
     job = await _job(name, job_id if numbered is None else numbered)
     await job.cancel(timeout=timeout)
-    await _show(job, as_json)
+    await show_job(job, as_json)
 
 
 @click.command()
@@ -205,7 +205,7 @@ async def pause(name: str | None, job_id: int | None, timeout: str | None, as_js
     """Hold an elastic loop at its next step boundary."""
     job = await _job(name, job_id)
     await job.pause(timeout)
-    await _show(job, as_json)
+    await show_job(job, as_json)
 
 
 @click.command()
@@ -218,7 +218,7 @@ async def resume(name: str | None, job_id: int | None, timeout: str | None, as_j
     """Let a paused loop go on."""
     job = await _job(name, job_id)
     await job.resume(timeout)
-    await _show(job, as_json)
+    await show_job(job, as_json)
 
 
 @click.command("eval")
@@ -244,55 +244,6 @@ async def _job(name: str | None, job_id: int | None) -> Job:
 async def _current_job(session: Session) -> Job:
     view = job_in_focus(await session._connection.snapshot())
     return await session.job(view.id if view else None)
-
-
-async def _show(job: Job, as_json: bool) -> None:
-    view = await job._view()
-    show(view, render.job_line(view), as_json)
-
-
-async def _watch(session: Session, job: Job, as_json: bool, follows: bool = True) -> None:
-    connection, printer = session._connection, front.get().printer(as_json)
-    reader = LogReader(connection, job.id)
-    if not follows:
-        printer.lines(await reader.read_all(None))
-        printer.close()
-        await _show(job, as_json)
-        return
-    try:
-        await follow(connection, job.id, reader, printer, events=True)
-    except asyncio.CancelledError:
-        click.echo(f"\n{_how_to_go_on(session, job)}", err=True)
-        raise
-    view = await job._view()
-    if as_json:
-        print_json(view)
-    job._raise_unless_succeeded(view)
-
-
-async def _watch_cell(cell: cells.CellRun, follows: bool) -> None:
-    if follows:
-        await cell.follow()
-        await cell.check()
-        return
-    await cell.catch_up()
-    view = cell.view
-    if view.job:
-        await _show(cell.job(), as_json=False)
-    elif view.errors:
-        click.echo(f"Cell {view.number} failed. {CellFailed(view.errors)}", err=True)
-    if not view.ended:
-        click.echo(f"`{front.get().command} attach --follow` follows cell {view.number}.", err=True)
-
-
-def _how_to_go_on(session: Session, job: Job) -> str:
-    command, which = front.get().command, f"--session {session.name} --job {job.id}"
-    flag = "" if front.get().has_terminal else " --follow"
-    return (
-        f"Job {job.id} is left running.\n"
-        f"  To follow it:  {command} attach {which}{flag}\n"
-        f"  To cancel it:  {command} cancel {which}"
-    )
 
 
 def _size(text: str | None) -> tuple[int, int] | None:

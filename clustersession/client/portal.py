@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import contextvars
 import functools
 import os
@@ -19,27 +20,32 @@ _calls: contextvars.ContextVar[_Calls] = contextvars.ContextVar("calls")
 
 
 def run_blocking(work: Coroutine[Any, Any, T]) -> T:
-    finished, calls = threading.Event(), _Calls()
+    calls, started = _Calls(), list[asyncio.Task[T]]()
 
-    async def watched() -> T:
+    def start() -> None:
         _calls.set(calls)
-        try:
-            return await work
-        finally:
-            finished.set()
+        started.append(asyncio.create_task(work))
+        started[0].add_done_callback(lambda _: calls.put(None))
 
-    future = asyncio.run_coroutine_threadsafe(watched(), loop())
-    future.add_done_callback(lambda _: calls.put(None))
+    loop().call_soon_threadsafe(start)
     try:
         while call := calls.get():
             call()
-        return future.result()
+    except BaseException:  # interrupted: let it undo what it had begun
+        loop().call_soon_threadsafe(lambda: _abandon(started[0]))
+        with contextlib.suppress(queue.Empty):
+            while not (started and started[0].done()) and calls.get(timeout=_UNDO_SECONDS):
+                pass
+        raise
+    try:
+        return started[0].result()
     except ClusterError as error:
         raise error.with_traceback(None) from error.__cause__  # our frames would tell nothing
-    except BaseException:
-        if future.cancel():  # interrupted: let it undo what it had begun
-            finished.wait(_UNDO_SECONDS)
-        raise
+
+
+def _abandon(task: asyncio.Task[Any]) -> None:
+    task.cancel()
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())  # nobody will ask
 
 
 async def on_callers_thread(function: Callable[[], T]) -> T:

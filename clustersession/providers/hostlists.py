@@ -32,7 +32,7 @@ def read_hosts(hosts: Hosts) -> list[str]:
     else:
         raise BadInput(f"hosts must be a list, a hostlist or a host file's path, not {hosts!r}.")
     if not found:
-        raise BadInput(f"There is no host in {hosts!r}.")
+        raise BadInput(f"There is no host in {hosts or 'the list'}.")
     return found
 
 

@@ -1,5 +1,6 @@
 """Cells on other hosts."""
 
+import contextlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -43,3 +44,14 @@ def test_a_cut_fails_the_cell_and_frees_the_ranks_that_wait():
         assert running.exception(PATIENCE).errors == {1: "node-1 was lost."}
         assert s.execute(total) == [3] * 3
         bed("heal")
+
+
+def test_cells_leave_a_network_that_fails():
+    total = "x = torch.tensor(1); torch.distributed.all_reduce(x); x.item()"
+    with cs.start(cs.SSH("n[1-2]"), nodes=2) as s:
+        s.execute("import torch")
+        bed("cut", "n1", "eth0")
+        with contextlib.suppress(cs.CellFailed):  # unless the cut is noticed first
+            s.execute(total)
+        until(lambda: s.nodes().address.str.startswith("10.78.").all())
+        assert s.execute(total) == [2, 2]

@@ -74,12 +74,13 @@ def check_rules(world):
     view = world.view
     assert view.wanted >= 0
     assert sum(job.state not in (*ENDED, "pending") for job in view.jobs) <= 1
-    assert len({(rank.attempt, rank.rank) for rank in view.ranks}) == len(view.ranks)
+    of_job = [rank for rank in view.ranks if rank.job]
+    assert len({(rank.attempt, rank.rank) for rank in of_job}) == len(of_job)
     requested = [h.node for h in world.happenings if h.kind == "node_requested"]
     assert len(requested) == len(set(requested)), "a node's name was reused"
     attempts = set()
     for orders in orders_for_nodes(world.state, "id").values():
-        slots = [worker.local_rank for worker in orders.workers]
+        slots = [(worker.label.job == 0, worker.local_rank) for worker in orders.workers]
         assert len(slots) == len(set(slots)), "two workers share a GPU"
         attempts |= {w.label.attempt for w in orders.workers if w.program.target == "ordinary"}
     assert len(attempts) <= 1, "two attempts of an ordinary job overlap"

@@ -165,7 +165,7 @@ class World:
             return replace(worker or WorkerStatus(order.id), gone=True)
         if worker is None:
             return WorkerStatus(order.id, pid=order.id)
-        if worker.gone or order.program.target == "ordinary":
+        if worker.gone or order.program.target in ("ordinary", "clustersession.cells"):
             return worker
         if worker.loop is None or order.guidance is None:
             loop = LoopStatus(

@@ -1,6 +1,7 @@
 """Runs the cells one at a time, each on all the wanted ranks, and decides how each has ended."""
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
@@ -98,6 +99,8 @@ class CellRunner:
         if entry and entry.view.job and not entry.view.ended:
             for message in notices.about_job(happenings, entry.view.job):
                 self._ledger.tell(message)
+        if moved := {happening.node for happening in happenings if happening.kind == "network"}:
+            self._leave_network(moved)
         if not (entry and entry.cell.is_replayed and not entry.view.ended):
             self._crew.prime(self._ledger.setup)
         self._crew.wake()
@@ -140,6 +143,14 @@ class CellRunner:
         if self._current and self._current.view.ended:  # ranks that would not leave it before
             self._crew.halt(self._current.workers, patience=0)
         self._crew.wake()
+
+    def _leave_network(self, moved: set[str | None]) -> None:
+        """A collective over a network that has failed would wait for ever."""
+        crew = self._crew
+        if any(w.node in moved and w.id in crew.group for w in cells.lineup(self._state)):
+            entry = self._current
+            crew.halt(entry.workers if entry and not entry.view.job else (), patience=math.inf)
+            self._tried = None
 
     def _could_regroup(self) -> bool:
         state = self._state

@@ -31,7 +31,7 @@ from clustersession.machine.view import snapshot_of
 from clustersession.model.cells import CELLS_JOB, CellNews
 from clustersession.model.commands import Cancel, ResetCells
 from clustersession.model.errors import ClusterError
-from clustersession.model.records import code_parcel
+from clustersession.model.records import Progress, code_parcel
 from clustersession.model.snapshot import Happening, Snapshot
 from clustersession.model.specs import Term
 from clustersession.providers import Desk, find_provider
@@ -129,15 +129,16 @@ class Controller:
         self._act()
         return turn.answer
 
-    def current_step(self) -> int | None:
+    def progress(self) -> Progress | None:
         job = self.state.current_job
-        return self.recorder.latest_step(job.id, job.attempt) if job else None
+        return self.recorder.progress_of(job.id, job.attempt) if job else None
 
     def snapshot(self) -> Snapshot:
         view, jobs = self._view, list(self._view.jobs)
-        job, step = self.state.current_job, self.current_step()
-        if job and step is not None:
-            jobs[job.id - 1] = replace(jobs[job.id - 1], step=step)
+        if latest := self.progress():
+            jobs[latest.job - 1] = replace(
+                jobs[latest.job - 1], step=latest.step, values=latest.values
+            )
         ranks = tuple(map(self.recorder.with_latest, view.ranks))
         cells = self.state.cells  # which change without a turn
         view = replace(view, cell=cells.running, latest_is_cell=cells.latest)

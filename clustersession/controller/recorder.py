@@ -92,9 +92,8 @@ class Recorder:
         news, self._news = sorted(self._news), set()
         return [self._progress[attempt] for attempt in news]
 
-    def latest_step(self, job: int, attempt: int) -> int | None:
-        progress = self._progress.get((job, attempt))
-        return progress.step if progress else None
+    def progress_of(self, job: int, attempt: int) -> Progress | None:
+        return self._progress.get((job, attempt))
 
     def with_latest(self, rank: RankView) -> RankView:
         label = Label(rank.job, rank.attempt, rank.rank)

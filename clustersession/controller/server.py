@@ -117,5 +117,5 @@ async def _read(controller: Controller, query: Query) -> Reply:
 def _has_news(controller: Controller, watch: Watch) -> bool:
     if controller.version != watch.version:
         return True
-    step = None if watch.step is None else controller.current_step()
-    return step is not None and watch.step is not None and step >= watch.step
+    latest = controller.progress()
+    return latest is not None and watch.step is not None and latest.step >= watch.step

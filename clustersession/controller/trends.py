@@ -41,11 +41,13 @@ class Trends:
 
     def take_point(self, snapshot: Snapshot, now: float) -> Point | None:
         by_name: defaultdict[str, dict[int, float]] = defaultdict(dict)
-        reported, self._reported = self._reported, {}
+        reported, self._reported, not_finite = self._reported, {}, set()
         for label, values in reported.items():
             for name, each in values.items():
                 if math.isfinite(mean := sum(each) / len(each)):
                     by_name[REPORTED + name][label.rank] = mean
+                else:
+                    not_finite.add(REPORTED + name)
         for label, pace in self.paces.items():
             if pace.latest[0] > pace.step:
                 pace.seconds = (pace.latest[1] - pace.time) / (pace.latest[0] - pace.step)
@@ -61,7 +63,7 @@ class Trends:
         job = max([*(rank.job for rank in ranks), *(label.job for label in reported), CELLS_JOB])
         step = snapshot.jobs[job - 1].step if job else None
         spreads = {name: spread_of(by_name[name], _NOISE.get(name, 0)) for name in by_name}
-        return Point(now, job, step, spreads)
+        return Point(now, job, step, spreads, tuple(sorted(not_finite)))
 
 
 def _loads(rank: RankView) -> Iterator[tuple[str, float]]:

@@ -1,5 +1,6 @@
 """One sentence on what is wrong with a session just now."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -29,6 +30,12 @@ def trouble_of(snapshot: Snapshot, job: JobView | None, now: float) -> Trouble |
     if silent := [node.node for node in snapshot.nodes if node.state == "unreachable"]:
         who = f"{silent[0]} does" if len(silent) == 1 else f"{len(silent)} nodes do"
         return Trouble("warning", f"{who} not answer.")
+    for rank in snapshot.ranks:
+        for name, value in rank.values.items():
+            if "loss" in name.lower() and not math.isfinite(value):
+                return Trouble(
+                    "error", f"Rank {rank.rank} on {rank.node} reports a {name} of {value}."
+                )
     if job and job.state not in ENDED and (sentence := _about_job(job)):
         return Trouble("warning", sentence)
     end = min((node.ends_at for node in snapshot.nodes if node.ends_at), default=None)

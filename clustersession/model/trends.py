@@ -24,6 +24,7 @@ class Point:
     job: int
     step: int | None
     spreads: dict[str, Spread]
+    not_finite: tuple[str, ...] = ()  # on some rank
 
 
 def spread_of(by_rank: Mapping[int, float], least_distance: float = 0.0) -> Spread:

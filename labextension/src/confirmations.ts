@@ -3,6 +3,8 @@ import type { Act, Overview } from "./protocol";
 import type { Store } from "./store";
 import type { Confirmation, Place } from "./surroundings";
 
+const FEW = 4; // a jump by more may be a slip of the finger
+
 export const hasEnded = (state: string) => ["succeeded", "failed", "cancelled"].includes(state);
 
 /** Returns why it was not done, unless the person thought better of it. */
@@ -19,7 +21,7 @@ export function confirmationFor(
   { verb, subject, session }: Pick<Act, "verb" | "subject" | "session">,
   overview: Overview,
 ): Confirmation | null {
-  const job = overview.job && !hasEnded(overview.job.state) ? overview.job : null;
+  const job = overview.running;
   const jobName = job ? `Job ${job.id} (${job.name})` : "";
   const effect = !job
     ? ""
@@ -42,6 +44,11 @@ export function confirmationFor(
       return { title: `Restart ${subject}?`, body, verb: "Restart" };
     }
     case "scale": {
+      if (!/^\d+$/.test(subject)) return null; // it is refused, with the reason
+      if (Number(subject) > 2 * overview.wanted_nodes + FEW) {
+        const body = `Session ${session.name} has ${counted(overview.wanted_nodes, "node")} now.`;
+        return { title: `Scale up to ${subject} nodes?`, body, verb: "Scale up" };
+      }
       const fewer = overview.wanted_nodes - Number(subject);
       const then =
         job && subject === "0" ? ` ${jobName} waits until there are nodes again.` : effect;

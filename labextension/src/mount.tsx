@@ -2,6 +2,11 @@ import { render, type ComponentChild } from "preact";
 import type { Store } from "./store";
 import { Surroundings, type Place } from "./surroundings";
 
+/** Or the notebook around it would take keys such as `x` and `m` for its own commands. */
+export function keepKeys(element: HTMLElement): void {
+  element.dataset.lmSuppressShortcuts = "true";
+}
+
 /** Returns what ends the view, and its conversation. */
 export function mount(element: HTMLElement, store: Store, place: Place, view: ComponentChild) {
   element.classList.add("cs-root");

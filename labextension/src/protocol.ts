@@ -9,6 +9,7 @@ export interface TrendsWish {
   job: number | null;
   points: number;
   window: [number, number] | null;
+  last: number | null;
 }
 
 export interface LogsWish {
@@ -130,12 +131,14 @@ export interface Overview {
   seconds_left: number | null;
   trouble: Trouble | null;
   job: JobCard | null;
+  running: JobCard | null;
   ranks: [number, string, string, number | null, number | null, number | null, number | null][];
 }
 
 export interface EventRow {
   time: number;
   kind: string;
+  node: string | null;
   message: string;
   routine: boolean;
   took: number | null;
@@ -161,6 +164,7 @@ export interface Point {
   job: number;
   step: number | null;
   spreads: Record<string, Spread>;
+  not_finite: string[];
 }
 
 export interface Points {

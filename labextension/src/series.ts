@@ -35,6 +35,9 @@ export function measuresOf(points: Point[]): Measure[] {
 
 export const isReported = (measure: Measure) => measure.name.startsWith(REPORTED);
 
+export const mentions = (point: Point, { name }: Measure) =>
+  name in point.spreads || point.not_finite.includes(name);
+
 /** A line is drawn across undefined, and broken at null. */
 export type Values = (number | null | undefined)[];
 
@@ -74,7 +77,7 @@ export function withHoles(points: Point[]): Point[] {
   const usual = gaps.toSorted((a, b) => a - b)[Math.floor(gaps.length * 0.9)] ?? 0;
   return points.flatMap((point, place) =>
     (gaps[place] ?? 0) > 4 * usual
-      ? [point, { ...point, time: point.time + usual, spreads: {} }]
+      ? [point, { ...point, time: point.time + usual, spreads: {}, not_finite: [] }]
       : point,
   );
 }

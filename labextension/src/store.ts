@@ -66,6 +66,7 @@ export class Store {
   rest(resting: boolean): void {
     if (resting === this.resting) return;
     this.resting = resting;
+    this.heardAt = this.updatedAt = seconds() - STALE_SECONDS / 2; // time for an answer
     this.sendWish();
   }
 

@@ -4,7 +4,7 @@ import { curvesOf, measuresOf, withHoles } from "../src/series";
 
 function point(time: number, count: number, ranks: Record<number, number>): Point {
   const spread = { count, low: 1, median: 2, high: 3, ranks };
-  return { time, job: 1, step: time, spreads: { cpu_percent: spread } };
+  return { time, job: 1, step: time, spreads: { cpu_percent: spread }, not_finite: [] };
 }
 
 function curves(points: Point[]) {

@@ -127,3 +127,24 @@ def test_without_the_server_extension_it_goes_through_the_kernel(browser, tmp_pa
             lab.close()
     finally:
         server.stop()
+
+
+def test_two_jobs_side_by_side(lab, session):
+    session.run(["true"]).wait()
+    session.run(
+        write("diverge.py", CHATTER.replace("1 / (step + 1)", "(step < 40 or float('nan'))"))
+    )
+    lab.new_notebook()
+    lab.run_cell(f"{ATTACH}display(s.job(2), s.job(1))")
+    new, old = (lab.page.locator(".jp-OutputArea .cs-dashboard").nth(n) for n in (0, 1))
+    expect(new.get_by_role("alert")).to_contain_text("reports a loss of nan")
+    expect(new.locator('[data-chart="loss"]')).to_contain_text("not finite")
+    new.get_by_label("Time to show").select_option("Last minute")
+    chart = new.locator('[data-chart="CPU"]')
+    points = int(chart.get_attribute("data-points"))
+    until(lambda: int(chart.get_attribute("data-points")) > points + 1)
+    new.get_by_label("Colour ranks by").press("m")
+    expect(new.get_by_label("Colour ranks by")).to_have_value("Memory")
+    button(old, f"Stop session {session.name}").click()
+    assert "Job 2 (diverge.py) is cancelled" in lab.confirm("Go back")
+    expect(old.locator("[data-rank]")).to_have_count(0)

@@ -46,6 +46,11 @@ def test_copies_and_repeats_are_folded_but_not_across_other_lines():
     ]
 
 
+def test_a_later_job_has_rows_of_its_own():
+    rows = Folder().add(Line(0, job, 1, "node-0", 0, "stdout", "hello") for job in (1, 2))
+    assert [row.text for row in rows] == ["hello", "Job 2 begins.", "hello"]
+
+
 @pytest.mark.parametrize(
     ("choice", "typed", "field"),
     [

@@ -1,6 +1,7 @@
 """Each feed keeps a page told of one thing about a session, at a bounded cost."""
 
 import asyncio
+import math
 import re
 import time
 from collections.abc import Callable
@@ -33,6 +34,7 @@ Send = Callable[[ToPage], None]
 
 _RANKS_A_SECOND = 1000  # that a page is sent, however often the session changes
 _SHORTEST_PAUSE = 0.1
+_SUMMARY_SECONDS = 30
 _EVENTS = 1000
 _MOST_POINTS = 1000
 _LOG_POLL_SECONDS = 0.05
@@ -58,7 +60,8 @@ async def feed_overview(connection: Connection, id: str, job: int | None, send: 
             rows = tuple(map(_event_row, (await timeline.read())[-_EVENTS:]))
             if rows or watch.version is None:
                 send(Events(id, watch.version is None, rows))
-        gist = (snapshot.state, chosen and (chosen.id, chosen.state), len(snapshot.nodes))
+        age = time.monotonic() // _SUMMARY_SECONDS
+        gist = (snapshot.state, chosen and (chosen.id, chosen.state), len(snapshot.nodes), age)
         if gist != summarised:
             summarised = gist
             send(Summary(id, *overview.summary(snapshot, chosen)))
@@ -73,6 +76,10 @@ async def feed_trends(connection: Connection, id: str, wish: TrendsWish, send: S
     """New points are added as they come, and the whole is thinned again when they are many."""
     whole = ReadTrends(min(max(2, wish.points), _MOST_POINTS), wish.job, wish.window)
     while True:
+        if wish.last:
+            newest: TrendPage = await connection.read(ReadTrends(2, wish.job))
+            end = newest.points[-1].time if newest.points else 0.0
+            whole = replace(whole, window=(end - wish.last, math.inf))
         page: TrendPage = await connection.read(whole)
         send(Points(id, True, page.points))
         latest, added = page.points[-1].time if page.points else 0.0, 0
@@ -80,7 +87,7 @@ async def feed_trends(connection: Connection, id: str, wish: TrendsWish, send: S
             if wish.window or connection.folder.has_ended:
                 return
             await asyncio.sleep(0.5)
-            page = await connection.read(replace(whole, window=(latest + 0.001, 1e18)))
+            page = await connection.read(replace(whole, window=(latest + 0.001, math.inf)))
             if page.points:
                 send(Points(id, False, page.points))
                 latest, added = page.points[-1].time, added + len(page.points)
@@ -136,4 +143,4 @@ def _event_row(event: Row) -> EventRow:
     took = _TOOK.search(event["message"]) if event["kind"] == "recovered" else None
     routine = event["kind"] in ROUTINE and event["kind"] != "job_failed"
     seconds = float(took[1]) if took else None
-    return EventRow(event["time"], event["kind"], event["message"], routine, seconds)
+    return EventRow(event["time"], event["kind"], event["node"], event["message"], routine, seconds)

@@ -32,7 +32,7 @@ class _Fold:
             self.line.stream,
             label if len(label) <= _LABEL_CHARACTERS else f"{len(self.ranks)} ranks",
             self.line.node if len(self.nodes) == 1 else "",
-            max(self.ranks.values()),
+            max(self.ranks.values(), default=1),
             text if len(text) <= _TEXT_CHARACTERS else f"{text[:_TEXT_CHARACTERS]} …",
         )
 
@@ -44,12 +44,18 @@ class Folder:
         self._ids = itertools.count(1)
         self._open: dict[tuple[str, str], _Fold] = {}
         self._last: dict[int, int] = {}  # each rank's row
+        self._job = 0
 
     def add(self, lines: Iterable[Line]) -> list[LogRow]:
         """The rows that are new or have changed."""
         changed: dict[int, _Fold] = {}
         for line in lines:
-            key = likeness(line)
+            if line.job and self._job and line.job > self._job:
+                self._open.clear()
+                heading = line._replace(stream="notice", text=f"Job {line.job} begins.")
+                number = next(self._ids)
+                changed[number] = _Fold(number, heading, line.time)
+            key, self._job = likeness(line), max(self._job, line.job)
             fold, last = self._open.get(key), self._last.get(line.rank, 0)
             copy = fold and last < fold.id and abs(line.time - fold.latest) < _TOGETHER_SECONDS
             if fold is None or not (copy or (last == fold.id and key[0] != "bar")):

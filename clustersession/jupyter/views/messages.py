@@ -19,6 +19,7 @@ class TrendsWish:
     job: int | None
     points: int
     window: tuple[float, float] | None  # None is all of it, and what comes
+    last: float | None  # only so many seconds of that
 
 
 @dataclass(frozen=True)
@@ -152,6 +153,7 @@ class Overview:
     seconds_left: float | None
     trouble: Trouble | None
     job: JobCard | None
+    running: JobCard | None  # which the buttons affect, whichever job is shown
     ranks: tuple[RankRow, ...]
 
 
@@ -159,6 +161,7 @@ class Overview:
 class EventRow:
     time: float
     kind: str
+    node: str | None
     message: str
     routine: bool
     took: float | None  # a recovery's seconds

@@ -19,8 +19,10 @@ _SUMMARY_HTML = '<pre style="line-height:1.3">{code}</pre>'
 
 def overview(session: str, snapshot: Snapshot, job: JobView | None, now: float) -> Overview:
     ranks, silent = snapshot.at_work, {n.node for n in snapshot.nodes if n.state == "unreachable"}
-    rows = [_rank_row(rank, "silent" if rank.node in silent else rank.state) for rank in ranks]
-    culprit = job.diagnosis if job and job.state == "failed" and not ranks else None
+    running = next((view for view in snapshot.jobs if view.state not in ENDED), None)
+    own = [] if running and running is not job else ranks
+    rows = [_rank_row(rank, "silent" if rank.node in silent else rank.state) for rank in own]
+    culprit = job.diagnosis if job and job.state == "failed" and not own else None
     if culprit and culprit.rank is not None:
         rows.append((culprit.rank, culprit.node or "", "failed", None, None, None, None))
     end = min((node.ends_at for node in snapshot.nodes if node.ends_at), default=None)
@@ -34,6 +36,7 @@ def overview(session: str, snapshot: Snapshot, job: JobView | None, now: float) 
         None if end is None else max(0.0, end - now),
         trouble_of(snapshot, job, now),
         None if job is None else _job_card(job, [r for r in ranks if r.job == job.id], now),
+        None if running is None else _job_card(running, [], now),
         tuple(rows),
     )
 

@@ -1,12 +1,12 @@
-import { useEffect, useId, useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
+import { useEffect, useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import type uPlot from "uplot";
 import { clock } from "../format";
 import type { EventRow, Point } from "../protocol";
-import { curvesOf, measuresOf, withHoles, type Curve, type Measure } from "../series";
+import { curvesOf, measuresOf, mentions, withHoles, type Curve, type Measure } from "../series";
 import { Hint, Section } from "./basics";
 import { colourOf, HEIGHT, makePlot, MARKS, type Window } from "./plot";
 
-const LAST = { "Last minute": 60, "Last 10 minutes": 600, "Last hour": 3600 };
+const LAST = { 0: "Whole run", 60: "Last minute", 600: "Last 10 minutes", 3600: "Last hour" };
 
 interface Props {
   points?: Point[];
@@ -16,16 +16,14 @@ interface Props {
 }
 
 export function Charts({ points: given, events, window, onZoom }: Props) {
-  const points = useMemo(() => withHoles(given ?? []), [given]);
+  const points = useMemo(() => {
+    const since = typeof window === "number" ? (given?.at(-1)?.time ?? 0) - window : 0;
+    return withHoles(given?.filter(({ time }) => time >= since) ?? []);
+  }, [given, window]);
   const measures = useMemo(() => measuresOf(points), [points]);
   const [cursor, setCursor] = useState<number | null>(null);
-  const cursorKey = useId();
-  const [at, end] = [cursor === null ? undefined : points[cursor], points.at(-1)?.time ?? 0];
-
-  function choose(range: string) {
-    const seconds = LAST[range as keyof typeof LAST];
-    onZoom(seconds ? [end - seconds, end] : null);
-  }
+  const cursorKey = useMemo(() => String(Math.random()), []); // ids repeat between views
+  const at = cursor === null ? undefined : points[cursor];
 
   const tools = (
     <div class="cs-filters">
@@ -43,13 +41,15 @@ export function Charts({ points: given, events, window, onZoom }: Props) {
       <select
         aria-label="Time to show"
         title="Drag over a chart to zoom, and double-click to go back"
-        value={window ? "zoomed" : "Whole run, live"}
-        onChange={(event) => choose(event.currentTarget.value)}
+        value={Array.isArray(window) ? "zoomed" : String(window ?? 0)}
+        onChange={(event) => onZoom(Number(event.currentTarget.value) || null)}
       >
-        {["Whole run, live", ...Object.keys(LAST)].map((range) => (
-          <option key={range}>{range}</option>
+        {Object.entries(LAST).map(([seconds, title]) => (
+          <option key={seconds} value={seconds}>
+            {title}
+          </option>
         ))}
-        {window && <option value="zoomed">{window.map(clock).join(" to ")}</option>}
+        {Array.isArray(window) && <option value="zoomed">{window.map(clock).join(" to ")}</option>}
       </select>
     </div>
   );
@@ -113,10 +113,14 @@ function Chart(props: {
   }, []);
 
   const many = curves[0]?.kind === "high";
-  const index = props.cursor ?? points.findLastIndex(({ spreads }) => measure.name in spreads);
+  const index = props.cursor ?? points.findLastIndex((point) => mentions(point, measure));
   const reading = ({ values }: Curve) => {
     const value = values[index];
-    return typeof value === "number" ? measure.format(value) : "–";
+    return typeof value === "number"
+      ? measure.format(value)
+      : points[index]?.not_finite.includes(measure.name)
+        ? "not finite"
+        : "–";
   };
   return (
     <figure class="cs-chart" data-chart={measure.title} data-points={points.length}>

@@ -39,7 +39,10 @@ export function Dashboard(props: { subject: Subject; node?: string; requests?: E
     logBox.current?.scrollIntoView({ block: "nearest" });
   }
 
-  useEffect(() => store.want({ session, job, trends: { job, points: POINTS, window } }), [window]);
+  useEffect(() => {
+    const [fixed, last] = typeof window === "number" ? [null, window] : [window, null];
+    store.want({ session, job, trends: { job, points: POINTS, window: fixed, last } });
+  }, [window]);
   useEffect(() => {
     const wait = setTimeout(() => store.want({ logs: { job, ...filter } }), logs ? TYPING_MS : 0);
     return () => clearTimeout(wait);
@@ -78,7 +81,7 @@ export function Dashboard(props: { subject: Subject; node?: string; requests?: E
             <div ref={logBox} class="cs-log-box">
               <LogView
                 {...{ logs, filter }}
-                nodes={nodes.map(({ node }) => node)}
+                nodes={[...nodes, ...events].flatMap(({ node }) => node ?? [])}
                 onFilter={setFilter}
               />
             </div>

@@ -1,7 +1,7 @@
 import { hasEnded } from "../confirmations";
 import { duration, figure } from "../format";
 import type { JobCard, Point } from "../protocol";
-import { isReported, measuresOf } from "../series";
+import { isReported, measuresOf, mentions } from "../series";
 import { Hint, IconButton, Section, StateWord } from "./basics";
 import type { Controls } from "./controls";
 
@@ -11,7 +11,13 @@ export function Job(props: { job: JobCard | null; points?: Point[]; controls: Co
     return (
       <Section title="Job">
         <Hint>
-          None yet. In a notebook, try <code>%cluster run train.py</code>.
+          {controls.disabled ? (
+            "None."
+          ) : (
+            <>
+              None yet. In a notebook, try <code>%cluster run train.py</code>.
+            </>
+          )}
         </Hint>
       </Section>
     );
@@ -92,6 +98,8 @@ function Sparkline({ points }: { points: Point[] }) {
   });
   const [first, last] = [found[0], found.at(-1)];
   if (!measure || !first || !last) return null;
+  const latest = points.findLast((point) => mentions(point, measure));
+  const isFinite = !latest?.not_finite.includes(measure.name);
   const values = found.map(({ value }) => value);
   const [low, high] = [Math.min(...values), Math.max(...values)];
   const corners = found.map(({ time, value }) => [
@@ -101,7 +109,7 @@ function Sparkline({ points }: { points: Point[] }) {
   return (
     <p class="cs-line cs-spark">
       <span>
-        <span class="cs-dim">{measure.title}</span> {figure(last.value)}
+        <span class="cs-dim">{measure.title}</span> {isFinite ? figure(last.value) : "not finite"}
       </span>
       <svg
         viewBox="0 -5 100 110"

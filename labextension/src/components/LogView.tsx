@@ -20,13 +20,26 @@ export function LogView({ logs, nodes, filter, onFilter }: Props) {
   const [frozen, freeze] = useState<Logs | null>(null);
   const shown = frozen ?? logs;
 
+  const lastTop = useRef(0);
+
   useLayoutEffect(() => {
-    if (!frozen) scroller.current?.scrollTo({ top: scroller.current.scrollHeight });
-  }, [shown]);
+    const box = scroller.current;
+    if (frozen || !box) return;
+    const follow = () => {
+      box.scrollTo({ top: box.scrollHeight });
+      lastTop.current = box.scrollTop;
+    };
+    const size = new ResizeObserver(follow);
+    size.observe(box);
+    follow();
+    return () => size.disconnect();
+  }, [shown, frozen]);
 
   function onScroll({ currentTarget: box }: { currentTarget: HTMLElement }) {
     const atEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 8;
-    freeze(atEnd ? null : (shown ?? null));
+    const moved = box.scrollTop - lastTop.current;
+    if (atEnd ? moved > 0 : moved < 0) freeze(atEnd ? null : (shown ?? null));
+    lastTop.current = box.scrollTop;
   }
 
   const bound = (name: keyof LogFilter) => ({

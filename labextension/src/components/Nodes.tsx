@@ -1,4 +1,4 @@
-import { useState } from "preact/hooks";
+import { useRef, useState } from "preact/hooks";
 import type { NodeRow } from "../protocol";
 import { Hint, IconButton, Section, StateWord } from "./basics";
 import type { Controls } from "./controls";
@@ -15,10 +15,17 @@ interface Props {
 
 export function Nodes({ nodes, wanted, controls, first, showLogs, openTerminal }: Props) {
   const [all, showAll] = useState(false);
+  const list = useRef<HTMLUListElement>(null);
+
+  async function kill(node: string) {
+    await controls.act("kill", node);
+    list.current?.focus({ preventScroll: true }); // its button is about to go
+  }
+
   return (
     <Section title="Nodes" tools={<Stepper wanted={wanted} controls={controls} />}>
       {nodes.length === 0 && <Hint>There are none.</Hint>}
-      <ul class="cs-nodes">
+      <ul ref={list} class="cs-nodes" tabIndex={-1}>
         {nodes
           .slice(0, all ? undefined : first)
           .map(({ node, state, host, hardware, detail, blamed }) => {
@@ -51,7 +58,7 @@ export function Nodes({ nodes, wanted, controls, first, showLogs, openTerminal }
                     label={`Kill ${node}`}
                     danger
                     disabled={going}
-                    onClick={() => controls.act("kill", node)}
+                    onClick={() => kill(node)}
                   />
                 </div>
                 <p class="cs-facts cs-dim">

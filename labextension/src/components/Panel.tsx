@@ -1,4 +1,4 @@
-import { useEffect, useState } from "preact/hooks";
+import { useEffect, useRef, useState } from "preact/hooks";
 import type { Listing, Overview, Target } from "../protocol";
 import { useStore, useSurroundings } from "../surroundings";
 import { Hint, IconButton, Section } from "./basics";
@@ -22,6 +22,7 @@ export function Panel({ formRequests }: { formRequests: EventTarget }) {
   const controls = useControls();
   const [name, setName] = useState(localStorage.getItem(REMEMBERED));
   const [formOpen, openForm] = useState<boolean | null>(null);
+  const seen = useRef(new Set<string>());
   const { listing } = store;
   const { overview } = store.session;
   const sessions = listing?.sessions ?? [];
@@ -30,10 +31,16 @@ export function Panel({ formRequests }: { formRequests: EventTarget }) {
   const job = overview?.job?.id;
 
   useEffect(() => {
-    const trends = job ? { job, points: SPARKLINE_POINTS, window: null } : null;
+    const trends = job ? { job, points: SPARKLINE_POINTS, window: null, last: null } : null;
     store.want({ listing: true, session, trends });
     if (session && !name) setName(session.name); // so that it stays in view when it ends
   }, [session?.id, job]);
+  useEffect(() => {
+    // An ended session stays in view, to say why, until a new one starts.
+    const fresh = sessions.find(({ session, live }) => live && !seen.current.has(session.id));
+    if (fresh && listed && !listed.live) setName(fresh.session.name);
+    for (const { session } of sessions) seen.current.add(session.id);
+  }, [listing]);
   useEffect(() => {
     const open = () => openForm(true);
     formRequests.addEventListener("open", open);
@@ -66,8 +73,10 @@ export function Panel({ formRequests }: { formRequests: EventTarget }) {
           {listing && sessions.length > 0 && (
             <Picker listing={listing} session={session} choose={choose} controls={controls} />
           )}
-          {listing && showsForm && (
-            <StartForm listing={listing} onStarted={(s) => choose(s.name)} />
+          {listing && (
+            <div hidden={!showsForm}>
+              <StartForm listing={listing} onStarted={(s) => choose(s.name)} />
+            </div>
           )}
           {session && (overview ? <Status overview={overview} /> : <Hint>Loading…</Hint>)}
         </Section>

@@ -1,11 +1,10 @@
-import { hasEnded } from "../confirmations";
 import { counted, duration } from "../format";
 import type { Overview } from "../protocol";
 import { Note, StateWord } from "./basics";
 
 export function Status({ overview }: { overview: Overview }) {
-  const { live_ranks: live, wanted_ranks: wanted, seconds_left: left, trouble, job } = overview;
-  const atWork = wanted !== null && (live > 0 || (job && !hasEnded(job.state)));
+  const { live_ranks: live, wanted_ranks: wanted, seconds_left: left, trouble, running } = overview;
+  const atWork = wanted !== null && (live > 0 || running);
   const size = atWork
     ? `${live} of ${counted(wanted, "rank")} live`
     : counted(overview.wanted_nodes, "node");

@@ -16,7 +16,8 @@ const RANK_COLOURS = [
 ];
 const ROOM_FOR_A_MARK = 9;
 
-export type Window = [number, number] | null;
+/** From and to, or so many of the last seconds, or all. */
+export type Window = [number, number] | number | null;
 
 export const MARKS = [
   {
@@ -26,6 +27,7 @@ export const MARKS = [
     kinds: ["kill", "node_lost", "rank_failed", "restart"],
   },
   { title: "join", glyph: "▲", colour: "--cs-good", kinds: ["node_ready"] },
+  { title: "job", glyph: "▸", colour: "--cs-brand", kinds: ["job_submitted"] },
   { title: "checkpoint", glyph: "◆", colour: "--cs-dim", kinds: ["checkpoint"] },
 ];
 

@@ -1,6 +1,7 @@
 import type { IRenderMime } from "@jupyterlab/rendermime";
 import { Panel } from "@lumino/widgets";
 import { Dashboard, type Subject } from "../components/Dashboard";
+import { keepKeys } from "../mount";
 import type { Place } from "../surroundings";
 import { View } from "./view";
 
@@ -15,6 +16,7 @@ export class Output extends Panel implements IRenderMime.IRenderer {
     private readonly place: Place,
   ) {
     super();
+    keepKeys(this.node);
   }
 
   async renderModel(model: IRenderMime.IMimeModel): Promise<void> {

@@ -1,5 +1,5 @@
 import { Dashboard, type Subject } from "../components/Dashboard";
-import { mount } from "../mount";
+import { keepKeys, mount } from "../mount";
 import { Store } from "../store";
 import { overSocket, socketAddress, throughKernel, type WidgetChannel } from "../transports";
 import { plainPlace } from "./dialogs";
@@ -9,6 +9,7 @@ const SOCKET_PATIENCE_MS = 4000;
 type Model = WidgetChannel & { get(name: "subject"): Subject };
 
 function render({ model, el }: { model: Model; el: HTMLElement }): () => void {
+  keepKeys(el);
   const address = socketAddress();
   const store = new Store(address ? overSocket(address) : throughKernel(model));
   const unmount = mount(el, store, plainPlace(el), <Dashboard subject={model.get("subject")} />);

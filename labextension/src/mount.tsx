@@ -4,7 +4,10 @@ import { Surroundings, type Place } from "./surroundings";
 
 /** Or the notebook around it would take keys such as `x` and `m` for its own commands. */
 export function keepKeys(element: HTMLElement): void {
-  element.dataset.lmSuppressShortcuts = "true";
+  // On whatever has the focus, since that is what the notebook's shortcuts select.
+  element.addEventListener("focusin", ({ target }) => {
+    if (target instanceof HTMLElement) target.dataset.lmSuppressShortcuts = "true";
+  });
 }
 
 /** Returns what ends the view, and its conversation. */

@@ -17,6 +17,7 @@ from clustersession.worker.channel import pickled, pickled_value
 
 Outcome = tuple[bytes, str]  # the pickled value or output, and any traceback
 _SETTINGS = (bool, int, float, str, FunctionType)
+_STAYED = "<lent to edits>"
 _POLL_SECONDS = 0.05
 
 
@@ -77,19 +78,25 @@ def _interruptible(edit: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _variables(frame: FrameType, defaults: dict[str, Any], source: str) -> Iterator[dict[str, Any]]:
-    """The frame's real globals, with those of its locals and the defaults that the source names."""
+    """The frame's real globals, with those of its locals and the defaults that the source names.
+
+    These stay, for any function that the source leaves behind, unless they hide a global.
+    """
     names, named = frame.f_globals, set(re.findall(r"\w+", source))
+    stayed: dict[str, int] = names.setdefault(_STAYED, {})
+    real = {name: value for name, value in names.items() if stayed.get(name) != id(value)}
     own = {} if frame.f_locals is names else dict(frame.f_locals)
-    lacking = {name: value for name, value in defaults.items() if name not in names}
+    lacking = {name: value for name, value in defaults.items() if name not in real}
     lent = {name: value for name, value in {**lacking, **own}.items() if name in named}
-    hidden = {name: names[name] for name in lent if name in names}
     names.update(lent)
     try:
         yield names
     finally:
-        returned = {name: names.pop(name, value) for name, value in lent.items()}
-        changed = {name: value for name, value in returned.items() if value is not lent[name]}
-        names.update(hidden)
+        changed = {
+            name: names[name] for name in lent if names.get(name, lent[name]) is not lent[name]
+        }
+        names.update((name, real[name]) for name in lent if name in real)
+        stayed.update((name, id(lent[name])) for name in lent if name not in real)
         _assign(frame, changed)
 
 

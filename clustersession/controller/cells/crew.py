@@ -130,7 +130,7 @@ class Crew:
             self._assign(worker, Duty(-service.attempt, task))
         await self.until(lambda: self.is_decided(workers))
         if not self.troubles(workers, echoes=True):
-            self.group = workers
+            self.group = () if any(self._duties[worker].halts for worker in workers) else workers
             return {}
         self.halt(workers, patience=0)
         await self.until(lambda: not self.busy(workers))
@@ -143,7 +143,7 @@ class Crew:
             if worker in self._fetching:
                 self._fetching.pop(worker).cancel()
                 self._finish(worker, Finished("It was halted before it began.", echo=True))
-            else:
+            elif worker in self._duties:
                 self.amend(worker, halts=self._duties[worker].halts + 1, patience=patience)
 
     def amend(self, worker: int, **changes: Any) -> None:

@@ -146,10 +146,10 @@ class CellRunner:
 
     def _leave_network(self, moved: set[str | None]) -> None:
         """A collective over a network that has failed would wait for ever."""
-        crew = self._crew
-        if any(w.node in moved and w.id in crew.group for w in cells.lineup(self._state)):
-            entry = self._current
-            crew.halt(entry.workers if entry and not entry.view.job else (), patience=math.inf)
+        seated = [worker for worker in cells.lineup(self._state) if worker.seat]
+        if any(worker.node in moved for worker in seated):
+            in_job = self._current is not None and self._current.view.job is not None
+            self._crew.halt(() if in_job else [worker.id for worker in seated], patience=math.inf)
             self._tried = None
 
     def _could_regroup(self) -> bool:

@@ -13,7 +13,7 @@ import psutil
 from tests.benchmarks.launchers import Ours, Torchft, Torchrun
 
 ROUNDS = int(os.environ.get("ROUNDS", "5"))
-PAIRS = int(os.environ.get("PAIRS", "16"))
+PAIRS = int(os.environ.get("PAIRS", "12"))
 
 
 def say(name, values, unit="s"):

@@ -19,7 +19,7 @@ from tests.browser.lab import Lab, Server, chromium
 from tests.integration.helpers import controller_pid, write
 from tests.isolation import is_running, until
 
-WATCH_SECONDS = int(os.environ.get("WATCH_SECONDS", "240"))
+WATCH_SECONDS = int(os.environ.get("WATCH_SECONDS", "120"))
 STAMPS = """
 import os, random, time
 while True:

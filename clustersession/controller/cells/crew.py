@@ -121,7 +121,7 @@ class Crew:
         await asyncio.sleep(0 if service.attempt > attempt else 0.05)  # orders go first
         seated = [w for w in service.workers.values() if w.seat and w.seat.attempt > attempt]
         workers = tuple(worker.id for worker in seated)
-        if not workers or workers != self.lineup():
+        if not workers or workers != self.lineup() or _leader_has_moved(self._state, seated[0]):
             return {}
         for worker in seated:
             assert worker.seat is not None
@@ -200,6 +200,10 @@ class Crew:
                 self.failed_replays[worker] = finished.error
             self.post(Primed(worker))
         self.wake()
+
+
+def _leader_has_moved(state: State, leader: Worker) -> bool:
+    return leader.seat is None or leader.seat.address != state.nodes[leader.node].address
 
 
 def _ring(future: "asyncio.Future[None]") -> None:

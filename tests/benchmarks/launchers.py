@@ -27,7 +27,7 @@ class Run:
         self.began = time.time()
 
     def steps(self, after=0.0):
-        rows = (line.split() for line in self.log.read_text().splitlines())
+        rows = (line.split() for line in self.log.read_text().split("\n")[:-1])  # whole ones
         return [(float(t), int(pid), int(size)) for t, pid, size in rows if float(t) > after]
 
     def trains_at(self, world_size, steps, after=0.0):

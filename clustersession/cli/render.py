@@ -88,6 +88,8 @@ def headline(snapshot: Snapshot) -> Text:
     )
     if snapshot.state != "stopped":
         text.append(f", {ready} of {counted(snapshot.wanted, 'node')} ready")
+    if snapshot.cost:
+        text.append(f"; {snapshot.cost.in_words(time.time())}")
     return text.append(f"\n{snapshot.problem}", "red") if snapshot.problem else text
 
 

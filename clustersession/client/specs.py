@@ -22,7 +22,8 @@ def with_given(profile: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str
 
 
 def session_spec(provider: ProviderSpec, name: str | None, given: Mapping[str, Any]) -> SessionSpec:
-    setup, idle, network = given.get("setup"), given.get("idle_timeout"), given.get("network")
+    setup, network = given.get("setup"), given.get("network")
+    idle = given.get("idle_timeout", getattr(provider, "idle_timeout", None))
     if setup is not None and not isinstance(setup, str):
         setup = " &&\n".join(checks.words(setup, "setup"))
     if network is not None and not isinstance(network, str):
@@ -49,10 +50,13 @@ def session_spec(provider: ProviderSpec, name: str | None, given: Mapping[str, A
         workdir=_workdir(given.get("workdir"), elsewhere),
         network=network,
         sync_limit=size_in_bytes(given.get("sync_limit", SessionSpec.sync_limit), "sync_limit"),
-        idle_timeout=None if idle is None else seconds(idle, "idle_timeout"),
+        idle_timeout=None
+        if idle is None or idle is False or idle == "never"
+        else seconds(idle, "idle_timeout"),
         auto_replace=bool(given.get("auto_replace", True)),
         warm=bool(given.get("warm", True)),
         login=getattr(provider, "login", None),
+        max_cost=getattr(provider, "max_cost", None),
     )
 
 

@@ -45,7 +45,7 @@ class RowReader:
 def nodes(snapshot: Snapshot) -> "pd.DataFrame":
     import pandas as pd
 
-    table = frame(map(asdict, snapshot.nodes), NODES)
+    table = frame(map(asdict, snapshot.nodes), (*NODES, *["hourly_price"] * bool(snapshot.cost)))
     left = [node.ends_at and max(0, round(node.ends_at - time.time())) for node in snapshot.nodes]
     return table.assign(time_left=pd.to_timedelta(pd.Series(left, dtype=float), unit="s"))
 

@@ -23,7 +23,7 @@ from clustersession.history.sessions import Owner, SessionFolder
 from clustersession.history.writer import Writer
 from clustersession.links.answering import Questions
 from clustersession.links.dialer import Dialer
-from clustersession.machine.events import Adopted, Event, Lost, Noted, Noticed, Tick
+from clustersession.machine.events import Adopted, Event, Lost, Noted, Noticed, Recalled, Tick
 from clustersession.machine.orders import orders_for_nodes
 from clustersession.machine.state import State
 from clustersession.machine.turn import Allocate, Boot, Collect, Effect, Release, Turn
@@ -181,6 +181,9 @@ class Controller:
             lose=lambda name, reason: self.post(Lost(name, None, reason)),
             note=lambda kind, message: self.post(Noted(kind, message)),
             is_leaving=lambda name: name not in nodes or not nodes[name].staying,
+            recall=lambda name, ends_at, reason: self.post(Recalled(name, ends_at, reason)),
+            folder=self.writer.folder,
+            cost=lambda: self._view.cost,
         )
 
     def _take(self, turn: Turn) -> None:

@@ -41,6 +41,9 @@ def trouble_of(snapshot: Snapshot, job: JobView | None, now: float) -> Trouble |
     end = min((node.ends_at for node in snapshot.nodes if node.ends_at), default=None)
     if end and end - now < _SOON_SECONDS:
         return Trouble("warning", f"The allocation ends in {length_in_words(end - now)}.")
+    if snapshot.idle_stop_at:
+        left = length_in_words(snapshot.idle_stop_at - now)
+        return Trouble("warning", f"The session is idle, and stops in {left} unless it is used.")
     return None
 
 

@@ -53,6 +53,15 @@ class Noticed:
 
 
 @dataclass(frozen=True)
+class Recalled:
+    """The provider is about to take the node back."""
+
+    node: str
+    ends_at: float
+    reason: str
+
+
+@dataclass(frozen=True)
 class Noted:
     """For the timeline; a warning also reaches whoever waits on the job."""
 
@@ -110,6 +119,6 @@ class Adopted:
     """A new controller has taken over the stored state."""
 
 
-NodeEvent = Allocated | Observed | Heard | Lost | Released | Noticed
+NodeEvent = Allocated | Observed | Heard | Lost | Released | Noticed | Recalled
 CellEvent = CellsWanted | Primed | Reseat | Promoted
 Event = NodeEvent | CellEvent | Progress | Noted | Secured | Collected | Tick | Adopted

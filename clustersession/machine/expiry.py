@@ -4,6 +4,7 @@ from clustersession.machine import attempts
 from clustersession.machine.state import Drain, Node, State
 from clustersession.machine.turn import Turn
 from clustersession.model.snapshot import Diagnosis
+from clustersession.model.specs import Term
 from clustersession.model.words import length_in_words
 
 _KILL_SECONDS = 5.0  # after a job's grace, to end it and fetch its outputs
@@ -37,6 +38,19 @@ def review(turn: Turn) -> bool:
     if state.wanted < wanted:
         _fail_what_cannot_run(turn)
     return state.wanted == 0 < wanted
+
+
+def recall(turn: Turn, node: Node, ends_at: float, reason: str) -> None:
+    """Its ranks leave now, and its replacement does not wait for that."""
+    left, job = max(0.0, ends_at - turn.now), turn.state.current_job
+    message = f"{node.name} is preempted in {length_in_words(left)}: {reason.rstrip('.')}."
+    turn.note("preempted", f"{message} Its ranks leave it, and it is replaced.", node.name)
+    ranks = [w.seat.rank for w in turn.state.crew() if w.node == node.name and w.seat]
+    if job and ranks and not job.outcome:
+        job.diagnosis = Diagnosis("preempted", min(ranks), node.name, message)
+    node.term = Term(ends_at, left, margin=left)
+    node.retiring = node.expired = True
+    node.drain = Drain("release", turn.now)
 
 
 def _retire_the_succeeded(turn: Turn) -> None:

@@ -1,6 +1,6 @@
 """Works toward the wanted number of nodes."""
 
-from clustersession.machine import attempts, cells, expiry, network
+from clustersession.machine import attempts, cells, expiry, network, spending
 from clustersession.machine.state import Drain, Node, State, Worker
 from clustersession.machine.turn import Allocate, Boot, Release, Turn
 from clustersession.model.snapshot import Diagnosis
@@ -25,7 +25,8 @@ def reconcile(turn: Turn) -> None:
         stop_session(turn, "The session is stopping, since its time is up.")
     ready = sum(node.usable for node in state.nodes.values())
     state.started |= ready >= state.wanted - state.unreplaced
-    _stop_if_idle(turn)
+    if reason := spending.reason_to_stop(turn):
+        stop_session(turn, reason)
     staying = [node for node in state.nodes.values() if node.staying and not node.retiring]
     state.unreplaced = min(state.unreplaced, state.wanted)
     missing = state.wanted - state.unreplaced - len(staying)
@@ -156,15 +157,3 @@ def _drain_seconds(state: State, workers: list[Worker]) -> float:
         return HANDOVER_SECONDS
     job = state.current_job
     return DRAIN_SECONDS + (job.spec.grace if job else 0)
-
-
-def _stop_if_idle(turn: Turn) -> None:
-    state, limit = turn.state, turn.state.spec.idle_timeout
-    busy = state.current_job or state.cells.running
-    if limit is None or busy or not state.started or state.stopping:
-        state.idle_since = None
-        return
-    if state.idle_since is None:
-        state.idle_since = turn.now
-    if turn.passed(state.idle_since + limit):
-        stop_session(turn, f"The session is stopping, having been idle for {limit:g} s.")

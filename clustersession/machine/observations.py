@@ -1,6 +1,6 @@
 """Events change what is known."""
 
-from clustersession.machine import cells, nodes
+from clustersession.machine import cells, expiry, nodes, spending
 from clustersession.machine.events import (
     Adopted,
     Allocated,
@@ -15,6 +15,7 @@ from clustersession.machine.events import (
     Observed,
     Primed,
     Promoted,
+    Recalled,
     Released,
     Reseat,
     Secured,
@@ -39,7 +40,8 @@ def observe(turn: Turn, event: Event) -> None:
         case Collected(job):
             turn.state.jobs[job - 1].files = "home"
         case Released(name, problem):
-            if turn.state.nodes.pop(name, None):
+            if released := turn.state.nodes.pop(name, None):
+                spending.settle(turn, released)
                 message = f"{name} is released{f', but {problem}' if problem else ''}."
                 turn.note("release_failed" if problem else "node_released", message, name)
         case CellsWanted() | Primed() | Reseat() | Promoted():
@@ -55,10 +57,12 @@ def observe(turn: Turn, event: Event) -> None:
 def _about_node(turn: Turn, node: Node, event: NodeEvent) -> None:
     match event:
         case Allocated(allocation=allocation) if node.phase == "requested":
-            node.allocation = allocation
+            node.allocation, node.since_paid = allocation, turn.now
             nodes.boot(turn, node)
         case Noticed(detail=detail, term=term):
             node.detail, node.term = detail, term or node.term
+        case Recalled(ends_at=ends_at, reason=reason) if not node.expired:
+            expiry.recall(turn, node, ends_at, reason)
         case Lost(boot=None | node.boot):
             nodes.lose(turn, node, event.reason, event.hopeless)
         case Heard(boot=node.boot, silent=silent) if node.facts and silent != node.silent:

@@ -33,6 +33,7 @@ class Node:
     term: Term | None = None
     retiring: bool = False  # it works on until its successor is ready
     expired: bool = False
+    since_paid: float = 0.0
     ports: tuple[int, ...] = ()
     used_ports: tuple[int, ...] = ()
     reach: dict[str, dict[str, bool]] = field(default_factory=dict)
@@ -173,12 +174,19 @@ class State:
     problem: str | None = None
     started: bool = False  # it has been whole once
     idle_since: float | None = None
+    idle_warned: bool = False
+    spent: float = 0.0  # on nodes that have been released
+    cost_warned: bool = False
     stopping: bool = False
     stopped: bool = False
 
     @property
     def current_job(self) -> Job | None:
         return next((job for job in self.jobs if not job.done), None)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.current_job or self.cells.running)
 
     def crew(self) -> list[Worker]:
         """The workers that have not been told to stop."""

@@ -1,6 +1,6 @@
 """The state, as users see it."""
 
-from clustersession.machine import attempts, cells, regrouping
+from clustersession.machine import attempts, cells, regrouping, spending
 from clustersession.machine.state import Job, Node, State, Worker
 from clustersession.model.snapshot import (
     JobState,
@@ -30,7 +30,15 @@ def snapshot_of(state: State) -> Snapshot:
         jobs=tuple(_job_view(state, job, current) for job in state.jobs),
         problem=state.problem,
         wanted_ranks=attempts.wanted_ranks(state, current),
+        cost=spending.cost_of(state),
+        idle_stop_at=_idle_stop_at(state),
     )
+
+
+def _idle_stop_at(state: State) -> float | None:
+    since, limit = state.idle_since, state.spec.idle_timeout
+    warned = state.idle_warned and not state.stopping
+    return since + limit if warned and since is not None and limit else None
 
 
 def _session_state(state: State) -> SessionState:
@@ -65,6 +73,7 @@ def _node_view(node: Node) -> NodeView:
         restarts=node.boot - 1,
         detail=node.detail,
         ends_at=node.term.ends_at if node.term else None,
+        hourly_price=node.allocation.hourly_price if node.allocation else None,
     )
 
 

@@ -58,6 +58,7 @@ class NodeView:
     restarts: int = 0
     detail: str = ""  # what it waits for, such as the queue's reason
     ends_at: float | None = None  # of its allocation
+    hourly_price: float | None = None
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,21 @@ class JobView:
 
 
 @dataclass(frozen=True)
+class Cost:
+    hourly: float
+    spent: float
+    as_of: float
+    limit: float | None = None
+
+    def at(self, now: float) -> float:
+        return self.spent + self.hourly * max(0.0, now - self.as_of) / 3600
+
+    def in_words(self, now: float) -> str:
+        limit = "" if self.limit is None else f" of ${self.limit:.2f}"
+        return f"${self.hourly:.2f} an hour, ${self.at(now):.2f}{limit} so far"
+
+
+@dataclass(frozen=True)
 class Snapshot:
     name: str
     provider: str
@@ -111,6 +127,8 @@ class Snapshot:
     cell: int | None = None  # the one that is running
     latest_is_cell: bool = False  # one has begun since the last script was submitted
     wanted_ranks: int | None = None
+    cost: Cost | None = None
+    idle_stop_at: float | None = None  # once it has been warned of
 
     @property
     def at_work(self) -> list[RankView]:

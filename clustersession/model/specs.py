@@ -25,6 +25,7 @@ class SessionSpec:
     network: str | None = None
     sync_limit: int = 512 << 20
     login: str | None = None  # the host that runs its controller
+    max_cost: float | None = None  # in US dollars, like every price
 
     @property
     def remote(self) -> bool:
@@ -52,6 +53,7 @@ class Allocation:
     gpus: int | None = None
     handle: str = ""  # the provider's own name for it
     needs_holder: bool = False  # what a link starts there dies with that link
+    hourly_price: float | None = None
 
 
 @dataclass(frozen=True)

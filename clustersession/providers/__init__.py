@@ -4,9 +4,11 @@ import asyncio
 import importlib
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import ClassVar, Protocol, cast
 
 from clustersession.model.errors import BadInput
+from clustersession.model.snapshot import Cost
 from clustersession.model.specs import Allocation, Capacity, SessionSpec, Term
 
 # Known by name, since a controller that runs from the bundle has no entry points.
@@ -27,6 +29,9 @@ class Desk:
     lose: Callable[[str, str], None]  # a node, and the reason
     note: Callable[[str, str], None]  # an event's kind and message
     is_leaving: Callable[[str], bool]
+    recall: Callable[[str, float, str], None]  # a node, when it is taken back, and why
+    folder: Path  # the session's own, and private, for what a later controller must find
+    cost: Callable[[], Cost | None]
 
 
 class Link(Protocol):
@@ -62,7 +67,10 @@ class Provider(Protocol):
 
 
 class ProviderSpec(Protocol):
-    """What users pass to `start`: a dataclass whose fields are the provider's settings."""
+    """What users pass to `start`: a dataclass whose fields are the provider's settings.
+
+    It may also have `login`, `max_cost`, and `idle_timeout`, the default in seconds.
+    """
 
     name: ClassVar[str]
 

@@ -133,6 +133,7 @@ export interface Overview {
   job: JobCard | null;
   running: JobCard | null;
   ranks: [number, string, string, number | null, number | null, number | null, number | null][];
+  cost: string;
 }
 
 export interface EventRow {

@@ -32,7 +32,7 @@ def session(server):
 
 
 def test_logs_fold_filter_and_search_and_charts_share_a_cursor_and_zoom(lab, session):
-    session.run(write("chatter.py", CHATTER), ranks_per_node=4)
+    job = session.run(write("chatter.py", CHATTER), ranks_per_node=4)
     button(lab.open_panel(), "Open the dashboard").click()
     tab = lab.page.locator(".cs-tab")
     log = tab.get_by_role("log")
@@ -55,15 +55,18 @@ def test_logs_fold_filter_and_search_and_charts_share_a_cursor_and_zoom(lab, ses
         [re.compile(w) for w in ("90%", "median", r"^\[7\] 1")]
     )
     until(lambda: int(loss.get_attribute("data-points")) >= 8)
+    job.cancel()  # so that the chart holds still, however long the rest takes
+    expect(tab).to_contain_text("cancelled")
     area = loss.locator(".u-over").bounding_box()
     lab.page.mouse.move(area["x"] + area["width"] * 0.2, area["y"] + 20)
     expect(tab.locator(".cs-at")).to_contain_text("step")
     expect(tab.locator('[data-chart="CPU"] .u-cursor-x')).not_to_have_class(re.compile("u-off"))
+    whole = int(loss.get_attribute("data-points"))
     lab.page.mouse.down()
     lab.page.mouse.move(area["x"] + area["width"] * 0.7, area["y"] + 20, steps=4)
     lab.page.mouse.up()
     expect(tab.get_by_label("Time to show")).to_have_value("zoomed")
-    until(lambda: int(loss.get_attribute("data-points")) < 8)
+    until(lambda: 0 < int(loss.get_attribute("data-points")) < whole)
 
 
 @pytest.mark.parametrize("shown", ["s", "ipywidgets.VBox([s.dashboard()])"])

@@ -155,6 +155,7 @@ class Overview:
     job: JobCard | None
     running: JobCard | None  # which the buttons affect, whichever job is shown
     ranks: tuple[RankRow, ...]
+    cost: str
 
 
 @dataclass(frozen=True)

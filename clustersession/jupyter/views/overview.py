@@ -38,6 +38,7 @@ def overview(session: str, snapshot: Snapshot, job: JobView | None, now: float) 
         None if job is None else _job_card(job, [r for r in ranks if r.job == job.id], now),
         None if running is None else _job_card(running, [], now),
         tuple(rows),
+        snapshot.cost.in_words(now) if snapshot.cost else "",
     )
 
 

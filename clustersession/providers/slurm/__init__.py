@@ -31,6 +31,7 @@ class Slurm:
     """
 
     name: ClassVar[str] = "slurm"
+    idle_timeout: ClassVar[float] = 3600.0
     _: KW_ONLY
     partition: str | None = None
     time: Duration | None = None

@@ -15,6 +15,7 @@ export function Status({ overview }: { overview: Overview }) {
         {overview.state !== "stopped" && <span>{size}</span>}
         <span>{overview.provider}</span>
         {left !== null && <span>{duration(left)} left</span>}
+        {overview.cost && <span>{overview.cost}</span>}
       </p>
       {trouble && <Note level={trouble.level}>{trouble.sentence}</Note>}
     </div>

@@ -18,6 +18,7 @@ from clustersession.agent.family import Family
 from clustersession.agent.launching import Launcher
 from clustersession.agent.network import Ports, Prober, answer_probes
 from clustersession.agent.pump import Pump
+from clustersession.agent.ray import RayNode
 from clustersession.agent.sampling import GpuWatcher
 from clustersession.agent.uplink import Instruction, Uplink
 from clustersession.agent.worker import Worker, Workshop
@@ -27,7 +28,6 @@ from clustersession.host.libraries import add_bundled_libraries
 from clustersession.host.processes import Process, keep_buffers_on_the_heap
 from clustersession.model.cells import CELLS_JOB
 from clustersession.model.orders import AgentConfig, NodeOrders, WorkerOrder
-from clustersession.model.records import Sample
 from clustersession.model.status import Facts, NodeStatus
 from clustersession.model.words import counted
 from clustersession.wire import codec
@@ -117,6 +117,8 @@ class Agent:
         self._gpus.refresh()
 
     def _new_worker(self, order: WorkerOrder) -> Worker:
+        if order.ray:
+            return RayNode(self._shop, order)
         if order.label.job == CELLS_JOB:
             return CellWorker(self._shop, order)
         if order.inside is None:
@@ -129,8 +131,8 @@ class Agent:
         census = self._family.census()
         for worker in running:
             if tree := census.get(worker.root):
-                load = worker.meter.measure(tree, self._gpus.reading(worker.order.local_rank))
-                self._uplink.spool.add(Sample(time.time(), worker.label, load))
+                for sample in worker.samples(tree, self._gpus):
+                    self._uplink.spool.add(sample)
         self._gpus.refresh()
 
     async def _warm_up(self) -> None:

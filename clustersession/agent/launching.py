@@ -35,10 +35,11 @@ class Launcher:
         if self._servers:
             await self._servers.server_for({}).warming
 
-    def describe(self, order: WorkerOrder, folder: str) -> None:
+    def describe(self, order: WorkerOrder, folder: str, name: str = rank.LAUNCH) -> None:
         code = None if order.label.job == CELLS_JOB else self.code_path(order.label.job)
-        with open(f"{folder}/{rank.LAUNCH}", "wb") as file:
+        with open(f"{folder}/{name}.new", "wb") as file:
             file.write(frames.pack(rank.Launch(order.program, code, result_parcel(order.id))))
+        os.replace(file.name, f"{folder}/{name}")
 
     async def launch(
         self,

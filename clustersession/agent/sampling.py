@@ -28,6 +28,11 @@ class GpuWatcher:
         taken, reading = self._readings.get(index, (0.0, None))
         return reading if time.monotonic() - taken < _STALE_SECONDS else None
 
+    def reading_for(self, pids: set[int]) -> GpuReading | None:
+        """Of the GPU that these processes use, where Ray has chosen it."""
+        readings = filter(None, map(self.reading, range(len(self._gpus))))
+        return next((each for each in readings if pids & each.memory_by_pid.keys()), None)
+
     def _watch(self) -> None:
         while self._wanted.wait():
             self._wanted.clear()

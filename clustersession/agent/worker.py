@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,11 +15,12 @@ from clustersession.agent.family import Family, Root
 from clustersession.agent.launching import Launcher, either
 from clustersession.agent.lines import Lines
 from clustersession.agent.pump import Pump
-from clustersession.agent.sampling import Meter
+from clustersession.agent.sampling import GpuWatcher, Meter
 from clustersession.agent.uplink import Uplink
+from clustersession.host.processes import Process
 from clustersession.model.errors import ProtocolError
-from clustersession.model.orders import Guidance, Label, WorkerOrder
-from clustersession.model.records import Output, Parcel, Reports, Stream, result_parcel
+from clustersession.model.orders import NO_RANK, Guidance, Label, WorkerOrder
+from clustersession.model.records import Output, Parcel, Reports, Sample, Stream, result_parcel
 from clustersession.model.status import LoopStatus, WorkerStatus
 from clustersession.wire import frames, rank
 
@@ -44,7 +46,7 @@ class Worker:
         self.order, self._label = order, order.label
         self.status = WorkerStatus(order.id)
         self.root: Root | None = None
-        self.meter = Meter()
+        self._meter = Meter()
         self.started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._shop = shop
         self._folder = f"{shop.folder}/w{order.id}"
@@ -91,6 +93,11 @@ class Worker:
             self.hand_in_output()
         self._update(gone=True)
 
+    def samples(self, tree: Sequence[Process], gpus: GpuWatcher) -> Iterator[Sample]:
+        if self.label.rank != NO_RANK:
+            load = self._meter.measure(tree, gpus.reading(self.order.local_rank))
+            yield Sample(time.time(), self.label, load)
+
     def hand_in_output(self) -> None:
         self._shop.pump.drain()
         for stream, lines in self._lines.items():
@@ -110,8 +117,11 @@ class Worker:
         leftovers.callback(pump.remove, reports)
         pump.add(reports, self._report)
 
+    def _launch_order(self) -> WorkerOrder:
+        return self.order
+
     async def _run(self, leftovers: contextlib.ExitStack) -> None:
-        shop, pump = self._shop, self._shop.pump
+        shop, pump, order = self._shop, self._shop.pump, self._launch_order()
         with contextlib.ExitStack() as theirs:
             streams = []
             for stream in self._lines:
@@ -120,13 +130,13 @@ class Worker:
                 theirs.callback(os.close, sink)
                 pump.add(source, functools.partial(self._output, stream))
                 streams.append(sink)
-            launched = await shop.launcher.launch(self.order, self._folder, streams, self._stop)
+            launched = await shop.launcher.launch(order, self._folder, streams, self._stop)
         if launched:
             await self._attend(*launched)
 
     async def _attend(self, root: Root, warm: bool) -> None:
         self.root = root
-        self._update(pid=root.pid, warm=warm, watched=self.order.program.kind != "argv")
+        self._update(pid=root.pid, warm=warm, watched=self._launch_order().program.kind != "argv")
         self.started.set_result(None)
         await either(root.exit, self._stop)
         if root.exit.done():

@@ -1,11 +1,14 @@
 """Verbs that act on the nodes' hosts."""
 
+from typing import Any
+
 import click
 from rich.text import Text
 
 from clustersession.cli import render
 from clustersession.cli.common import blocking, json_option, session_option, show
 from clustersession.cli.fronts import front
+from clustersession.cli.ray_verbs import ray
 from clustersession.client import starting
 from clustersession.model.errors import BadInput
 from clustersession.wire.requests import Checkup, Doctor
@@ -68,4 +71,18 @@ async def download(
     show(target, Text(target), as_json)
 
 
-VERBS = (shell, doctor, upload, download)
+@click.command()
+@click.option("--every", metavar="TIME", default="30", show_default=True)
+@click.option("--count", type=int, help="Default: until --stop.")
+@click.option("--seed", type=int)
+@click.option("--spare-head", is_flag=True, help="Not Ray's head or, without Ray, rank 0's node.")
+@click.option("--stop", is_flag=True, help="Kill no more nodes.")
+@session_option
+@blocking
+async def chaos(name: str | None, stop: bool, **options: Any) -> None:
+    """Kill and replace random nodes, in the background."""
+    session = await starting.attach(name)
+    await (session.stop_chaos() if stop else session.chaos(**options))
+
+
+VERBS = (shell, doctor, upload, download, chaos, ray)

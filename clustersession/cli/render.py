@@ -11,6 +11,7 @@ from rich.text import Text
 
 from clustersession.client.logs import Line
 from clustersession.model.checkup import NodeReport
+from clustersession.model.ray import RayUsage, RayView
 from clustersession.model.sizes import size_in_words
 from clustersession.model.snapshot import JobView, NodeView, RankView, Snapshot
 from clustersession.model.words import counted, length_in_words
@@ -41,6 +42,8 @@ def status(snapshot: Snapshot) -> RenderableType:
     parts: list[RenderableType] = [headline(snapshot)]
     if snapshot.nodes:
         parts += ["", nodes(snapshot.nodes)]
+    if snapshot.ray:
+        parts += ["", ray(snapshot.ray)]
     if snapshot.jobs:
         parts += ["", *map(job_line, snapshot.jobs[-5:])]
     if snapshot.ranks:
@@ -93,6 +96,26 @@ def headline(snapshot: Snapshot) -> Text:
     return text.append(f"\n{snapshot.problem}", "red") if snapshot.problem else text
 
 
+def ray(view: RayView) -> Text:
+    text = Text.assemble("Ray: ", state(view.state))
+    if view.head:
+        text.append(f" on {counted(view.nodes, 'node')}, with its head on {view.head}")
+    text.append(f". {view.reason}" if view.reason else "")
+    lines = (", ".join(ray_usage(view.usage)), view.dashboard and f"Dashboard: {view.dashboard}")
+    text.append("".join(f"\n{line}" for line in lines if line))
+    return text.append(f"\n{view.shortfall}", "yellow") if view.shortfall else text
+
+
+def ray_usage(usage: RayUsage) -> list[str]:
+    parts = [
+        f"{name.replace('_memory', '').replace('_', ' ')} {size_in_words(used)} of {size_in_words(total)}"
+        if name.endswith("memory")
+        else f"{name} {used:g} of {total:g}"
+        for name, (used, total) in usage.resources.items()
+    ]
+    return parts + [f"{usage.waiting} waiting"] * bool(usage.waiting)
+
+
 def job_line(job: JobView) -> Text:
     text = Text.assemble(f"job {job.id} ({job.name}): ", state(job.state))
     text.append(f", attempt {job.attempt}" if job.attempt else "")
@@ -115,7 +138,7 @@ def event(row: dict[str, Any], since: float | None = None) -> Text:
 
 
 def label(line: Line) -> str:
-    return f"[{line.rank} {line.node}] "
+    return f"[{line.author} {line.node}] "
 
 
 def sparkline(values: Sequence[float], width: int) -> str:
@@ -153,7 +176,13 @@ def _facts(report: NodeReport) -> dict[str, str]:
 
 def _rank_row(view: RankView, gpus: bool) -> list[object]:
     load = view.load
-    row = [view.rank, view.node, state(view.state), view.step, _meter(load.cpu_percent)]
+    row = [
+        view.role or view.rank,
+        view.node,
+        state(view.state),
+        view.step,
+        _meter(load.cpu_percent),
+    ]
     row.append(_bytes(load.rss_bytes))
     if gpus:
         whole = " (device)" if load.gpu_memory_scope == "device" else ""

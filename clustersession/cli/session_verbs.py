@@ -6,7 +6,7 @@ from typing import Any
 import click
 from rich.text import Text
 
-from clustersession.cli import render
+from clustersession.cli import ray_verbs, render
 from clustersession.cli.common import (
     blocking,
     env_option,
@@ -63,12 +63,13 @@ _SETTINGS = (
 )
 @click.option("--auto-replace/--no-auto-replace", default=None, help="Renew nodes that die.")
 @click.option("--warm/--no-warm", default=None, help="Keep torch imported on each node.")
+@click.option("--ray", is_flag=True, help="Bring Ray up too, and connect a notebook's kernel.")
 @env_option
 @wait_option
 @timeout_option
 @json_option
 @blocking
-async def up(provider: str | None, as_json: bool, **given: Any) -> None:
+async def up(provider: str | None, ray: bool, as_json: bool, **given: Any) -> None:
     """Start a session, or attach to the live one of that name.
 
     The argument is a profile in clustersession.toml, or local, ssh or slurm.
@@ -82,6 +83,8 @@ async def up(provider: str | None, as_json: bool, **given: Any) -> None:
     chosen, profile = profiles.resolve(provider or implied, settings)
     session = await starting.start(chosen, **with_given(profile, given))
     front.get().give(session)
+    if ray:
+        await ray_verbs.bring_up(session, given["timeout"])
     await _show(session, as_json)
 
 

@@ -25,6 +25,12 @@ class Line(NamedTuple):
     rank: int
     stream: str
     text: str
+    role: str = ""
+    pid: int | None = None  # of a worker of Ray's
+
+    @property
+    def author(self) -> str:
+        return f"{self.role} pid={self.pid}" if self.pid else self.role or str(self.rank)
 
 
 class LogReader:
@@ -94,7 +100,7 @@ def lines_of(chunks: Iterable[Chunk]) -> Iterator[Line]:
         label = chunk.label
         origin = (chunk.time, label.job, label.attempt, chunk.node, label.rank, chunk.stream)
         for text in chunk.lines.decode(errors="backslashreplace").split("\n")[:-1]:
-            yield Line(*origin, text)
+            yield Line(*origin, text, label.role, label.pid or None)
 
 
 def rank_numbers(rank: Ranks) -> tuple[int, ...] | None:

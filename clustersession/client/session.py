@@ -1,13 +1,14 @@
 """A session, for async code."""
 
 import os
+import secrets
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from clustersession.client import dashboards, programs, tables
+from clustersession.client import dashboards, programs, ray, tables
 from clustersession.client.cells import packed_for_push, run_cell
 from clustersession.client.connection import Connection
 from clustersession.client.job import Job
@@ -17,7 +18,7 @@ from clustersession.client.terminal import run_shell
 from clustersession.client.waiting import Wait, unready_nodes
 from clustersession.model import checks
 from clustersession.model.cells import Cell, CellKind
-from clustersession.model.commands import Kill, ResetCells, Restart, Run, Scale, Stop
+from clustersession.model.commands import Chaos, Kill, ResetCells, Restart, Run, Scale, Stop
 from clustersession.model.durations import Duration, seconds
 from clustersession.model.errors import BadInput, ClusterError, Overtaken
 from clustersession.model.snapshot import SessionState, Snapshot
@@ -30,6 +31,8 @@ from clustersession.wire.requests import Checkup, Doctor, Done, Download, ReadTa
 if TYPE_CHECKING:
     import pandas as pd
     from ipywidgets import DOMWidget
+
+_LEAST_CHAOS_SECONDS = 0.01
 
 
 class Session:
@@ -88,6 +91,8 @@ class Session:
         if python is not None and not session.setup and not session.remote:
             python = checks.program_on_path(python, "The interpreter")
         other_python = None if python in (None, session.python) else str(python)
+        if other_python and runtime == "ray":
+            raise BadInput("A driver needs its Ray's own Python; give python= to start() instead.")
         folder = self._folder()
         base = Program("argv", "", (), folder, other_python, checks.environment(env), home=folder)
         program, code = programs.prepare(target, args, module, base, session)
@@ -127,6 +132,35 @@ class Session:
         with packed_for_push(self._connection, values) as file:
             cell = Cell(", ".join(values), self._folder(), "push", file=file)
             await (await run_cell(self._connection, cell)).values()
+
+    async def ray(self, *, timeout: Duration | None = None, **options: Any) -> Any:
+        """Bring Ray up on the nodes if need be, connect this process to it, and return Ray's own
+        context. `options`, such as `runtime_env`, go to `ray.init`.
+        """
+        view = await ray.bring_up(self._connection, self._folder(), Wait("Ray", timeout))
+        return await ray.connect(self._connection, view, options)
+
+    async def chaos(
+        self,
+        every: Duration,
+        count: int | None = None,
+        seed: int | None = None,
+        *,
+        spare_head: bool = False,
+    ) -> None:
+        """Kill and replace a random node every so often, `count` times or until `stop_chaos`.
+
+        It returns at once. `spare_head` leaves out Ray's head or, without Ray, rank 0's node.
+        """
+        if (pause := seconds(every, "every")) < _LEAST_CHAOS_SECONDS:
+            raise BadInput(f"every must be {_LEAST_CHAOS_SECONDS} s or more, not {every!r}.")
+        seed = secrets.randbits(32) if seed is None else checks.whole_number(seed, "seed", 0)
+        wish = Chaos(pause, checks.optional_number(count, "count", 0), seed, bool(spare_head))
+        await self._connection.submit(wish)
+
+    async def stop_chaos(self) -> None:
+        """Kill no more nodes."""
+        await self._connection.submit(Chaos(0, count=0))
 
     async def reset_cells(self) -> None:
         """End the cell workers, and forget their variables, the pushes and the setup code."""

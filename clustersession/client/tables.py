@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from clustersession.client.connection import Connection
 from clustersession.client.logs import Line
 from clustersession.model.checkup import NodeReport
+from clustersession.model.orders import NO_RANK
 from clustersession.model.snapshot import Snapshot
 from clustersession.wire.requests import ReadTable, TablePage
 
@@ -19,8 +20,8 @@ Row = dict[str, Any]
 
 NODES = ("node", "state", "host", "address", "cpus", "gpus", "pid", "restarts", "detail")
 _LOAD = ("cpu_percent", "rss_bytes", "gpu_percent", "gpu_memory_bytes", "gpu_memory_scope")
-RANKS = ("job", "attempt", "rank", "node", "pid", "state", "step", "warm", *_LOAD)
-METRICS = ("time", "job", "attempt", "node", "rank", *_LOAD)
+RANKS = ("job", "attempt", "rank", "node", "pid", "state", "step", "warm", *_LOAD, "role")
+METRICS = ("time", "job", "attempt", "node", "rank", *_LOAD, "role", "pid")
 EVENTS = ("time", "kind", "node", "message", "job")
 HISTORY = ("time", "attempt", "step", "rank", "world_size")
 _WHOLE = {*RANKS[:3], "pid", "step", "cpus", "gpus", "world_size", "rss_bytes", "gpu_memory_bytes"}
@@ -84,6 +85,8 @@ def frame(rows: Iterable[Mapping[str, Any] | Line], columns: tuple[str, ...]) ->
     import pandas as pd
 
     table = pd.DataFrame(list(rows), columns=list(columns))
+    if "rank" in columns:
+        table["rank"] = table["rank"].where(table["rank"] != NO_RANK)
     for name in columns:
         if name == "time":
             table[name] = pd.to_datetime(table[name].astype(float), unit="s", utc=True)

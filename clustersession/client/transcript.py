@@ -27,6 +27,8 @@ class Transcript:
         for line in lines:
             if line.stream == "shown" and line.text.startswith(_NOTICE):
                 self.notice(_shown(line).data["text/plain"])
+            elif line.role:  # such processes have little in common
+                self._screen.write(line.stream, f"[{line.author}] {line.text}")
             else:
                 self._merger.add([line], now)
 
@@ -41,7 +43,7 @@ class Transcript:
         if lines := [line for line in unfinished if line.text.strip()]:
             first = min(lines, key=lambda line: (bar_name(line) is None, line.rank))
             alike = {line.rank for line in lines if likeness(line) == likeness(first)}
-            self._screen.draw(f"[{ranges(alike)}] {first.text}")
+            self._screen.draw(f"[{first.role or ranges(alike)}] {first.text}")
         elif self._merger.holds_bar():
             self._screen.flush()
         else:

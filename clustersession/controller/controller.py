@@ -46,6 +46,7 @@ class Controller:
     def __init__(self, folder: SessionFolder, owner: Owner) -> None:
         self._charter = charter = folder.charter()
         self.writer = Writer(folder.path)
+        self.ray_token = folder.ray_token()
         self._saved = self.writer.state()
         self.state: State = (
             frames.unpack(State, self._saved)
@@ -140,6 +141,9 @@ class Controller:
                 jobs[latest.job - 1], step=latest.step, values=latest.values
             )
         ranks = tuple(map(self.recorder.with_latest, view.ranks))
+        if view.ray:
+            ranks += self.recorder.ray.workers(view)
+            view = replace(view, ray=self.recorder.ray.with_usage(view.ray))
         cells = self.state.cells  # which change without a turn
         view = replace(view, cell=cells.running, latest_is_cell=cells.latest)
         return replace(view, jobs=tuple(jobs), ranks=ranks, version=self.version)
@@ -206,7 +210,8 @@ class Controller:
             self._store(effects)
             for effect in effects:
                 self._start(effect)
-            orders, nodes = orders_for_nodes(self.state, self._charter.id), self.state.nodes
+            orders = orders_for_nodes(self.state, self._charter.id, self.ray_token)
+            nodes = self.state.nodes
             self._fleet.command({n: self._courier.gate(nodes[n], o) for n, o in orders.items()})
             self._view = snapshot_of(self.state)
             self.cells.notice([effect for effect in effects if isinstance(effect, Happening)])

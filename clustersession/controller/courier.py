@@ -85,7 +85,7 @@ class Courier:
             self._chores.pop(name).cancel()
 
     def _gated(self, node: Node, job: Job, order: WorkerOrder) -> WorkerOrder:
-        if order.label.job != job.id:  # a cell worker, whose files come with its cells
+        if order.label.job != job.id:  # an idle Ray, or a cell worker, whose cells bring files
             return order
         if self._folders.known_shared(node, order.program.folder) and not self._transfers.owed_to(
             node

@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
+from clustersession.controller.ray import RayWatch
 from clustersession.controller.trends import Trends
 from clustersession.history.writer import StorageError, Writer
 from clustersession.model.cells import CELLS_JOB, CellNews
 from clustersession.model.errors import ProtocolError
-from clustersession.model.orders import Label
+from clustersession.model.orders import NO_RANK, Label
+from clustersession.model.ray import RayUsage
 from clustersession.model.records import Chunk, Output, Parcel, Progress, Report, Reports, Sample
 from clustersession.model.snapshot import Happening, RankView, Snapshot
 from clustersession.model.status import Load
@@ -38,6 +40,7 @@ class Recorder:
         self._loads: dict[Label, Load] = {}
         self._reports: dict[Label, Report] = {}
         self._trends = Trends()
+        self.ray = RayWatch()
         self._failing_since: float | None = None
 
     def received(self, agent: str) -> int:
@@ -62,8 +65,9 @@ class Recorder:
                     case Reports():
                         self._add_reports(record)
                     case Sample():
-                        self._loads[record.label] = record.load
-                        self._writer.add_sample(node, record)
+                        self._add_sample(node, record)
+                    case RayUsage():
+                        self.ray.usage = record
                     case Parcel():
                         self._writer.add_parcel(record)
         self._on_news(len(self._progress) > attempts)
@@ -142,6 +146,13 @@ class Recorder:
         self._writer.commit()
         self._failing_since = None
 
+    def _add_sample(self, node: str, sample: Sample) -> None:
+        if sample.label.pid:
+            self.ray.saw(node, sample)
+        else:
+            self._loads[sample.label] = sample.load
+        self._writer.add_sample(node, sample)
+
     def _add_output(self, node: str, output: Output) -> None:
         key = (output.worker, output.stream)
         chunk = Chunk(0, output.time, output.label, node, output.stream, output.lines)
@@ -156,6 +167,8 @@ class Recorder:
         for line in record.lines.splitlines():
             with suppress(ValueError, ProtocolError):  # a rank can die in the middle of a line
                 reports.append(codec.decode(Report, json.loads(line)))
+        if record.label.rank == NO_RANK:  # Ray's workers do not know their job's attempt
+            reports = [replace(report, attempt=record.label.attempt) for report in reports]
         for report in reports:
             self._keep_latest(job, report)
         self._writer.add_reports(job, reports)

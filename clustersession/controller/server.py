@@ -25,14 +25,18 @@ from clustersession.wire.requests import (
     HaltCell,
     LogPage,
     OpenShell,
+    OpenTunnel,
     Query,
+    RayToken,
     ReadLogs,
+    ReadRayToken,
     Refused,
     Reply,
     Request,
     RunCell,
     Submit,
     Upload,
+    Visit,
     Watch,
 )
 
@@ -70,7 +74,6 @@ async def _serve_one(controller: Controller, caller: Caller) -> bool:
 
 
 async def _answer(controller: Controller, request: Request, shells: list[Link]) -> Reply:
-    state, folders = controller.state, controller.folders
     match request:
         case Submit():
             return Accepted(controller.submit(request), controller.snapshot())
@@ -84,9 +87,18 @@ async def _answer(controller: Controller, request: Request, shells: list[Link]) 
         case Discard(parcel):
             controller.writer.parcel_path(parcel).unlink(missing_ok=True)
             return Done()
+        case ReadRayToken():
+            return RayToken(controller.ray_token)
+    if isinstance(request, Visit):
+        return await _visit(controller, request, shells)
+    return await _read(controller, request)
+
+
+async def _visit(controller: Controller, request: Visit, shells: list[Link]) -> Reply:
+    state, folders = controller.state, controller.folders
+    match request:
         case Upload():
             await controller.transfers.upload(request)
-            return Done()
         case Download():
             return Done(await controller.transfers.download(request))
         case Doctor():
@@ -97,8 +109,9 @@ async def _answer(controller: Controller, request: Request, shells: list[Link]) 
             return Checkup(reports)
         case OpenShell():
             shells.append(await visits.open_shell(state, folders, controller.dialer, request))
-            return Done()
-    return await _read(controller, request)
+        case OpenTunnel(service):
+            shells.append(await visits.open_tunnel(state, controller.dialer, service))
+    return Done()
 
 
 async def _read(controller: Controller, query: Query) -> Reply:

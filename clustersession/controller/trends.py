@@ -1,12 +1,12 @@
 """Makes each second's point for the charts, and knows how long each rank's steps take."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from clustersession.model.cells import CELLS_JOB
-from clustersession.model.orders import Label
+from clustersession.model.orders import NO_RANK, Label
 from clustersession.model.records import Report
 from clustersession.model.snapshot import RankView, Snapshot
 from clustersession.model.trends import REPORTED, Point, spread_of
@@ -55,9 +55,11 @@ class Trends:
                 pace.step, pace.time = pace.latest
         silent = {node.node for node in snapshot.nodes if node.state == "unreachable"}
         ranks = [rank for rank in snapshot.at_work if rank.node not in silent]
+        sharing = Counter(rank.rank for rank in ranks)  # Ray's workers can, or have none
         for rank in ranks:
+            number = rank.rank if sharing[rank.rank] == 1 and rank.rank != NO_RANK else rank.pid
             for name, value in _loads(rank):
-                by_name[name][rank.rank] = value
+                by_name[name][number] = value
         if not by_name:
             return None
         job = max([*(rank.job for rank in ranks), *(label.job for label in reported), CELLS_JOB])

@@ -1,21 +1,22 @@
-"""What a person does on a node directly: `doctor` and `shell`."""
+"""What a person does on a node directly: `doctor`, `shell`, and reaching Ray."""
 
 import asyncio
 import time
 from dataclasses import replace
+from urllib.parse import urlsplit
 
 from clustersession.controller.folders import Folders
 from clustersession.controller.transfers import ready_nodes
 from clustersession.diagnosis.doctor import with_problems
 from clustersession.links.dialer import Dialer
-from clustersession.machine import attempts, network
+from clustersession.machine import attempts, network, ray
 from clustersession.machine.state import Node, State
 from clustersession.model.checkup import NodeReport, Surroundings
 from clustersession.model.errors import ClusterError
 from clustersession.providers import Link
 from clustersession.wire import frames
-from clustersession.wire.errands import Examine, Shell
-from clustersession.wire.requests import OpenShell
+from clustersession.wire.errands import Examine, Shell, Tunnel
+from clustersession.wire.requests import OpenShell, RayService
 
 _EXAMINE_SECONDS = 30.0
 
@@ -37,6 +38,21 @@ async def open_shell(state: State, folders: Folders, dialer: Dialer, wish: OpenS
             folder = (await folders.place(node, hand, folder)).root
     link = await dialer.serve(node.name, node.allocation)
     link.write(frames.pack(Shell(home, folder, wish.argv, wish.terminal, wish.size)))
+    return link
+
+
+async def open_tunnel(state: State, dialer: Dialer, service: RayService) -> Link:
+    view = ray.view(state)
+    if view is None or view.head is None:
+        raise ClusterError(f"Session {state.spec.name!r} has no Ray just now.")
+    url = urlsplit(
+        view.dashboard if service == "dashboard" else f"//127.0.0.1:{view.client_port or 0}"
+    )
+    allocation = state.nodes[view.head].allocation
+    if not (url.hostname and url.port and allocation):
+        raise ClusterError(f"Ray's {service} is not running.")
+    link = await dialer.serve(view.head, allocation)
+    link.write(frames.pack(Tunnel(url.hostname, url.port)))
     return link
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from clustersession.model.snapshot import Diagnosis
 from clustersession.model.status import WorkerStatus
-from clustersession.model.words import counted, signal_name
+from clustersession.model.words import counted, signal_name, who
 
 _ECHO = re.compile(
     "Connection closed by (remote )?peer|Connection reset by peer|Broken pipe|Socket Timeout"
@@ -29,6 +29,7 @@ class Witness:
     rank: int
     node: str
     status: WorkerStatus
+    role: str = ""
 
     @property
     def failed(self) -> bool:
@@ -106,7 +107,7 @@ def _describe(origin: Witness, victims: str) -> Diagnosis:
             advice = "Install it there, or choose another environment with `python=` or `setup=`."
     else:
         kind, what = "exit", f"exited with status {code}"
-    summary = f"Rank {origin.rank} on {origin.node} {what}.{victims}"
+    summary = f"{who(origin.rank, origin.role)} on {origin.node} {what}.{victims}"
     evidence = _evidence(origin.text)
     return Diagnosis(kind, origin.rank, origin.node, summary, evidence, advice, code)
 

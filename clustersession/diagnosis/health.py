@@ -27,6 +27,10 @@ def trouble_of(snapshot: Snapshot, job: JobView | None, now: float) -> Trouble |
         return Trouble("error", snapshot.problem)
     if job and job.diagnosis and job.state == "failed":
         return Trouble("error", job.diagnosis.summary)
+    if snapshot.ray and snapshot.ray.state == "failed" and not (job and job.state not in ENDED):
+        return Trouble("error", snapshot.ray.reason.partition("\n")[0])
+    if snapshot.ray and snapshot.ray.shortfall:
+        return Trouble("warning", snapshot.ray.shortfall)
     if silent := [node.node for node in snapshot.nodes if node.state == "unreachable"]:
         who = f"{silent[0]} does" if len(silent) == 1 else f"{len(silent)} nodes do"
         return Trouble("warning", f"{who} not answer.")

@@ -5,7 +5,7 @@ import sys
 
 from clustersession.errands import files
 from clustersession.wire import errands, frames
-from clustersession.wire.errands import Errand, Failure, Result, Shell
+from clustersession.wire.errands import Errand, Failure, Result, Shell, Tunnel
 
 
 def perform(errand: Errand, reader: files.Reader) -> Result:
@@ -34,9 +34,14 @@ def perform(errand: Errand, reader: files.Reader) -> Result:
 def serve() -> None:
     reader = files.Reader()
     with contextlib.suppress(EOFError, BrokenPipeError):
-        while not isinstance(errand := frames.read(Errand | Shell, sys.stdin.buffer), Shell):
+        while isinstance(errand := frames.read(Errand | Shell | Tunnel, sys.stdin.buffer), Errand):
             sys.stdout.buffer.write(frames.pack(perform(errand, reader)))
             sys.stdout.buffer.flush()
-        from clustersession.errands.shell import run_shell
+        if isinstance(errand, Tunnel):
+            from clustersession.errands.tunnel import run_tunnel
 
-        run_shell(errand)
+            run_tunnel(errand)
+        else:
+            from clustersession.errands.shell import run_shell
+
+            run_shell(errand)

@@ -20,6 +20,7 @@ from clustersession.wire.requests import (
     Done,
     Download,
     OpenShell,
+    OpenTunnel,
     Question,
     Reply,
     Request,
@@ -71,7 +72,8 @@ class Gateway:
             async def answer() -> Reply:
                 await self._line.bring_up()
                 reply, channel = await self._forward(await self._outward(request), channels)
-                shells.extend([channel] * (isinstance(request, OpenShell) and reply == Done()))
+                joined = isinstance(request, OpenShell | OpenTunnel) and reply == Done()
+                shells.extend([channel] * joined)
                 if isinstance(request, Download) and isinstance(reply, Done):
                     return Done(await self._ferry.receive(reply.path, request.target))
                 return reply

@@ -15,13 +15,13 @@ CREATE TABLE IF NOT EXISTS events (
 CREATE TABLE IF NOT EXISTS metrics (
     id INTEGER PRIMARY KEY, time REAL, job INTEGER, attempt INTEGER, node TEXT, rank INTEGER,
     cpu_percent REAL, rss_bytes INTEGER,
-    gpu_percent REAL, gpu_memory_bytes INTEGER, gpu_memory_scope TEXT);
+    gpu_percent REAL, gpu_memory_bytes INTEGER, gpu_memory_scope TEXT, role TEXT, pid INTEGER);
 CREATE TABLE IF NOT EXISTS reports (
     id INTEGER PRIMARY KEY, time REAL, job INTEGER, attempt INTEGER, step INTEGER, rank INTEGER,
     world_size INTEGER, reported TEXT);
 CREATE TABLE IF NOT EXISTS chunks (
     id INTEGER PRIMARY KEY AUTOINCREMENT, time REAL, job INTEGER, attempt INTEGER, rank INTEGER,
-    node TEXT, stream TEXT, segment INTEGER, offset INTEGER, size INTEGER);
+    node TEXT, stream TEXT, segment INTEGER, offset INTEGER, size INTEGER, role TEXT, pid INTEGER);
 CREATE TABLE IF NOT EXISTS cells (number INTEGER PRIMARY KEY, replayed INTEGER, frame BLOB);
 CREATE TABLE IF NOT EXISTS trends (time REAL PRIMARY KEY, job INTEGER, point TEXT);
 CREATE INDEX IF NOT EXISTS trends_by_job ON trends (job, time);

@@ -79,13 +79,15 @@ def logs(folder: Path, database: sqlite3.Connection, query: ReadLogs) -> LogPage
     chunks, total = [], 0
     with contextlib.ExitStack() as stack:
         files: dict[int, BinaryIO] = {}
-        for number, time, job, attempt, rank, node, stream, segment, offset, size in rows:
+        for number, time, job, attempt, rank, node, stream, segment, offset, size, *name in rows:
             if size and segment not in files:
                 files[segment] = stack.enter_context(segment_path(folder, segment).open("rb"))
             if size:
                 files[segment].seek(offset)
             lines = files[segment].read(size) if size else _DROPPED
-            chunks.append(Chunk(number, time, Label(job, attempt, rank), node, stream, lines))
+            chunks.append(
+                Chunk(number, time, Label(job, attempt, rank, *name), node, stream, lines)
+            )
             total += size
             if total >= _PAGE_BYTES:
                 break

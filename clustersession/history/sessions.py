@@ -17,6 +17,7 @@ from typing import Any
 from clustersession.host import processes
 from clustersession.host.folders import private_folder, runtime_folder
 from clustersession.model.errors import ClusterError
+from clustersession.model.ray import TOKEN_FILE
 from clustersession.model.snapshot import Snapshot
 from clustersession.model.specs import Capacity, SessionSpec
 from clustersession.wire import codec
@@ -83,6 +84,19 @@ class SessionFolder:
     def end(self, snapshot: Snapshot) -> None:
         (self.path / "final.reserved").unlink(missing_ok=True)
         _write_json(self.path / "final.new", snapshot).replace(self.path / "final.json")
+
+    def ray_token(self) -> str:
+        return self.keep_ray_token(secrets.token_hex(32)).read_text()
+
+    def keep_ray_token(self, token: str) -> Path:
+        """Unless there is one already."""
+        path = self.path / TOKEN_FILE
+        if not path.exists():
+            draft = self.path / f"token-{secrets.token_hex(4)}"
+            draft.touch(0o600)
+            draft.write_text(token)
+            draft.replace(path)
+        return path
 
     def owner(self) -> Owner | None:
         epochs = [int(path.stem.removeprefix("owner-")) for path in self.path.glob("owner-*.json")]

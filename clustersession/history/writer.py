@@ -57,7 +57,10 @@ class Writer:
     def add_sample(self, node: str, sample: Sample) -> None:
         label = sample.label
         row = (sample.time, label.job, label.attempt, node, label.rank, *astuple(sample.load))
-        self.database.execute("INSERT INTO metrics VALUES (NULL, ?,?,?,?,?, ?,?,?,?,?)", row)
+        self.database.execute(
+            "INSERT INTO metrics VALUES (NULL, ?,?,?,?,?, ?,?,?,?,?, ?,?)",
+            (*row, label.role, label.pid or None),
+        )
 
     def add_reports(self, job: int, reports: Iterable[Report]) -> None:
         rows = (
@@ -75,8 +78,8 @@ class Writer:
         label = chunk.label
         row = (chunk.time, label.job, label.attempt, label.rank, chunk.node, chunk.stream)
         added = self.database.execute(
-            "INSERT INTO chunks VALUES (NULL, ?,?,?,?,?,?, ?,?,?)",
-            (*row, segment, offset, len(chunk.lines)),
+            "INSERT INTO chunks VALUES (NULL, ?,?,?,?,?,?, ?,?,?, ?,?)",
+            (*row, segment, offset, len(chunk.lines), label.role, label.pid),
         )
         self.last_chunk = added.lastrowid or 0
         if offset == 0 and (dropped := self._logs.drop_oldest()) is not None:

@@ -3,7 +3,7 @@
 There is no I/O and no clock here, so any race can be replayed as a list of events.
 """
 
-from clustersession.machine import cells, jobs, nodes
+from clustersession.machine import cells, chaos, jobs, nodes, ray
 from clustersession.machine.commands import obey
 from clustersession.machine.events import Event
 from clustersession.machine.observations import observe
@@ -26,8 +26,10 @@ def on_event(state: State, event: Event, now: float) -> Turn:
 
 
 def _settle(turn: Turn) -> Turn:
+    chaos.reconcile(turn)
     nodes.reconcile(turn)
     cells.reconcile(turn)
+    ray.reconcile(turn)
     jobs.reconcile(turn)
     nodes.finish_drains(turn)
     return turn

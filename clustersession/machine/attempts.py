@@ -8,11 +8,12 @@ from typing import Any
 from clustersession.diagnosis.first_cause import Witness
 from clustersession.machine.state import Disturbance, Elastic, Job, Node, Outcome, State, Worker
 from clustersession.machine.turn import Turn
-from clustersession.model.orders import Placement, Seat
+from clustersession.model.orders import NO_RANK, Placement, Seat
 from clustersession.model.records import result_parcel
 from clustersession.model.snapshot import Diagnosis
 from clustersession.model.status import Facts, WorkerStatus
 from clustersession.model.words import counted
+from clustersession.runtimes import find_runtime
 
 RESTARTS_WITHOUT_PROGRESS = 3
 PROGRESS_SECONDS = 600.0  # for a script that reports no steps, lasting this long is progress
@@ -56,6 +57,8 @@ def ranks_on(node: Node, job: Job) -> int:
 
 
 def wanted_ranks(state: State, job: Job | None) -> int | None:
+    if job and job.spec.runtime == "ray":
+        return None
     known = [node.facts.ranks for node in state.nodes.values() if node.facts]
     each = (job and job.spec.ranks_per_node) or state.spec.ranks_per_node
     nodes = min(state.wanted, job.spec.size[1]) if job and job.spec.size else state.wanted
@@ -66,17 +69,27 @@ def wanted_ranks(state: State, job: Job | None) -> int | None:
 
 def placements(job: Job, nodes: Sequence[Node], port: int) -> list[tuple[Node, Placement]]:
     """Every rank's place, if the next attempt ran on these nodes."""
-    ranks_by_pool: Counter[str] = Counter()
-    for node in nodes:
-        ranks_by_pool[facts_of(node).cpu_pool] += ranks_on(node, job)
-    world_size = ranks_by_pool.total()
+    parts = find_runtime(job.spec.runtime).cast(job.spec, [ranks_on(node, job) for node in nodes])
+    ranks = [part for part in parts if part.duty != "aide"]
+    on_node = Counter(part.node for part in ranks)
+    in_pool = Counter(facts_of(nodes[part.node]).cpu_pool for part in ranks)
+    seen: Counter[int] = Counter()
     placed: list[tuple[Node, Placement]] = []
-    for node_rank, node in enumerate(nodes):
-        facts, ranks = facts_of(node), ranks_on(node, job)
-        threads = max(1, facts.cpus // ranks_by_pool[facts.cpu_pool])
-        for local in range(ranks):
-            seat = Seat(job.attempt + 1, len(placed), world_size, nodes[0].address, port)
-            placed.append((node, Placement(seat, local, ranks, node_rank, len(nodes), threads)))
+    for part in parts:
+        facts, is_rank = facts_of(nodes[part.node]), part.duty != "aide"
+        rank = len(placed) if is_rank else NO_RANK
+        place = Placement(
+            Seat(job.attempt + 1, rank, len(ranks), nodes[0].address, port),
+            seen[part.node],
+            on_node[part.node],
+            part.node,
+            len(nodes),
+            max(1, facts.cpus // max(1, in_pool[facts.cpu_pool])),
+            part.role,
+            part.duty,
+        )
+        seen[part.node] += is_rank
+        placed.append((nodes[part.node], place))
     return placed
 
 
@@ -99,7 +112,8 @@ def begin_attempt(turn: Turn, job: Job, seated: Sequence[tuple[Worker, Seat]]) -
         worker.attempts.append(seat.attempt)
     nodes = list(dict.fromkeys(worker.node for worker, _ in seated))
     where = ", ".join(nodes) if len(nodes) <= 8 else counted(len(nodes), "node")
-    message = f"Job {job.id}, attempt {job.attempt}: {counted(len(seated), 'rank')} on {where}."
+    what = "its driver" if job.spec.runtime == "ray" else counted(seated[0][1].world_size, "rank")
+    message = f"Job {job.id}, attempt {job.attempt}: {what} on {where}."
     turn.note("attempt", message, job=job.id)
 
 
@@ -133,7 +147,7 @@ def direct(elastic: Elastic, **changes: Any) -> None:
 def witness(worker: Worker) -> Witness:
     loop = worker.loop
     rank = loop.rank if loop and loop.attempt else worker.place.seat.rank
-    return Witness(rank, worker.node, worker.status)
+    return Witness(rank, worker.node, worker.status, worker.place.role)
 
 
 def witnesses(workers: Iterable[Worker]) -> list[Witness]:

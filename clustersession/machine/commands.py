@@ -1,20 +1,24 @@
 """Commands change what is wanted. Every check comes before any change."""
 
-from clustersession.machine import attempts, cells, nodes
-from clustersession.machine.state import Drain, Elastic, Job, Node, State
+from clustersession.machine import attempts, cells, nodes, ray
+from clustersession.machine.state import Drain, Elastic, Havoc, Job, Node, State
 from clustersession.machine.turn import Turn
 from clustersession.model.commands import (
     Cancel,
+    Chaos,
     Command,
     Evaluate,
     InterruptEdit,
+    JobCommand,
     Kill,
     Pause,
     ResetCells,
     Restart,
     Run,
     Scale,
+    StartRay,
     Stop,
+    StopRay,
 )
 from clustersession.model.errors import BadInput
 from clustersession.model.orders import Edit
@@ -26,6 +30,8 @@ def obey(turn: Turn, command: Command) -> int:
     state = turn.state
     if state.stopping and not isinstance(command, Stop | Cancel | Kill):
         raise BadInput(f"Session {state.spec.name!r} has been stopped; start a new one.")
+    if isinstance(command, JobCommand):
+        return _about_job(turn, command)
     match command:
         case Scale(wanted):
             _scale(turn, wanted)
@@ -35,6 +41,21 @@ def obey(turn: Turn, command: Command) -> int:
             return _restart(turn, name)
         case Stop():
             nodes.stop_session(turn, "The session is stopping, on request.")
+        case Chaos():
+            state.chaos = None if command.count == 0 else Havoc(command, turn.now + command.every)
+        case ResetCells():
+            cells.reset(turn)
+        case StartRay(folder):
+            ray.want(state)
+            state.ray.clients, state.ray.folder = True, folder
+        case StopRay():
+            _stop_ray(turn)
+    return 0
+
+
+def _about_job(turn: Turn, command: JobCommand) -> int:
+    state = turn.state
+    match command:
         case Run(spec):
             return _run(turn, spec)
         case Cancel(job):
@@ -49,9 +70,16 @@ def obey(turn: Turn, command: Command) -> int:
             return loop.edits[-1].id
         case InterruptEdit(job, edit):
             _loop(state, job).interrupted_edit = edit
-        case ResetCells():
-            cells.reset(turn)
     return 0
+
+
+def _stop_ray(turn: Turn) -> None:
+    job, cluster = turn.state.current_job, turn.state.ray
+    if job and job.spec.runtime == "ray":
+        raise BadInput(f"Job {job.id} ({job.spec.name}) runs on Ray; cancel it first.")
+    if cluster.wanted:
+        turn.note("ray_stopped", "Ray was stopped, on request.")
+    cluster.wanted = cluster.clients = cluster.started = False
 
 
 def _pause_message(job: int, paused: bool) -> str:
@@ -112,6 +140,8 @@ def _run(turn: Turn, spec: JobSpec) -> int:
     job = Job(len(state.jobs) + 1, spec)
     state.jobs.append(job)
     state.cells.latest = False
+    if spec.runtime == "ray" and state.current_job is job:
+        ray.want(state)
     turn.note("job_submitted", f"Job {job.id} ({spec.name}) was submitted.", job=job.id)
     return job.id
 

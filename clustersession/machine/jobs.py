@@ -1,6 +1,6 @@
 """Runs the jobs one at a time, in the order of their arrival."""
 
-from clustersession.machine import attempts, guests, regrouping, restarting
+from clustersession.machine import attempts, driving, guests, ray, regrouping, restarting
 from clustersession.machine.state import Job
 from clustersession.machine.turn import Collect, Turn
 
@@ -16,13 +16,15 @@ def reconcile(turn: Turn) -> None:
             regrouping.advance(turn, current, current.elastic)
         elif current.outcome is None and current.cell:
             guests.advance(turn, current)
+        elif current.outcome is None and current.spec.runtime == "ray":
+            driving.advance(turn, current)
         elif current.outcome is None:
             restarting.advance(turn, current)
         if current.outcome is None:
             return
         _wind_down(turn, current)
         _forget_stopped(turn)
-        if state.workers or not _collected(turn, current):
+        if state.workers or not ray.has_let_go_of(state, current) or not _collected(turn, current):
             return
         _finish(turn, current)
         turn.wake_at = turn.now  # the idle limit starts here

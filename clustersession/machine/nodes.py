@@ -1,6 +1,6 @@
 """Works toward the wanted number of nodes."""
 
-from clustersession.machine import attempts, cells, expiry, network, spending
+from clustersession.machine import attempts, cells, expiry, network, ray, spending
 from clustersession.machine.state import Drain, Node, State, Worker
 from clustersession.machine.turn import Allocate, Boot, Release, Turn
 from clustersession.model.snapshot import Diagnosis
@@ -47,7 +47,8 @@ def finish_drains(turn: Turn) -> None:
         deadline = node.drain.since + _drain_seconds(state, workers)
         if node.retiring and node.term and not state.stopping:
             deadline = max(deadline, node.term.ends_at)  # its successor may be slow to set up
-        if (workers or cells.is_at_work_on(state, node)) and not turn.passed(deadline):
+        at_work = workers or cells.is_at_work_on(state, node) or ray.is_draining_on(state, node)
+        if at_work and not turn.passed(deadline):
             continue
         cause = f"{node.name} was ended, its ranks not having stopped in time"
         if workers:
@@ -137,9 +138,16 @@ def _request(turn: Turn) -> None:
 def _least_missed(state: State, nodes: list[Node]) -> list[Node]:
     """Those that are not ready first, then silent ones, then idle ones, then the newest."""
     busy = {worker.node for worker in state.crew()}
+    head = state.ray.head.node if state.ray.head else None
     newest_first = nodes[::-1]
     newest_first.sort(
-        key=lambda n: (n.usable, n.phase != "requested", not n.silent, n.name in busy)
+        key=lambda n: (
+            n.usable,
+            n.phase != "requested",
+            not n.silent,
+            n.name == head,
+            n.name in busy,
+        )
     )
     return newest_first
 
@@ -149,6 +157,7 @@ def _lose_workers(turn: Turn, node: Node, cause: str) -> None:
         if worker.node == node.name:
             attempts.lose_worker(turn, worker, cause)
     cells.lose_node(turn.state, node, cause)
+    ray.lose_node(turn, node, cause)
 
 
 def _drain_seconds(state: State, workers: list[Worker]) -> float:

@@ -83,7 +83,7 @@ def _node_status(turn: Turn, node: Node, status: NodeStatus) -> None:
     node.warmed, node.interface = status.ready, node.interface or status.facts.interfaces[0]
     node.used_ports = tuple(port for port in node.used_ports if port in status.ports)
     for seen in status.workers:
-        worker = turn.state.workers.get(seen.id) or turn.state.cells.workers.get(seen.id)
+        worker = turn.state.worker(seen.id)
         if worker and not worker.status.gone:
             _worker_status(turn, worker, seen)
 

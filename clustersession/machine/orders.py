@@ -2,38 +2,61 @@
 
 from dataclasses import replace
 
-from clustersession.machine import attempts, cells, network
+from clustersession.machine import attempts, cells, network, ray
 from clustersession.machine.state import Job, Node, State, Worker
 from clustersession.model.cells import CELLS_JOB
 from clustersession.model.checkpoint_names import run_id
 from clustersession.model.orders import Guidance, Label, NodeOrders, Peer, WorkerOrder
-from clustersession.runtimes import Context, find_runtime
+from clustersession.runtimes import Context, Member, Plan, find_runtime
 
 
-def orders_for_nodes(state: State, session_id: str) -> dict[str, NodeOrders]:
-    job, ring = state.current_job, network.ring_of(state)
+def orders_for_nodes(state: State, session_id: str, ray_token: str = "") -> dict[str, NodeOrders]:
+    ring = network.ring_of(state)
     up = {name: state.nodes[name] for name in ring}
     addresses = tuple(sorted({a for node in up.values() for a in _peer(node).addresses}))
     workers: dict[str, list[WorkerOrder]] = {name: [] for name in up}
-    service = cells.as_job(state)
-    everyone = [
-        *((service, worker) for worker in state.cells.workers.values()),
-        *((job, worker) for worker in state.workers.values() if job),
-    ]
-    for owner, worker in sorted(everyone, key=lambda pair: pair[1].id):
-        if not worker.status.gone:
-            node = up[worker.node]
-            scratch = f"{attempts.facts_of(node).folder}/w{worker.id}"
-            context = Context(run_id(session_id, owner.id), scratch)
-            workers[node.name].append(_worker_order(owner, worker, node, context, addresses))
+    for job, own in (
+        (cells.as_job(state), state.cells.workers),
+        (state.current_job, state.workers),
+    ):
+        for worker, plan in plans(state, job, own, session_id) if job else ():
+            assert job is not None
+            workers[worker.node].append(
+                _worker_order(job, worker, up[worker.node], plan, addresses)
+            )
+    for worker in state.ray.workers.values():
+        workers[worker.node].append(ray.order_for(state, worker, ray_token))
     return {
         name: NodeOrders(
-            tuple(orders),
+            tuple(sorted(orders, key=lambda order: order.id)),
             up[name].used_ports,
             tuple(_peer(peer) for peer in ring[name] if network.is_probed(peer)),
         )
         for name, orders in workers.items()
     }
+
+
+def plans(
+    state: State, job: Job, workers: dict[int, Worker], session_id: str
+) -> list[tuple[Worker, Plan]]:
+    members = {id: _member(state, worker) for id, worker in workers.items()}
+    head = _member(state, state.ray.head) if state.ray.head else None
+    context = Context(run_id(session_id, job.id), list(members.values()), head)
+    runtime, spec = find_runtime(job.spec.runtime), job.spec
+    resumed = replace(
+        spec, program=replace(spec.program, args=spec.program.args + spec.resume_args)
+    )
+    return [
+        (w, runtime.plan(resumed if w.place.seat.attempt > 1 else spec, members[w.id], context))
+        for w in workers.values()
+        if not w.status.gone
+    ]
+
+
+def _member(state: State, worker: Worker) -> Member:
+    node = state.nodes.get(worker.node)  # one whose worker is gone may be gone too
+    address, folder = (node.address, node.facts.folder) if node and node.facts else ("", "")
+    return Member(worker.place, worker.node, address, f"{folder}/w{worker.id}", worker.status)
 
 
 def _peer(node: Node) -> Peer:
@@ -43,11 +66,10 @@ def _peer(node: Node) -> Peer:
 
 
 def _worker_order(
-    job: Job, worker: Worker, node: Node, context: Context, addresses: tuple[str, ...]
+    job: Job, worker: Worker, node: Node, plan: Plan, addresses: tuple[str, ...]
 ) -> WorkerOrder:
-    program, first = job.spec.program, worker.place.seat
-    if first.attempt > 1:
-        program = replace(program, args=program.args + job.spec.resume_args)
+    first = worker.place.seat
+    label = Label(job.id, first.attempt, first.rank, worker.place.role)
     interface = node.interface.name if node.interface else ""
     guidance = None
     if job.elastic and worker.loop:
@@ -64,14 +86,16 @@ def _worker_order(
         )
     return WorkerOrder(
         worker.id,
-        cells.label_of(worker) if job.id == CELLS_JOB else Label(job.id, first.attempt, first.rank),
-        program,
-        find_runtime(job.spec.runtime).environment(job.spec, worker.place, context),
+        cells.label_of(worker) if job.id == CELLS_JOB else label,
+        plan.program,
+        plan.env,
         worker.place.local_rank,
         worker.place.threads,
         worker.stop_within,
         guidance,
         job.spec.signal,
         interface,
+        staging=bool(plan.waits_for),
         inside=worker.inside,
+        preparation=plan.preparation,
     )

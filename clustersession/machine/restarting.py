@@ -8,25 +8,36 @@ from clustersession.machine.turn import Turn
 
 def advance(turn: Turn, job: Job) -> None:
     state = turn.state
-    if crew := state.crew():
-        _watch(turn, job, crew)
-    # The old ranks go first: they hold the GPUs, and may be writing a checkpoint.
-    if job.outcome is None and all(
-        w.stop_within is not None and w.status.gone for w in state.workers.values()
-    ):
+    if (crew := state.crew()) and review(turn, job, crew) and _should_move(state, job, crew):
+        attempts.disturb(turn, job, "its nodes changed")
+        attempts.stop(crew, job.spec.grace)
+    if job.outcome is None and is_clear(state):
         _launch(turn, job)
 
 
-def _watch(turn: Turn, job: Job, crew: list[Worker]) -> None:
-    if all(worker.status.exit == 0 for worker in crew):
-        attempts.succeed(turn, job, crew)
+def is_clear(state: State) -> bool:
+    """The old ranks go first: they hold the GPUs, and may be writing a checkpoint."""
+    return all(w.stop_within is not None and w.status.gone for w in state.workers.values())
+
+
+def review(turn: Turn, job: Job, crew: list[Worker]) -> bool:
+    """Whether all is well, and the job goes on."""
+    deciding = [worker for worker in crew if worker.place.duty == "rank"]
+    if all(worker.status.exit == 0 for worker in deciding):
+        attempts.succeed(turn, job, [worker for worker in crew if worker.place.duty != "aide"])
     elif any(worker.lost for worker in crew):
         attempts.stop(crew, job.spec.grace)
     elif failures := [w.failed_at for w in crew if w.failed_at is not None]:
         _judge(turn, job, crew, min(failures))
-    elif _should_move(turn.state, job, crew):
-        attempts.disturb(turn, job, "its nodes changed")
-        attempts.stop(crew, job.spec.grace)
+    else:
+        return True
+    return False
+
+
+def begin(turn: Turn, job: Job, nodes: list[Node], port: int) -> None:
+    placed = attempts.placements(job, nodes, port)
+    seated = [(attempts.add_worker(turn.state, node, place), place.seat) for node, place in placed]
+    attempts.begin_attempt(turn, job, seated)
 
 
 def _judge(turn: Turn, job: Job, crew: list[Worker], since: float) -> None:
@@ -75,6 +86,4 @@ def _launch(turn: Turn, job: Job) -> None:
     elif silent := [node.name for node in nodes if node.silent]:
         job.waiting = f"{silent[0]} does not answer."
     elif port := attempts.take_port(nodes[0]):
-        placed = attempts.placements(job, nodes, port)
-        seated = [(attempts.add_worker(state, node, place), place.seat) for node, place in placed]
-        attempts.begin_attempt(turn, job, seated)
+        begin(turn, job, nodes, port)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from clustersession.model.commands import Chaos
 from clustersession.model.orders import Directive, Edit, Placement, Seat
 from clustersession.model.snapshot import Diagnosis
 from clustersession.model.specs import Allocation, Capacity, JobSpec, SessionSpec, Term
@@ -158,6 +159,37 @@ class Cells:
 
 
 @dataclass
+class Ray:
+    """The session's Ray cluster, which outlives jobs. Each of its nodes is one worker."""
+
+    wanted: bool = False
+    clients: bool = False
+    folder: str = "/"  # where its workers run while there is no job
+    workers: dict[int, Worker] = field(default_factory=dict)
+    head_id: int = 0
+    started: bool = False  # all its nodes have joined this head once
+    since: dict[str, float] = field(default_factory=dict)  # by node
+    failures: dict[str, int] = field(default_factory=dict)
+    dead: list[str] = field(default_factory=list)  # Ray's ids, until the head has been told
+    problem: str | None = None
+
+    @property
+    def head(self) -> Worker | None:
+        head = self.workers.get(self.head_id)
+        return head if head and head.stop_within is None else None
+
+    def lineup(self) -> list[Worker]:
+        return [worker for worker in self.workers.values() if worker.stop_within is None]
+
+
+@dataclass
+class Havoc:
+    wish: Chaos
+    next_at: float
+    kills: int = 0
+
+
+@dataclass
 class State:
     spec: SessionSpec
     wanted: int
@@ -166,6 +198,8 @@ class State:
     jobs: list[Job] = field(default_factory=list)
     workers: dict[int, Worker] = field(default_factory=dict)  # all of the current job
     cells: Cells = field(default_factory=Cells)
+    ray: Ray = field(default_factory=Ray)
+    chaos: Havoc | None = None
     nodes_made: int = 0
     workers_made: int = 0
     cut_since: float | None = None  # some nodes cannot reach each other
@@ -186,7 +220,11 @@ class State:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.current_job or self.cells.running)
+        said = self.ray.head.status.ray if self.ray.head else None
+        return bool(self.current_job or self.cells.running or (said and said.busy))
+
+    def worker(self, id: int) -> Worker | None:
+        return self.workers.get(id) or self.cells.workers.get(id) or self.ray.workers.get(id)
 
     def crew(self) -> list[Worker]:
         """The workers that have not been told to stop."""

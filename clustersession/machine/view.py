@@ -1,6 +1,6 @@
 """The state, as users see it."""
 
-from clustersession.machine import attempts, cells, regrouping, spending
+from clustersession.machine import attempts, cells, ray, regrouping, spending
 from clustersession.machine.state import Job, Node, State, Worker
 from clustersession.model.snapshot import (
     JobState,
@@ -18,7 +18,11 @@ def snapshot_of(state: State) -> Snapshot:
     ranks = [
         _rank_view(current, worker, worker.status.pid)
         for worker in state.crew()
-        if current and worker.seat and worker.alive and worker.status.pid
+        if current
+        and worker.seat
+        and worker.alive
+        and worker.status.pid
+        and worker.place.duty != "aide"
     ]
     return Snapshot(
         name=state.spec.name,
@@ -31,6 +35,7 @@ def snapshot_of(state: State) -> Snapshot:
         problem=state.problem,
         wanted_ranks=attempts.wanted_ranks(state, current),
         cost=spending.cost_of(state),
+        ray=ray.view(state),
         idle_stop_at=_idle_stop_at(state),
     )
 
@@ -86,7 +91,8 @@ def _rank_view(job: Job, worker: Worker, pid: int) -> RankView:
         "paused": "paused",
     }
     state = states.get(worker.phase, "regrouping")
-    return RankView(job.id, seat.attempt, seat.rank, worker.node, pid, state, worker.status.warm)
+    warm, role = worker.status.warm, worker.place.role
+    return RankView(job.id, seat.attempt, seat.rank, worker.node, pid, state, warm, role=role)
 
 
 def _cell_ranks(state: State) -> list[RankView]:

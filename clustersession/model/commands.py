@@ -60,6 +60,24 @@ class ResetCells:
     pass
 
 
-Command = (
-    Scale | Kill | Restart | Stop | Run | Cancel | Pause | Evaluate | InterruptEdit | ResetCells
-)
+@dataclass(frozen=True)
+class StartRay:
+    folder: str
+
+
+@dataclass(frozen=True)
+class StopRay:
+    pass
+
+
+@dataclass(frozen=True)
+class Chaos:
+    every: float
+    count: int | None  # 0 ends the chaos that there is
+    seed: int = 0
+    spare_head: bool = False
+
+
+NodeCommand = Scale | Kill | Restart | Stop | Chaos
+JobCommand = Run | Cancel | Pause | Evaluate | InterruptEdit
+Command = NodeCommand | JobCommand | ResetCells | StartRay | StopRay

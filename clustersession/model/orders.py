@@ -5,8 +5,14 @@ that was dropped or a controller that was replaced needs no replay.
 """
 
 from dataclasses import dataclass, field
+from typing import Literal
 
+from clustersession.model.ray import RayOrder
 from clustersession.model.specs import Allocation, Program
+
+NO_RANK = -1
+# A server is a rank whose end the job does not wait for. An aide, such as mpirun, is no rank.
+Duty = Literal["rank", "server", "aide"]
 
 
 @dataclass(frozen=True)
@@ -16,6 +22,8 @@ class Label:
     job: int
     attempt: int
     rank: int
+    role: str = field(default="", compare=False)  # such as ps/0, or the name of a Ray task
+    pid: int = 0  # of a worker that Ray has started, which its rank does not tell from others
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,15 @@ class Placement:
     node_rank: int
     nodes: int
     threads: int
+    role: str = ""
+    duty: Duty = "rank"
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """What an agent does for a worker besides running it."""
+
+    port: bool = False  # hold a free one for it, and say when it listens there
 
 
 @dataclass(frozen=True)
@@ -91,6 +108,8 @@ class WorkerOrder:
     staging: bool = False  # it must not start yet, since its files are on their way
     refusal: str | None = None  # why they will not come
     inside: int | None = None  # the cell worker that it is a guest of, in place of a process
+    preparation: Preparation | None = None
+    ray: RayOrder | None = None
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from typing import Literal
 
 from clustersession.model.cells import CellNews
 from clustersession.model.orders import Label
+from clustersession.model.ray import RayUsage
 from clustersession.model.status import Load
 
 Stream = Literal["stdout", "stderr", "notice", "shown"]
@@ -57,7 +58,7 @@ class Parcel:
     data: bytes
 
 
-Record = Output | Reports | Sample | Parcel | CellNews
+Record = Output | Reports | Sample | Parcel | CellNews | RayUsage
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from clustersession.model.cells import CELLS_JOB
+from clustersession.model.ray import RayView
 from clustersession.model.status import Load
 
 SessionState = Literal["starting", "ready", "changing", "stopping", "stopped", "unreachable"]
@@ -74,6 +75,7 @@ class RankView:
     load: Load = field(default_factory=Load)
     values: dict[str, float] = field(default_factory=dict)
     step_seconds: float | None = None
+    role: str = ""
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,7 @@ class Snapshot:
     latest_is_cell: bool = False  # one has begun since the last script was submitted
     wanted_ranks: int | None = None
     cost: Cost | None = None
+    ray: RayView | None = None
     idle_stop_at: float | None = None  # once it has been warned of
 
     @property

@@ -51,6 +51,7 @@ class Allocation:
     neighbours: int = 1  # nodes expected to share the host's CPUs
     cpus: int | None = None  # where the provider knows better than the host
     gpus: int | None = None
+    memory: int | None = None
     handle: str = ""  # the provider's own name for it
     needs_holder: bool = False  # what a link starts there dies with that link
     hourly_price: float | None = None

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from clustersession.model.ray import RayStatus
+
 
 @dataclass(frozen=True)
 class Interface:
@@ -68,6 +70,8 @@ class WorkerStatus:
     gone: bool = False  # its whole tree is verified dead
     tail: str = ""  # the end of its stderr, once it has failed
     loop: LoopStatus | None = None
+    ray: RayStatus | None = None
+    serving: int = 0  # the job that a Ray node now counts its workers' output to
 
 
 @dataclass(frozen=True)

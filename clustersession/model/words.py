@@ -42,3 +42,8 @@ def length_in_words(seconds: float) -> str:
     if minutes >= 60:
         return f"{minutes // 60} h {minutes % 60} min"
     return f"{minutes} min" if minutes >= 2 else f"{60 * minutes + rest} s"
+
+
+def who(rank: int, role: str) -> str:
+    """The beginning of a sentence about a process."""
+    return f"Rank {rank}" if not role else "The driver" if role == "driver" else role

@@ -1,34 +1,72 @@
-"""A runtime turns a rank's place in an attempt into what that rank is started with."""
+"""A runtime says which processes an attempt has, and what each is started with."""
 
 import functools
+import importlib
+from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import metadata
-from typing import Protocol
+from typing import Protocol, cast
 
 from clustersession.model.errors import BadInput
-from clustersession.model.orders import Placement
-from clustersession.model.specs import JobSpec
+from clustersession.model.orders import Duty, Placement, Preparation
+from clustersession.model.specs import JobSpec, Program
+from clustersession.model.status import WorkerStatus
+
+# Known by name, since a controller that runs from the bundle has no entry points.
+_OWN = {"ddp": "Ddp", "ray": "Ray"}
+_GROUP = "clustersession.runtimes"
+
+
+@dataclass(frozen=True)
+class Part:
+    node: int  # its place among the attempt's nodes
+    role: str = ""
+    duty: Duty = "rank"
+
+
+@dataclass(frozen=True)
+class Member:
+    place: Placement
+    node: str
+    address: str
+    folder: str  # on the node, and new for each worker
+    status: WorkerStatus
 
 
 @dataclass(frozen=True)
 class Context:
     run_id: str  # the same for every attempt of a job, and for no other job
-    scratch: str  # a folder on the node, new for each worker
+    members: Sequence[Member]
+    ray_head: Member | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    program: Program
+    env: dict[str, str]
+    waits_for: str = ""  # it is not started while there is such a thing
+    preparation: Preparation | None = None
 
 
 class Runtime(Protocol):
-    def environment(self, job: JobSpec, place: Placement, context: Context) -> dict[str, str]: ...
+    def cast(self, job: JobSpec, slots: Sequence[int]) -> list[Part]:
+        """In rank order, given how many ranks each node has room for."""
+
+    def plan(self, job: JobSpec, me: Member, context: Context) -> Plan:
+        """Asked again whenever a member's status changes."""
 
 
 @functools.cache
 def find_runtime(name: str) -> Runtime:
-    if name == "ddp":  # a controller that runs from the bundle has no entry points
-        from clustersession.runtimes.ddp import Ddp
+    if name in _OWN:
+        return cast(Runtime, getattr(importlib.import_module(f"{__name__}.{name}"), _OWN[name])())
+    from importlib import metadata
 
-        return Ddp()
-    installed = metadata.entry_points(group="clustersession.runtimes")
+    installed = metadata.entry_points(group=_GROUP)
     if name not in installed.names:
-        known = ", ".join(sorted({"ddp", *installed.names}))
+        known = ", ".join(sorted({*_OWN, *installed.names}))
         raise BadInput(f"There is no runtime {name!r}; the installed ones are: {known}.")
-    runtime: Runtime = installed[name].load()()
-    return runtime
+    return cast(Runtime, installed[name].load()())
+
+
+def one_in_each_slot(slots: Sequence[int]) -> list[Part]:
+    return [Part(node) for node, ranks in enumerate(slots) for _ in range(ranks)]

@@ -1,13 +1,17 @@
 """PyTorch DDP: every rank gets the environment that torchrun would give it."""
 
-from clustersession.model.orders import Placement
+from collections.abc import Sequence
+
 from clustersession.model.specs import JobSpec
-from clustersession.runtimes import Context
+from clustersession.runtimes import Context, Member, Part, Plan, one_in_each_slot
 
 
 class Ddp:
-    def environment(self, job: JobSpec, place: Placement, context: Context) -> dict[str, str]:
-        seat = place.seat
+    def cast(self, job: JobSpec, slots: Sequence[int]) -> list[Part]:
+        return one_in_each_slot(slots)
+
+    def plan(self, job: JobSpec, me: Member, context: Context) -> Plan:
+        place, seat = me.place, me.place.seat
         variables = {
             "RANK": seat.rank,
             "WORLD_SIZE": seat.world_size,
@@ -24,6 +28,6 @@ class Ddp:
             "TORCHELASTIC_RESTART_COUNT": seat.attempt - 1,
             "TORCHELASTIC_MAX_RESTARTS": 3 if job.max_restarts is None else job.max_restarts,
             "TORCHELASTIC_USE_AGENT_STORE": False,
-            "TORCHELASTIC_ERROR_FILE": f"{context.scratch}/error.json",
+            "TORCHELASTIC_ERROR_FILE": f"{me.folder}/error.json",
         }
-        return {name: str(value) for name, value in variables.items()}
+        return Plan(job.program, {name: str(value) for name, value in variables.items()})

@@ -90,6 +90,14 @@ class Shell:
 
 
 @dataclass(frozen=True)
+class Tunnel:
+    """From here on the link carries that port's own bytes."""
+
+    host: str
+    port: int
+
+
+@dataclass(frozen=True)
 class Keys:
     data: bytes  # with no size either, the end of the input
     size: tuple[int, int] | None = None

@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 
 from clustersession.model.cells import CellNews
+from clustersession.model.ray import RayStatus, RayUsage
 from clustersession.model.specs import Program
 from clustersession.model.status import LoopStatus
 
 SOCKET = "agent.sock"
 LAUNCH = "launch"
 REPORTS = "reports"
+TENANT = "tenant"  # the Launch of the job that a Ray node works for
+RAY_LOGS = "ray/cs/logs"
 FOLDER_VARIABLE = "CLUSTERSESSION_WORKER"
 OURS_VARIABLE = "CLUSTERSESSION_CHOSEN"  # names the interface variables that the user left to us
 
@@ -58,7 +61,9 @@ class Departed:
     exit: int
 
 
-FromWorker = Raised | Deliver | LoopStatus | Listening | Show | CellNews | Departed
+FromWorker = (
+    Raised | Deliver | LoopStatus | Listening | Show | CellNews | Departed | RayStatus | RayUsage
+)
 
 
 @dataclass(frozen=True)

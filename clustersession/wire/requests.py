@@ -91,6 +91,26 @@ class OpenShell:
     size: tuple[int, int] | None
 
 
+RayService = Literal["client", "dashboard"]
+
+
+@dataclass(frozen=True)
+class OpenTunnel:
+    """After `Done`, the connection is joined to a port of Ray's head."""
+
+    service: RayService
+
+
+@dataclass(frozen=True)
+class ReadRayToken:
+    pass
+
+
+@dataclass(frozen=True)
+class RayToken:
+    token: str
+
+
 @dataclass(frozen=True)
 class Discard:
     parcel: str
@@ -125,7 +145,8 @@ class AnswerCell:
 
 Query = ReadLogs | ReadTable | ReadTrends | ReadParcel
 CellRequest = RunCell | FollowCell | HaltCell | AnswerCell
-Request = Submit | Watch | Query | Upload | Download | Doctor | OpenShell | Discard | CellRequest
+Visit = Upload | Download | Doctor | OpenShell | OpenTunnel
+Request = Submit | Watch | Query | Visit | Discard | CellRequest | ReadRayToken
 
 
 @dataclass(frozen=True)
@@ -203,4 +224,4 @@ class CellPage:
 
 
 Page = LogPage | TablePage | TrendPage | ParcelPage
-Reply = Accepted | Refused | Snapshot | Page | Done | Checkup | CellPage
+Reply = Accepted | Refused | Snapshot | Page | Done | Checkup | CellPage | RayToken

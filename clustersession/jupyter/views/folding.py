@@ -21,16 +21,18 @@ class _Fold:
     id: int
     line: Line
     latest: float
-    ranks: Counter[int] = field(default_factory=Counter)
+    ranks: Counter[int | str] = field(default_factory=Counter)
     nodes: set[str] = field(default_factory=set)
 
     def row(self) -> LogRow:
-        label, text = ranges(self.ranks), self.line.text
+        numbers = [rank for rank in self.ranks if isinstance(rank, int)]
+        label = ranges(numbers) if numbers else ",".join(map(str, self.ranks))
+        text, short = self.line.text, len(label) <= _LABEL_CHARACTERS or len(self.ranks) == 1
         return LogRow(
             self.id,
             round(self.line.time, 2),
             self.line.stream,
-            label if len(label) <= _LABEL_CHARACTERS else f"{len(self.ranks)} ranks",
+            label if short else f"{len(self.ranks)} ranks",
             self.line.node if len(self.nodes) == 1 else "",
             max(self.ranks.values(), default=1),
             text if len(text) <= _TEXT_CHARACTERS else f"{text[:_TEXT_CHARACTERS]} …",
@@ -43,7 +45,7 @@ class Folder:
     def __init__(self) -> None:
         self._ids = itertools.count(1)
         self._open: dict[tuple[str, str], _Fold] = {}
-        self._last: dict[int, int] = {}  # each rank's row
+        self._last: dict[int | str, int] = {}  # each rank's row
         self._job = 0
 
     def add(self, lines: Iterable[Line]) -> list[LogRow]:
@@ -56,14 +58,15 @@ class Folder:
                 number = next(self._ids)
                 changed[number] = _Fold(number, heading, line.time)
             key, self._job = likeness(line), max(self._job, line.job)
-            fold, last = self._open.get(key), self._last.get(line.rank, 0)
+            rank = line.author if line.role else line.rank
+            fold, last = self._open.get(key), self._last.get(rank, 0)
             copy = fold and last < fold.id and abs(line.time - fold.latest) < _TOGETHER_SECONDS
             if fold is None or not (copy or (last == fold.id and key[0] != "bar")):
                 self._open.pop(key, None)
                 self._open[key] = fold = _Fold(next(self._ids), line, line.time)
             if len(self._open) > _OPEN_ROWS:
                 del self._open[next(iter(self._open))]
-            fold.ranks[line.rank] += 1
+            fold.ranks[rank] += 1
             fold.nodes.add(line.node)
-            fold.latest, self._last[line.rank], changed[fold.id] = line.time, fold.id, fold
+            fold.latest, self._last[rank], changed[fold.id] = line.time, fold.id, fold
         return [changed[number].row() for number in sorted(changed)]

@@ -138,8 +138,16 @@ class JobCard:
     evidence: str
 
 
-# Rank, node, state, CPU %, GPU %, memory in MB and step time in ms: a row, to keep 512 small.
-RankRow = tuple[int, str, str, int | None, int | None, int | None, float | None]
+# Rank, node, state, CPU %, GPU %, memory in MB, step time in ms and role: a row, to keep 512 small.
+RankRow = tuple[int, str, str, int | None, int | None, int | None, float | None, str]
+
+
+@dataclass(frozen=True)
+class RayCard:
+    state: str
+    summary: str
+    usage: tuple[str, ...]
+    dashboard: str
 
 
 @dataclass(frozen=True)
@@ -156,6 +164,7 @@ class Overview:
     running: JobCard | None  # which the buttons affect, whichever job is shown
     ranks: tuple[RankRow, ...]
     cost: str
+    ray: RayCard | None
 
 
 @dataclass(frozen=True)

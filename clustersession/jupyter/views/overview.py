@@ -8,7 +8,8 @@ from rich.text import Text
 
 from clustersession.cli import render
 from clustersession.diagnosis.health import trouble_of
-from clustersession.jupyter.views.messages import JobCard, NodeRow, Overview, RankRow
+from clustersession.jupyter.views.messages import JobCard, NodeRow, Overview, RankRow, RayCard
+from clustersession.model.ray import RayView
 from clustersession.model.snapshot import ENDED, JobView, NodeView, RankView, Snapshot
 from clustersession.model.words import counted
 
@@ -24,7 +25,7 @@ def overview(session: str, snapshot: Snapshot, job: JobView | None, now: float) 
     rows = [_rank_row(rank, "silent" if rank.node in silent else rank.state) for rank in own]
     culprit = job.diagnosis if job and job.state == "failed" and not own else None
     if culprit and culprit.rank is not None:
-        rows.append((culprit.rank, culprit.node or "", "failed", None, None, None, None))
+        rows.append((culprit.rank, culprit.node or "", "failed", None, None, None, None, ""))
     end = min((node.ends_at for node in snapshot.nodes if node.ends_at), default=None)
     return Overview(
         session,
@@ -39,6 +40,7 @@ def overview(session: str, snapshot: Snapshot, job: JobView | None, now: float) 
         None if running is None else _job_card(running, [], now),
         tuple(rows),
         snapshot.cost.in_words(now) if snapshot.cost else "",
+        None if snapshot.ray is None else _ray_card(snapshot.ray),
     )
 
 
@@ -87,11 +89,26 @@ def _job_card(job: JobView, ranks: list[RankView], now: float) -> JobCard:
     )
 
 
+def _ray_card(ray: RayView) -> RayCard:
+    size = f"{counted(ray.nodes, 'node')}, with the head on {ray.head}" if ray.head else ""
+    summary = ray.reason.partition("\n")[0] or size
+    return RayCard(ray.state, summary, tuple(render.ray_usage(ray.usage)), ray.dashboard)
+
+
 def _rank_row(rank: RankView, state: str) -> RankRow:
     load, pace = rank.load, rank.step_seconds
     cpu, gpu = _whole(load.cpu_percent), _whole(load.gpu_percent)
     milliseconds = None if pace is None else round(1000 * pace, 1)
-    return rank.rank, rank.node, state, cpu, gpu, _whole(load.rss_bytes, 1e6), milliseconds
+    return (
+        rank.rank,
+        rank.node,
+        state,
+        cpu,
+        gpu,
+        _whole(load.rss_bytes, 1e6),
+        milliseconds,
+        rank.role,
+    )
 
 
 def _whole(value: float | None, unit: float = 1) -> int | None:

@@ -1,0 +1,99 @@
+"""Connects this process to a session's Ray.
+
+It does so as Ray's client. A real driver would end this process, kernel and all, with its node.
+"""
+
+import asyncio
+import contextlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from clustersession.client.connection import Connection
+from clustersession.client.portal import loop, on_callers_thread
+from clustersession.client.waiting import Wait
+from clustersession.history.sessions import SessionFolder
+from clustersession.links.answering import Caller, splice
+from clustersession.model.commands import StartRay
+from clustersession.model.errors import BadInput, ClusterError, Overtaken
+from clustersession.model.ray import SETTINGS, RayView
+from clustersession.model.snapshot import Snapshot
+from clustersession.wire.requests import OpenTunnel, RayService, RayToken, ReadRayToken
+
+
+@dataclass
+class _Connected:
+    cluster: tuple[Path, str] | None = None  # the session's folder, and the head's address
+    context: Any = None
+
+
+_connected = _Connected()
+_tunnels: dict[tuple[Path, str], asyncio.Server] = {}
+
+
+async def bring_up(connection: Connection, folder: str, wait: Wait) -> RayView:
+    await connection.submit(StartRay(folder))
+
+    def obstacle(snapshot: Snapshot) -> str | None:
+        if (ray := snapshot.ray) is None:
+            raise Overtaken(f"The Ray of session {snapshot.name!r} was stopped while it started.")
+        if ray.state == "failed":
+            raise ClusterError(ray.reason)
+        return ray.reason or (None if ray.client_port is not None else "")
+
+    ray = (await wait.until(connection, obstacle)).ray
+    assert ray is not None
+    return ray
+
+
+async def connect(connection: Connection, view: RayView, options: dict[str, Any]) -> Any:
+    if not view.client_port:
+        raise ClusterError(f"{view.head} lacks Ray's client; install 'ray[client]' on the nodes.")
+    token = await token_file(connection)
+    port = await forward(connection, "client") if connection.spec.remote else view.client_port
+    cluster = (connection.folder.path, view.address)
+    return await on_callers_thread(lambda: _init(cluster, port, token, options))
+
+
+async def token_file(connection: Connection) -> Path:
+    folder: SessionFolder = connection.folder
+    reply: RayToken = await connection.read(ReadRayToken())
+    return folder.keep_ray_token(reply.token)  # with `login=`, it is not here yet
+
+
+async def forward(connection: Connection, service: RayService) -> int:
+    """A port on this machine that leads to that service of the head, while this process lives."""
+
+    async def carry(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
+        with contextlib.closing(sink), contextlib.suppress(ClusterError, OSError):
+            async with Connection(connection.folder).stream(OpenTunnel(service)) as (far, to_far):
+                await splice(Caller(source, sink), far, to_far.write)
+
+    key = (connection.folder.path, service)
+    if key not in _tunnels:  # on our own loop, since the caller's may be blocked by a call to Ray
+        opening = asyncio.run_coroutine_threadsafe(asyncio.start_server(carry, "127.0.0.1"), loop())
+        _tunnels[key] = await asyncio.wrap_future(opening)
+    port: int = _tunnels[key].sockets[0].getsockname()[1]
+    return port
+
+
+def _init(cluster: tuple[Path, str], port: int, token: Path, options: dict[str, Any]) -> Any:
+    os.environ.update(RAY_AUTH_MODE=SETTINGS["RAY_AUTH_MODE"])  # read on import
+    import ray
+    from ray.util.client import ray as client
+
+    if client.is_connected() and _connected.cluster == cluster:  # type: ignore[no-untyped-call]
+        return _connected.context
+    if _connected.cluster is None and ray.is_initialized():
+        raise BadInput("This process is connected to another Ray; call ray.shutdown() first.")
+    ray.shutdown()
+    os.environ.pop("RAY_AUTH_TOKEN", None)
+    os.environ["RAY_AUTH_TOKEN_PATH"] = str(token)
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()  # type: ignore[attr-defined]
+    try:
+        _connected.context = ray.init(f"ray://127.0.0.1:{port}", **options)
+    except (ConnectionError, RuntimeError) as error:
+        raise ClusterError(f"Cannot connect to the session's Ray: {error}") from None
+    _connected.cluster = cluster
+    return _connected.context

@@ -1,0 +1,65 @@
+"""The session's Ray cluster: what each of its nodes is told, and what it tells."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+TOKEN_FILE = "ray-token"
+# For every process of the cluster, and every driver.
+SETTINGS = {
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": "",  # one that the user has set would win over the file
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "nowhere",  # a head reports even that reporting is off
+    # In spite of its name: without it, Ray finds its own address by a route to a public one.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
+
+
+@dataclass(frozen=True)
+class RayOrder:
+    token: str
+    name: str
+    address: str
+    cpus: int
+    gpus: int
+    neighbours: int  # nodes that share its host's memory
+    memory: int | None
+    head: str | None  # its address; empty for the head itself, and None until it may start
+    clients: bool = False  # a notebook wants to connect
+    dead: tuple[str, ...] = ()  # Ray's ids of the nodes that are gone
+    drain_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class RayStatus:
+    version: str
+    id: str = ""  # once it has registered
+    head: str = ""
+    busy: bool = False  # the head speaks for the whole cluster, here and below
+    buried: tuple[str, ...] = ()
+    client_port: int | None = None
+    dashboard: str = ""
+
+
+@dataclass(frozen=True)
+class RayUsage:
+    resources: dict[str, tuple[float, float]] = field(default_factory=dict)  # in use, and in all
+    waiting: int = 0  # tasks, actors and placement groups
+    unmet: tuple[str, ...] = ()  # demands that these nodes could never meet
+
+
+@dataclass(frozen=True)
+class RayView:
+    state: Literal["starting", "ready", "failed"]
+    nodes: int  # that have registered
+    head: str | None = None
+    address: str = ""
+    dashboard: str = ""
+    client_port: int | None = None
+    reason: str = ""  # what it waits for, or why it failed
+    usage: RayUsage = field(default_factory=RayUsage)
+
+    @property
+    def shortfall(self) -> str:
+        unmet = "; ".join(self.usage.unmet)
+        return unmet and f"Ray has work that its nodes are too small or too few for: {unmet}."

@@ -1,0 +1,52 @@
+"""Starts Ray as the agent says, and ends as soon as one of its essential processes has."""
+
+import os
+import platform
+import select
+import sys
+import time
+from dataclasses import replace
+
+from clustersession.model.ray import SETTINGS, TOKEN_FILE, RayOrder, RayStatus
+from clustersession.wire import frames
+from clustersession.worker import channel
+
+_LOOK_SECONDS = 0.1
+
+
+def main() -> None:
+    folder = os.environ["CLUSTERSESSION_WORKER"]
+    del sys.path[0]
+    os.chdir(folder)
+    os.environ.update(SETTINGS, RAY_AUTH_TOKEN_PATH=f"{folder}/{TOKEN_FILE}")  # read on import
+    import ray
+
+    from clustersession.raynode.head import Head
+    from clustersession.raynode.node import RayNode
+
+    with channel.connect() as agent, agent.makefile("rb", buffering=0) as orders:
+        status = RayStatus(f"Ray {ray.__version__} on Python {platform.python_version()}")
+        agent.sendall(frames.pack(status))
+        order: RayOrder = frames.read(RayOrder, orders)
+        while order.head is None:
+            order = frames.read(RayOrder, orders)
+
+        def announce(address: str) -> None:
+            agent.sendall(frames.pack(replace(status, head=address)))
+
+        node = RayNode(order, folder, announce)
+        head = None if order.head else Head(node, lambda usage: agent.sendall(frames.pack(usage)))
+        said = status
+        while node.is_running():
+            status = replace(status, id=node.id, head=node.head)
+            if head:
+                status = head.attend(order, status, time.monotonic())
+            if status != said:
+                agent.sendall(frames.pack(said := status))
+            node.obey(order)
+            if select.select([agent], [], [], _LOOK_SECONDS)[0]:
+                order = frames.read(RayOrder, orders)
+    os._exit(0)
+
+
+main()

@@ -1,6 +1,6 @@
 """Allocations that end: their successors are queued in time, and the job leaves before the end."""
 
-from clustersession.machine import attempts
+from clustersession.machine import attempts, spending
 from clustersession.machine.state import Drain, Node, State
 from clustersession.machine.turn import Turn
 from clustersession.model.snapshot import Diagnosis
@@ -16,6 +16,12 @@ def leave_at(state: State, node: Node) -> float | None:
         return None
     grace = min(job.spec.grace + _KILL_SECONDS, term.seconds / 2) if job else 0
     return term.ends_at - max(term.margin, grace)
+
+
+def save_at(state: State, node: Node) -> float | None:
+    """When its loop must checkpoint by itself, should there be no controller to say so."""
+    term_ends = node.term.ends_at - node.term.margin / 2 if node.term else None
+    return min(filter(None, [term_ends, spending.runs_out_at(state)]), default=None)
 
 
 def review(turn: Turn) -> bool:
@@ -44,7 +50,13 @@ def recall(turn: Turn, node: Node, ends_at: float, reason: str) -> None:
     """Its ranks leave now, and its replacement does not wait for that."""
     left, job = max(0.0, ends_at - turn.now), turn.state.current_job
     message = f"{node.name} is preempted in {length_in_words(left)}: {reason.rstrip('.')}."
-    turn.note("preempted", f"{message} Its ranks leave it, and it is replaced.", node.name)
+    replaced = node.staying and turn.state.spec.auto_replace
+    turn.note(
+        "preempted", f"{message} Its ranks leave it{', and it is replaced' * replaced}.", node.name
+    )
+    if node.staying and not replaced:
+        turn.state.unreplaced += 1
+        turn.state.problem = message
     ranks = [w.seat.rank for w in turn.state.crew() if w.node == node.name and w.seat]
     if job and ranks and not job.outcome:
         job.diagnosis = Diagnosis("preempted", min(ranks), node.name, message)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from clustersession.machine import attempts, cells, network, ray
+from clustersession.machine import attempts, cells, expiry, network, ray
 from clustersession.machine.state import Job, Node, State, Worker
 from clustersession.model.cells import CELLS_JOB
 from clustersession.model.checkpoint_names import run_id
@@ -22,7 +22,7 @@ def orders_for_nodes(state: State, session_id: str, ray_token: str = "") -> dict
         for worker, plan in plans(state, job, own, session_id) if job else ():
             assert job is not None
             workers[worker.node].append(
-                _worker_order(job, worker, up[worker.node], plan, addresses)
+                _worker_order(state, job, worker, plan, addresses)
             )
     for worker in state.ray.workers.values():
         workers[worker.node].append(ray.order_for(state, worker, ray_token))
@@ -66,9 +66,9 @@ def _peer(node: Node) -> Peer:
 
 
 def _worker_order(
-    job: Job, worker: Worker, node: Node, plan: Plan, addresses: tuple[str, ...]
+    state: State, job: Job, worker: Worker, plan: Plan, addresses: tuple[str, ...]
 ) -> WorkerOrder:
-    first = worker.place.seat
+    first, node = worker.place.seat, state.nodes[worker.node]
     label = Label(job.id, first.attempt, first.rank, worker.place.role)
     interface = node.interface.name if node.interface else ""
     guidance = None
@@ -82,7 +82,7 @@ def _worker_order(
             trained=job.elastic.trained,
             interface=interface,
             interrupted_edit=job.elastic.interrupted_edit,
-            save_at=node.term.ends_at - node.term.margin / 2 if node.term else None,
+            save_at=expiry.save_at(state, node),
         )
     return WorkerOrder(
         worker.id,

@@ -22,6 +22,11 @@ def settle(turn: Turn, node: Node) -> None:
     turn.state.spent += _price(node) * (turn.now - node.since_paid) / 3600
 
 
+def runs_out_at(state: State) -> float | None:
+    cost = cost_of(state)
+    return _reaches(cost, cost.limit) if cost and cost.limit and cost.hourly else None
+
+
 def reason_to_stop(turn: Turn) -> str | None:
     return None if turn.state.stopping else _too_dear(turn) or _idle(turn)
 
@@ -30,16 +35,16 @@ def _price(node: Node) -> float:
     return (node.allocation.hourly_price or 0.0) if node.allocation else 0.0
 
 
+def _reaches(cost: Cost, amount: float) -> float:
+    return cost.as_of + 3600 * (amount - cost.spent) / cost.hourly
+
+
 def _too_dear(turn: Turn) -> str | None:
     state, cost = turn.state, cost_of(turn.state)
     if cost is None or cost.limit is None or not cost.hourly:
         return None
-
-    def reaches(amount: float) -> float:
-        return cost.as_of + 3600 * (amount - cost.spent) / cost.hourly
-
-    warning_at = reaches(_WARN_AT * cost.limit)
-    stop_at = max(reaches(cost.limit) - _LAST_SECONDS, reaches((1 + _WARN_AT) / 2 * cost.limit))
+    warning_at, out_at = _reaches(cost, _WARN_AT * cost.limit), _reaches(cost, cost.limit)
+    stop_at = max(out_at - _LAST_SECONDS, (warning_at + out_at) / 2)
     spent = f"${cost.at(turn.now):.2f} of its max_cost of ${cost.limit:.2f}"
     if not state.cost_warned and turn.passed(warning_at):
         state.cost_warned, left = True, length_in_words(stop_at - turn.now)
@@ -51,7 +56,9 @@ def _too_dear(turn: Turn) -> str | None:
 
 def _idle(turn: Turn) -> str | None:
     state, limit = turn.state, turn.state.spec.idle_timeout
-    if limit is None or state.is_busy or not state.started:
+    # A job that waits for nodes that we have given up on would hold the others for ever.
+    stranded = state.unreplaced and (job := state.current_job) and job.waiting
+    if limit is None or (state.is_busy and not stranded) or not state.started:
         state.idle_since = None
         return None
     if state.idle_since is None:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     )
     from clustersession.model.snapshot import Diagnosis
     from clustersession.providers.command import Command
+    from clustersession.providers.ec2 import EC2
     from clustersession.providers.local import Local
     from clustersession.providers.slurm import Slurm
     from clustersession.providers.ssh import SSH
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "EC2",
     "SSH",
     "BadInput",
     "CellFailed",
@@ -56,7 +58,7 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("Job", "Session", "attach", "sessions", "start"), "client.blocking"),
     "Diagnosis": "model.snapshot",
-    **{name: f"providers.{name.lower()}" for name in ("Command", "Local", "Slurm", "SSH")},
+    **{name: f"providers.{name.lower()}" for name in ("Command", "EC2", "Local", "Slurm", "SSH")},
     "report": "worker.reporting",
 }
 

@@ -32,6 +32,8 @@ _SLURM_ALONE = {"partition", "account", "time", "renew", "job_id", "options"}
 _SETTINGS = (
     *("hosts", "login", "config", "partition", "account", "time", "renew", "job_id"),
     *("cpus", "gpus", "memory", "options"),
+    *("instance_type", "region", "image", "spot", "fallback", "max_cost", "hourly_price", "disk"),
+    *("subnet", "zones", "security_groups", "ssh_from", "public_ip", "jump", "role", "aws_profile"),
 )
 
 
@@ -52,6 +54,22 @@ _SETTINGS = (
 @click.option("--gpus", help="GPUs for each node.")
 @click.option("--memory", help="Memory for each node, such as 64G.")
 @click.option("--option", "-o", "options", multiple=True, help="For sbatch. May be repeated.")
+@click.option("--instance-type", help="For EC2, such as g5.xlarge.")
+@click.option("--region", help="For EC2. Default: that of your AWS settings.")
+@click.option("--image", metavar="AMI", help="For EC2. Default: the newest with PyTorch.")
+@click.option("--spot/--no-spot", default=None, help="For EC2: spot instances.")
+@click.option("--fallback/--no-fallback", default=None, help="On-demand where spot has none.")
+@click.option("--max-cost", metavar="DOLLARS", help="For EC2: checkpoint and stop at this sum.")
+@click.option("--hourly-price", metavar="DOLLARS", help="For EC2: in place of AWS's price list.")
+@click.option("--disk", metavar="SIZE", help="For EC2: each node's disk, such as 200G.")
+@click.option("--subnet", metavar="IDS", help="For EC2. Default: those of the default VPC.")
+@click.option("--zones", help="For EC2: the zones to try, in order.")
+@click.option("--security-groups", metavar="IDS", help="For EC2: in place of the session's own.")
+@click.option("--ssh-from", metavar="RANGES", help="For EC2: who may log in. Default: this host.")
+@click.option("--public-ip/--no-public-ip", default=None, help="Default: as the subnet has it.")
+@click.option("--jump", metavar="HOST", help="For EC2: reach the instances through this host.")
+@click.option("--role", help="For EC2: the instances' IAM instance profile.")
+@click.option("--aws-profile", metavar="NAME", help="For EC2: whose credentials to use.")
 @click.option("--network", help="The interface or subnet for the ranks' traffic.")
 @click.option("--sync-limit", metavar="SIZE", help="The most of the workdir to copy to nodes.")
 @click.option("--python", help="The nodes' interpreter.")
@@ -72,7 +90,7 @@ _SETTINGS = (
 async def up(provider: str | None, ray: bool, as_json: bool, **given: Any) -> None:
     """Start a session, or attach to the live one of that name.
 
-    The argument is a profile in clustersession.toml, or local, ssh or slurm.
+    The argument is a profile in clustersession.toml, or local, ssh, slurm or ec2.
     """
     given["env"], given["wrapper"] = variables(given["env"]), words(given["wrapper"] or "") or None
     given["gpus"] = int(given["gpus"]) if (given["gpus"] or "").isdigit() else given["gpus"]
@@ -80,6 +98,7 @@ async def up(provider: str | None, ray: bool, as_json: bool, **given: Any) -> No
     implied = (
         "ssh" if "hosts" in settings else "slurm" if _SLURM_ALONE & settings.keys() else "local"
     )
+    implied = "ec2" if "instance_type" in settings else implied
     chosen, profile = profiles.resolve(provider or implied, settings)
     session = await starting.start(chosen, **with_given(profile, given))
     front.get().give(session)

@@ -118,9 +118,11 @@ class Fleet:
             clean = False
         except Exception as error:
             assert node.allocation is not None
-            clean, dialer.strays[node.name] = False, node.allocation
-            problems.append(f"any process left there ends only when it answers ({_reason(error)})")
-            self._in_background(self._fence(node.name, node.allocation))
+            clean = False
+            if not node.allocation.disposable:
+                dialer.strays[node.name], why = node.allocation, _reason(error)
+                problems.append(f"any process left there ends only when it answers ({why})")
+                self._in_background(self._fence(node.name, node.allocation))
         self._courier.forget(node)
         await dialer.forget(node.name)
         try:
@@ -138,6 +140,8 @@ class Fleet:
             await asyncio.wait_for(dialer.end(node.name, allocation, keep_files=True), patience)
             await courier.empty(node, job)
         stranded = courier.stranded_on(node)
+        if allocation.disposable:  # releasing it ends everything, and needs no link
+            return stranded and f"{stranded} and are lost with it"
         await asyncio.wait_for(dialer.end(node.name, allocation, bool(stranded)), patience)
         return stranded and f"{stranded} and stay there"
 

@@ -5,6 +5,7 @@ import contextlib
 import secrets
 import time
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from typing import Any
 
 from clustersession.links import opening
@@ -108,6 +109,8 @@ class Dialer:
         self, node: str, allocation: Allocation, request: dict[str, Any], with_setup: bool = False
     ) -> Link:
         spec, known = self._spec, None if with_setup else self._arrivals.get(node)
+        if allocation.setup and not spec.python_given:
+            spec = replace(spec, setup=f"{allocation.setup}\n{spec.setup or ''}")
         request = {**request, "node": self._name(node), "tmp": spec.env.get("CLUSTERSESSION_TMP")}
         async with closed_on_failure(await self._provider.open(allocation)) as shake:
             await shake.run_opening(opening.for_node(spec, shake.marker, known))

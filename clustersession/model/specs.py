@@ -55,6 +55,8 @@ class Allocation:
     handle: str = ""  # the provider's own name for it
     needs_holder: bool = False  # what a link starts there dies with that link
     hourly_price: float | None = None
+    setup: str = ""  # comes before the session's own, unless that names its Python
+    disposable: bool = False  # its processes and files end with it
 
 
 @dataclass(frozen=True)

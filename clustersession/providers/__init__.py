@@ -12,7 +12,7 @@ from clustersession.model.snapshot import Cost
 from clustersession.model.specs import Allocation, Capacity, SessionSpec, Term
 
 # Known by name, since a controller that runs from the bundle has no entry points.
-_OWN = {"local": "Local", "ssh": "SSH", "slurm": "Slurm", "command": "Command"}
+_OWN = {"local": "Local", "ssh": "SSH", "slurm": "Slurm", "command": "Command", "ec2": "EC2"}
 _GROUP = "clustersession.providers"
 
 Ask = Callable[[str], Awaitable[str]]

@@ -24,6 +24,8 @@ def bed(*words):
 def provider(kind, **settings):
     if kind == "local":
         return cs.Local(gpus=0)
+    if kind == "ec2":  # which needs the `cloud` fixture
+        return cs.EC2(instance_type="g5.xlarge", **settings)
     if kind == "command":
         return cs.Command(["testbed", "on", "{host}"], HOSTS)
     return cs.SSH(HOSTS, **settings) if kind == "ssh" else cs.Slurm(cpus=4, **settings)

@@ -9,6 +9,7 @@ import pytest
 
 import clustersession as cs
 from tests.cluster.bed import FOLDER, HOSTS, PRIVATE, bed, leftovers, output, queue
+from tests.cluster.cloud import moto_with_hosts
 from tests.isolation import processes_with, until
 
 
@@ -40,6 +41,18 @@ def _tidy(tmp_path, monkeypatch):
             bed("crash", host)
             bed("boot", host)
         until(lambda: output("sinfo", "--noheader", "--partition=main", "--format=%t") == "idle\n")
+
+
+@pytest.fixture
+def cloud(_tidy, monkeypatch, tmp_path):
+    """EC2, with real hosts. After the test, nothing that a session made is left in it."""
+    with moto_with_hosts(monkeypatch, tmp_path) as cloud:
+        yield cloud
+        cloud.hooks.clear()
+        for session in cs.sessions():
+            session.stop(timeout=120)
+        until(lambda: not cloud.owned(), 60)
+        until(lambda: not processes_with("CLUSTERSESSION_HOME", tmp_path / ".home"), 60)
 
 
 @pytest.fixture

@@ -23,7 +23,16 @@ from tests.integration.helpers import (
 from tests.isolation import until
 from tests.programs.training import train
 
-every_provider = pytest.mark.parametrize("kind", ["local", "ssh", "slurm", "command"])
+every_provider = pytest.mark.parametrize(
+    "kind", ["local", "ssh", "slurm", "command", "ec2"], indirect=True
+)
+
+
+@pytest.fixture
+def kind(request):
+    if request.param == "ec2":
+        request.getfixturevalue("cloud")
+    return request.param
 
 
 @every_provider
@@ -93,6 +102,22 @@ def test_elastic_training_ends_with_the_plain_weights_through_crashes_and_cuts(k
         assert messages(s, "rank_failed") == []
         history = job.history()
         assert history[history["rank"] == 0].attempt.is_monotonic_increasing
+
+
+def test_elastic_training_does_the_same_on_instances_that_are_terminated_or_cut_off(cloud):
+    with cs.start(provider("ec2"), nodes=3) as s:
+        job = s.run(train)
+        train_on(job)
+        cloud.terminate(host_of(s, "node-0"))
+        until(lambda: messages(s, "node_lost"))
+        ranks_when(s, 3, attempt=3)
+        train_on(job)
+        bed("cut", cloud.hosts[cut := host_of(s, "node-1")])
+        until(lambda: cut not in cloud.running())
+        train_on(job)
+        finish_with_the_plain_weights(job)
+        assert len(messages(s, "node_lost")) == 2
+        assert messages(s, "rank_failed") == messages(s, "release_failed") == []
 
 
 @pytest.mark.parametrize("kind", ["ssh", "slurm"])

@@ -30,6 +30,19 @@ _KNOWN = {
         Field("time", "Time limit", "such as 2h", main=True),
         Field("gpus", "GPUs a node", "", main=True),
         Field("login", "Login host", "me@cluster, from a laptop", main=True),
+        Field("instance_type", "Instance type", "g5.xlarge", main=True),
+        Field("region", "Region", "as in your AWS settings", main=True),
+        Field("spot", "Spot instances", "", "switch", main=True),
+        Field("max_cost", "Stop at a cost of", "US dollars", main=True),
+        Field("fallback", "On-demand if there is no spot", "", "switch"),
+        Field("image", "Image", "the newest with PyTorch"),
+        Field("disk", "Disk a node", "such as 200G"),
+        Field("subnet", "Subnets", "those of the default VPC"),
+        Field("security_groups", "Security groups", "one of the session's own"),
+        Field("ssh_from", "Admit SSH from", "this machine"),
+        Field("jump", "Jump host", "me@bastion"),
+        Field("role", "Instance profile", ""),
+        Field("aws_profile", "AWS profile", "your usual credentials"),
         Field("cpus", "CPUs a node", "", "number"),
         Field("memory", "Memory a node", "such as 64G"),
         Field("account", "Account", ""),
@@ -101,18 +114,21 @@ def _value(name: str, text: str) -> object:
         return words(text)
     if name in ("nodes", "ranks_per_node", "cpus", "gpus") and re.fullmatch(r"-?\d+", text):
         return int(text)
-    return True if name == "renew" else text
+    return True if name in _KNOWN and _KNOWN[name].kind == "switch" else text
 
 
 def _at_fault(message: str, choice: str, given: Mapping[str, str], folder: Path) -> str | None:
     """A field that is missing, or else the first one without which the error is another."""
     if missing := re.search(r"provider needs (\w+)\.", message):
         return missing[1]
+    needed = None  # without it the error is always another, so it is the last suspect
     for name in sorted(given, key=lambda name: name not in _OF_SESSION):
         try:
             _read(choice, {key: text for key, text in given.items() if key != name}, folder)
         except BadInput as error:
-            if str(error) == message:
+            if f"provider needs {name}." in str(error):
+                needed = needed or name
+            if str(error) == message or name == needed:
                 continue
         return name
-    return None
+    return needed

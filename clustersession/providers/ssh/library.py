@@ -128,7 +128,8 @@ def _known_hosts(route: Route) -> asyncssh.SSHKnownHosts:
     """Never None or an empty list, with which asyncssh would check nothing, or other files."""
     known = asyncssh.SSHKnownHosts()
     for setting in ("userknownhostsfile", "globalknownhostsfile"):
-        for path in (route.get(setting) or "").split():
+        paths = route.get(setting) or ""
+        for path in {paths, *paths.split()}:  # `ssh -G` does not quote one that has a space
             with contextlib.suppress(OSError):
                 known.load(Path(path).expanduser().read_text(errors="replace"))
     return known

@@ -7,6 +7,7 @@ const TITLES: Record<string, string> = {
   local: "This machine",
   ssh: "SSH hosts",
   slurm: "Slurm",
+  ec2: "Amazon EC2",
   command: "A command",
 };
 

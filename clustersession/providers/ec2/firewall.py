@@ -1,0 +1,113 @@
+"""The session's security group: SSH from the user, and everything between its nodes."""
+
+import asyncio
+import contextlib
+import http.client
+import ipaddress
+import os
+import socket
+import urllib.request
+from collections.abc import Sequence
+from typing import Any
+
+from clustersession.model.errors import Hopeless
+from clustersession.providers.ec2.api import Api, Passing, Refused
+from clustersession.providers.ec2.lookup import Subnet
+from clustersession.providers.ec2.request import Request
+
+_OWN_ADDRESS_URL = "https://checkip.amazonaws.com"
+_LOOKUP_SECONDS = 10.0
+_SSH = {"IpProtocol": "tcp", "FromPort": 22, "ToPort": 22}
+
+
+class Firewall:
+    def __init__(self, api: Api, request: Request, subnets: Sequence[Subnet]) -> None:
+        self._api, self._request, self._subnets = api, request, subnets
+        self.groups = list(request.security_groups)
+        self._admitted: list[str] = []
+
+    async def build(self) -> None:
+        """Every step can be repeated, by a later controller too."""
+        if self._request.security_groups:
+            return
+        ranges = await self._ranges()
+        self.groups = [await self._make_group()]
+        peers = {"IpProtocol": "-1", "UserIdGroupPairs": [{"GroupId": self.groups[0]}]}
+        await self._allow(peers)
+        await self._admit(ranges)
+
+    async def follow(self) -> None:
+        """A laptop that has moved to another network would be shut out."""
+        if not self._request.security_groups:
+            await self._admit(await self._ranges())
+
+    async def _make_group(self) -> str:
+        name, vpc = f"clustersession-{self._request.id}", self._subnets[0].vpc
+        try:
+            made = await self._api.call(
+                "create_security_group",
+                GroupName=name,
+                Description="SSH, and all traffic between the nodes of one session",
+                VpcId=vpc,
+                TagSpecifications=self._request.tagging("security-group"),
+            )
+        except Refused as error:
+            if error.code != "InvalidGroup.Duplicate":
+                raise
+            where = {"group-name": [name], "vpc-id": [vpc]}
+            found = await self._api.find("describe_security_groups", "SecurityGroups", where)
+            if not found:
+                raise Passing("its security group is not listed yet") from None
+            made = found[0]
+        return str(made["GroupId"])
+
+    async def _admit(self, ranges: list[str]) -> None:
+        for each in (each for each in ranges if each not in self._admitted):
+            await self._allow({**_SSH, "IpRanges": [{"CidrIp": each}]})
+            self._admitted.append(each)
+
+    async def _allow(self, rule: dict[str, Any]) -> None:
+        try:
+            await self._api.call(
+                "authorize_security_group_ingress", GroupId=self.groups[0], IpPermissions=[rule]
+            )
+        except Refused as error:
+            if error.code == "InvalidGroup.NotFound":
+                raise Passing("its security group is not listed yet") from None
+            if error.code != "InvalidPermission.Duplicate":
+                raise
+
+    async def _ranges(self) -> list[str]:
+        request, ranges = self._request, []
+        if request.ssh_from:
+            return request.ssh_from
+        private = [subnet for subnet in self._subnets if request.jump or not subnet.public]
+        if private:
+            vpcs = await self._api.find("describe_vpcs", "Vpcs", {"vpc-id": [private[0].vpc]})
+            ranges += [vpc["CidrBlock"] for vpc in vpcs]
+        if private and not request.jump:
+            ranges += _address_toward(private[0])
+        if len(private) < len(self._subnets):
+            ranges.append(await asyncio.to_thread(_public_address))
+        return ranges
+
+
+def _address_toward(subnet: Subnet) -> list[str]:
+    """Ours on a VPN or in a peered VPC. The kernel picks it, and nothing is sent."""
+    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((str(ipaddress.IPv4Network(subnet.range)[1]), 22))
+        return [f"{probe.getsockname()[0]}/32"]
+    return []
+
+
+def _public_address() -> str:
+    url = os.environ.get("CLUSTERSESSION_CHECKIP_URL", _OWN_ADDRESS_URL)
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # as SSH goes
+    try:
+        with direct.open(url, timeout=_LOOKUP_SECONDS) as answer:
+            return f"{ipaddress.IPv4Address(answer.read(64).decode().strip())}/32"
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise Hopeless(
+            f"{url} did not give this machine's public address ({error}). "
+            "Pass the range that may log in as ssh_from="
+        ) from None

@@ -1,0 +1,299 @@
+"""Keeps the session's instances matched to its nodes.
+
+Our instances are known by their tags. So one whose launch was never answered, or that an earlier
+controller launched, is found like any other: it is used if its node wants one, and else ended.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Coroutine
+from dataclasses import dataclass, field
+from typing import Any
+
+from clustersession.model.errors import ClusterError, Hopeless
+from clustersession.model.specs import Allocation
+from clustersession.model.words import length_in_words
+from clustersession.providers import Desk, Link
+from clustersession.providers.ec2 import errands, scripts, sweeping
+from clustersession.providers.ec2.access import Access
+from clustersession.providers.ec2.api import Api, NoRoom, OverQuota, Passing
+from clustersession.providers.ec2.launcher import Launched, Launcher
+from clustersession.providers.ec2.request import NODE_TAG, SESSION_TAG, Request, tags_of
+
+_POLL_SECONDS = (0.5, 20.0)
+_ASK_AGAIN_SECONDS = (1.0, 30.0)
+_RETRY_SECONDS = 1.0
+_UNLISTED_SECONDS = 300.0  # for which a new instance may be missing from the listing
+_OVERRUN_SECONDS = 300.0  # past max_cost, so that the last checkpoint is not cut short
+_DRIFT_SECONDS = 10.0  # a deadline that has moved by less is left alone
+_ALIVE, _ENDED = ("pending", "running"), ("shutting-down", "terminated")
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Instance:
+    id: str
+    launched: float
+    state: str = "pending"
+    address: str | None = None
+    tasks: list[asyncio.Task[None]] = field(default_factory=list)
+
+
+class EC2Provider:
+    def __init__(self, request: Request, desk: Desk) -> None:
+        self._request, self._desk = request, desk
+        self._api, self._access = Api(request.region, request.aws_profile), Access(request, desk)
+        self._launcher = Launcher(self._api, request, self._access, desk)
+        self._held = {n: _Instance(a.host, float(a.handle)) for n, a in desk.held.items()}
+        self._asking: set[str] = set()
+        self._ending: set[str] = set()  # released instances, which fill a quota until they end
+        self._problem: str | None = None  # of the last round
+        self._wake = asyncio.Event()
+        self._hurry()
+        self._manager = _watched(self._manage())
+        self._following: asyncio.Task[None] | None = None
+
+    async def allocate(self, node: str) -> Allocation:
+        self._asking.add(node)
+        try:
+            launched, now = await self._insist(node), time.time()
+        finally:
+            self._asking.discard(node)
+        self._held[node] = _Instance(launched.id, now)
+        self._hurry()
+        return Allocation(
+            launched.id,
+            handle=str(now),
+            hourly_price=launched.price,
+            setup=scripts.ACTIVATE,
+            disposable=True,
+        )
+
+    async def open(self, allocation: Allocation) -> Link:
+        node = next((n for n, each in self._held.items() if each.id == allocation.host), None)
+        if node is None or self._held[node].state not in _ALIVE:
+            raise Hopeless("its instance is gone")
+        instance = self._held[node]
+        if self._access.has_answered(instance.id):
+            link = await self._access.open(instance.id)
+        else:
+            link = await self._await_boot(node, instance)
+        if not instance.tasks:
+            work = {
+                self._await_notice: self._request.spot,
+                self._keep_deadline: self._request.max_cost,
+            }
+            instance.tasks = [_watched(do(node, instance)) for do, wanted in work.items() if wanted]
+        return link
+
+    def doubt(self) -> None:
+        self._hurry()
+        if self._following is None or self._following.done():
+            self._following = _watched(self._follow_the_user())
+
+    async def release(self, node: str, clean: bool) -> str | None:
+        held, launched = self._held.pop(node, None), await self._launcher.outcome(node)
+        for task in held.tasks if held else ():
+            task.cancel()
+        if (instance := held.id if held else launched) is None:
+            self._hurry()  # a listing may yet show one
+            return None
+        self._ending.add(instance)
+        try:
+            if not (held and held.state in _ENDED):
+                old = held and time.time() - held.launched > _UNLISTED_SECONDS
+                await sweeping.terminate(self._api, instance, may_be_new=not old)
+        except ClusterError as error:
+            return (
+                f"{instance} may still run: {error}. It ends itself within "
+                f"{length_in_words(scripts.ABANDONED_SECONDS)} of its agent, and "
+                "`clustersession gc` shows what is left"
+            )
+        finally:
+            self._hurry()
+        return None
+
+    async def close(self) -> None:
+        for task in (self._manager, self._following):
+            if task:
+                task.cancel()
+        await self._launcher.close()
+        if self._access.image:
+            await sweeping.sweep_or_hand_over(self._api, self._request.id)
+        await self._access.close()
+
+    async def _insist(self, node: str) -> Launched:
+        """Not for ever, since the nodes that did start are paid for meanwhile."""
+        patience, pause = self._request.capacity_timeout, _ASK_AGAIN_SECONDS[0]
+        give_up = time.monotonic() + patience
+        while True:
+            vacating = self._ending or any(map(self._desk.is_leaving, self._held))
+            try:
+                return await self._found(node) or await self._launcher.launch(node, self._deadline)
+            except (NoRoom, Passing, OverQuota) as error:
+                if isinstance(error, OverQuota) and not vacating:
+                    raise
+                # Where AWS has never answered, the region or the network is more likely wrong.
+                if time.monotonic() >= give_up or not self._access.image:
+                    raise Hopeless(self._gave_up(error)) from None
+                self._desk.notice(node, f"{error}; trying again", None)
+            await asyncio.sleep(min(pause, max(0.0, give_up - time.monotonic())))
+            pause = min(2 * pause, _ASK_AGAIN_SECONDS[1])
+
+    def _gave_up(self, error: ClusterError) -> str:
+        if isinstance(error, Passing):
+            return f"{error}. Check region= and your network, and try again"
+        if isinstance(error, OverQuota):
+            return str(error)
+        request = self._request
+        fallback = ", pass fallback=True for on-demand" * (request.spot and not request.fallback)
+        return f"{error}. Try another instance type or region{fallback}, or raise capacity_timeout"
+
+    async def _found(self, node: str) -> Launched | None:
+        if not self._access.image:
+            return None
+        where = {f"tag:{SESSION_TAG}": [self._request.id], f"tag:{NODE_TAG}": [node]}
+        for found in await self._api.instances({**where, "instance-state-name": _ALIVE}):
+            spot = found.get("InstanceLifecycle") == "spot"
+            price = await self._launcher.price(_zone(found) if spot else None)
+            return Launched(found["InstanceId"], price)
+        return None
+
+    def _deadline(self, price_of_each_asked: float | None = None) -> float | None:
+        """When max_cost would be spent, if the controller were never heard from again."""
+        cost, now = self._desk.cost(), time.time()
+        hourly = (cost.hourly if cost else 0.0) + (price_of_each_asked or 0.0) * len(self._asking)
+        if not self._request.max_cost or not hourly:
+            return None
+        left = self._request.max_cost - (cost.at(now) if cost else 0.0)
+        return now + 3600 * left / hourly + _OVERRUN_SECONDS
+
+    async def _await_boot(self, node: str, instance: _Instance) -> Link:
+        patience = self._request.boot_timeout
+        give_up = time.monotonic() + patience
+        self._desk.notice(node, "its instance is booting", None)
+        while True:
+            try:
+                if not self._access.is_located(instance.id):
+                    raise ClusterError(self._problem or f"AWS says that it is {instance.state}")
+                link = await self._access.open(instance.id)
+            except Hopeless:
+                raise
+            except ClusterError as error:
+                if time.monotonic() >= give_up:
+                    raise Hopeless(
+                        f"SSH did not let us in within {length_in_words(patience)} ({error}). "
+                        "Check ssh_from, public_ip and jump, and that the image has cloud-init"
+                    ) from None
+                if instance.address:
+                    detail = f"its instance is booting, and SSH is not up yet ({error})"
+                    self._desk.notice(node, detail, None)
+                await asyncio.sleep(_RETRY_SECONDS)
+            else:
+                self._desk.notice(node, "setting up", None)
+                return link
+
+    async def _await_notice(self, node: str, instance: _Instance) -> None:
+        while True:
+            try:
+                left = await errands.await_spot_notice(await self._access.open(instance.id))
+            except Hopeless as error:
+                message = f"{node} cannot be watched for a spot notice: {error}."
+                return self._desk.note("spot_unwatched", message)
+            except ClusterError:
+                await asyncio.sleep(_RETRY_SECONDS)
+            else:
+                reason = f"AWS takes its spot instance {instance.id} back"
+                return self._desk.recall(node, time.time() + left, reason)
+
+    async def _keep_deadline(self, node: str, instance: _Instance) -> None:
+        """It moves whenever a node comes or goes."""
+        known = 0.0
+        while True:
+            deadline = self._deadline()
+            if deadline and abs(deadline - known) > _DRIFT_SECONDS:
+                with contextlib.suppress(ClusterError):
+                    await errands.move_deadline(await self._access.open(instance.id), deadline)
+                    known = deadline
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _follow_the_user(self) -> None:
+        """Until it works, since a laptop that has just woken may have no network yet."""
+        while True:
+            with contextlib.suppress(ClusterError):
+                return await (await self._launcher.ground()).firewall.follow()
+            await asyncio.sleep(_POLL_SECONDS[1])
+
+    def _hurry(self) -> None:
+        self._pause = _POLL_SECONDS[0]
+        self._wake.set()
+
+    async def _manage(self) -> None:
+        while True:
+            alarm = asyncio.get_running_loop().call_later(self._pause, self._wake.set)
+            await self._wake.wait()
+            alarm.cancel()
+            self._wake.clear()
+            self._pause = min(1.25 * self._pause, _POLL_SECONDS[1])
+            try:
+                if self._access.image:
+                    await self._look()
+                self._problem = None
+            except ClusterError as error:  # what we cannot see is unknown, and no reason to stop
+                if self._problem is None:
+                    self._desk.note("aws_silent", f"The instances cannot be listed: {error}.")
+                self._problem = str(error)
+
+    async def _look(self) -> None:
+        listed = await self._api.instances({f"tag:{SESSION_TAG}": [self._request.id]})
+        by_id = {each["InstanceId"]: each for each in listed}
+        for node, instance in list(self._held.items()):
+            self._review(node, instance, by_id.get(instance.id))
+        self._ending &= {name for name, each in by_id.items() if _state(each) != "terminated"}
+        for name, found in by_id.items():
+            if _state(found) not in _ENDED and self._is_stray(found):
+                await sweeping.terminate(self._api, name, may_be_new=False)
+
+    def _is_stray(self, found: dict[str, Any]) -> bool:
+        node = tags_of(found).get(NODE_TAG, "")
+        if node in self._held:
+            return bool(found["InstanceId"] != self._held[node].id)
+        return self._desk.is_leaving(node)
+
+    def _review(self, node: str, instance: _Instance, found: dict[str, Any] | None) -> None:
+        if found is None:
+            if time.time() - instance.launched > _UNLISTED_SECONDS:
+                instance.state = "terminated"
+                self._desk.lose(node, "its instance no longer exists")
+            return
+        instance.state = _state(found)
+        if instance.state not in _ALIVE:
+            why = found.get("StateReason", {}).get("Message") or "AWS gives no reason"
+            self._desk.lose(node, f"its instance is {instance.state} ({why})")
+        elif instance.state == "running":
+            self._launcher.zone = self._launcher.zone or _zone(found)
+            public = None if self._request.jump else found.get("PublicIpAddress")
+            address = public or found["PrivateIpAddress"]
+            if address != instance.address:
+                self._access.locate(instance.id, address)
+                instance.address = address
+
+
+def _state(instance: dict[str, Any]) -> str:
+    return str(instance["State"]["Name"])
+
+
+def _zone(instance: dict[str, Any]) -> str:
+    return str(instance["Placement"]["AvailabilityZone"])
+
+
+def _watched(work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+    def ended(task: "asyncio.Task[None]") -> None:
+        if not task.cancelled() and (error := task.exception()):
+            _log.error("A task of the EC2 provider crashed.", exc_info=error)
+
+    task = asyncio.create_task(work)
+    task.add_done_callback(ended)
+    return task

@@ -1,0 +1,58 @@
+"""A session's settings once they are checked, and the tags that mark what it owns."""
+
+import getpass
+import socket
+from dataclasses import dataclass
+from typing import Any
+
+SESSION_TAG, NAME_TAG = "clustersession:session", "clustersession:name"
+NODE_TAG, OWNER_TAG = "clustersession:node", "clustersession:owner"
+
+
+@dataclass(frozen=True)
+class Request:
+    session: str
+    id: str
+    instance_type: str
+    region: str
+    image: str | None
+    spot: bool
+    fallback: bool
+    max_cost: float | None
+    hourly_price: float | None
+    disk: int | None  # GiB
+    subnet: list[str]
+    zones: list[str]
+    security_groups: list[str]
+    ssh_from: list[str]
+    public_ip: bool | None
+    jump: str | None
+    config: str | None
+    user: str | None
+    role: str | None
+    aws_profile: str | None
+    capacity_timeout: float
+    boot_timeout: float
+    tags: dict[str, str]
+    launch: dict[str, Any]
+
+    def tagging(self, *kinds: str, node: str | None = None) -> list[dict[str, Any]]:
+        """For the call that makes the resources, so that none ever exists without them."""
+        tags = {
+            "Name": f"{self.session} {node}" if node else self.session,
+            **self.tags,
+            SESSION_TAG: self.id,
+            NAME_TAG: self.session,
+            OWNER_TAG: this_owner(),
+            **({NODE_TAG: node} if node else {}),
+        }
+        listed = [{"Key": key, "Value": value} for key, value in tags.items()]
+        return [{"ResourceType": kind, "Tags": listed} for kind in kinds]
+
+
+def this_owner() -> str:
+    return f"{getpass.getuser()}@{socket.gethostname()}"
+
+
+def tags_of(resource: dict[str, Any]) -> dict[str, str]:
+    return {tag["Key"]: tag["Value"] for tag in resource.get("Tags", ())}

@@ -1,0 +1,278 @@
+"""The EC2 provider as far as the launch: its settings, its lookups, and AWS's refusals."""
+
+import asyncio
+import base64
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from botocore.stub import Stubber
+
+import clustersession as cs
+from clustersession.jupyter.views import forms
+from clustersession.model.errors import Hopeless
+from clustersession.model.specs import SessionSpec
+from clustersession.providers import Desk
+from clustersession.providers.ec2 import api, sweeping
+from tests import aws
+from tests.aws import ZONES, error
+
+FULL = error("InsufficientInstanceCapacity", 500)
+
+
+@pytest.fixture(autouse=True)
+def _nowhere(monkeypatch):
+    aws.keep_from_aws(monkeypatch, "http://127.0.0.1:0")
+    monkeypatch.setattr(api, "_BACKOFF_SECONDS", 0)
+
+
+@pytest.fixture
+def moto(_nowhere, monkeypatch, tmp_path):
+    with aws.serving(monkeypatch, tmp_path) as served:
+        yield served
+
+
+@pytest.fixture
+def stubbed():
+    client = api.Api(aws.REGION, None)
+    with Stubber(client.client("ec2")) as stubber:
+        yield client, stubber
+        stubber.assert_no_pending_responses()
+
+
+@pytest.fixture
+def told():
+    return []
+
+
+@pytest.fixture
+def connect(moto, tmp_path, told):
+    """A provider that is never asked for a link, so it tries no address."""
+
+    def tell(*words):
+        told.append(words[1])
+
+    def connect(**settings):
+        spec = cs.EC2(**{"instance_type": "g5.xlarge", "capacity_timeout": 0, **settings})
+        desk = Desk("id", {}, None, tell, tell, tell, lambda _: False, tell, tmp_path, lambda: None)
+        return spec.connect(SessionSpec("test", "ec2", {}, 1, "python"), desk)
+
+    return connect
+
+
+@pytest.fixture
+def allocate(connect):
+    async def allocate(nodes, settings):
+        provider = connect(**settings)
+        return [await provider.allocate(f"node-{number}") for number in range(nodes)]
+
+    return lambda nodes=1, **settings: asyncio.run(allocate(nodes, settings))
+
+
+def tries(moto):
+    return [
+        (
+            ZONES[moto.subnets.index(asked["NetworkInterface.1.SubnetId"])],
+            asked.get("InstanceMarketOptions.MarketType", "on demand"),
+        )
+        for asked in moto.asked("RunInstances")
+    ]
+
+
+def refuse(moto, *answers):
+    left = iter(answers)
+    moto.hooks["RunInstances"] = lambda _, proceed: next(left, None) or proceed()
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"instance_type": "G5 xlarge"}, "instance_type must look like 'g5.xlarge'"),
+        ({"region": "us-east-1a"}, "region must look like"),
+        ({"subnet": ["vpc-01"]}, "subnet must look like"),
+        ({"jump": "-oProxyCommand=x"}, "jump must look like"),
+        ({"user": "me; reboot"}, "user must look like"),
+        ({"ssh_from": "my laptop"}, "ssh_from must be an IPv4"),
+        ({"ssh_from": "10.0.0.0/8", "security_groups": "sg-01"}, "admit the range in one of"),
+        *(({"max_cost": bad}, "must be US dollars") for bad in (0, "lots", "nan", True, "1,5")),
+        ({"spot": "no"}, "spot must be true or false"),
+        ({"fallback": True}, "needs spot too"),
+        ({"disk": "big"}, "disk must be a size"),
+        ({"tags": {"clustersession:session": "x"}}, "reserved prefix"),
+        ({"launch": {"UserData": ""}}, "the session sets it itself"),
+    ],
+)
+def test_bad_settings_are_refused_before_any_call(settings, complaint):
+    with pytest.raises(cs.BadInput, match=complaint):
+        cs.EC2(**{"instance_type": "g5.xlarge", **settings})
+
+
+def test_a_later_controller_reads_the_same_settings_whatever_its_environment(monkeypatch):
+    spec = cs.EC2(
+        instance_type="g5.xlarge", disk="1T", zones="us-east-1b, us-east-1a", max_cost="$5"
+    )
+    monkeypatch.setenv("AWS_REGION", "eu-west-1")
+    assert cs.EC2(**json.loads(json.dumps(vars(spec)))) == spec
+    assert (spec.region, spec.disk, spec.max_cost) == (aws.REGION, 1024, 5)
+
+
+def test_the_form_starts_spot_instances_and_blames_the_right_field(tmp_path):
+    typed = {"instance_type": "g5.xlarge", "spot": "yes", "max_cost": "12.50"}
+    provider, _ = forms.read("ec2", typed, tmp_path)
+    assert (provider.spot, provider.max_cost) == (True, 12.5)
+    with pytest.raises(forms.FieldError) as refused:
+        forms.read("ec2", {**typed, "max_cost": "a lot"}, tmp_path)
+    assert refused.value.field == "max_cost"
+
+
+def test_without_boto3_only_ec2_is_missing_and_says_what_to_install():
+    code = (
+        "import sys; sys.modules['boto3'] = None;"
+        "import pathlib, clustersession as cs, clustersession.cli.main;"
+        "from clustersession.jupyter.views import forms; forms.choices(pathlib.Path.cwd());"
+        "cs.EC2(instance_type='g5.xlarge')"
+    )
+    root = Path(__file__).parents[2]
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, cwd=root, check=False)
+    assert done.stderr.endswith(b"pip install 'clustersession[aws]'\n")
+
+
+@pytest.mark.parametrize(
+    ("code", "status", "kind", "sentence"),
+    [
+        ("InsufficientInstanceCapacity", 500, api.NoRoom, "So it is"),
+        ("VcpuLimitExceeded", 400, api.OverQuota, "your quota in us-east-1 .* Service Quotas"),
+        ("MaxSpotInstanceCountExceeded", 400, api.OverQuota, "your quota"),
+        ("AuthFailure", 401, api.BadCredentials, "refused your credentials .*aws sso login"),
+        ("UnauthorizedOperation", 403, api.Refused, r"allowed ec2:RunInstances \(So it is\)"),
+        ("PendingVerification", 400, api.Refused, r"RunInstances in us-east-1 \(PendingVeri"),
+    ],
+)
+def test_each_refusal_has_its_sentence_and_is_not_repeated(stubbed, code, status, kind, sentence):
+    client, stubber = stubbed
+    said = "So it is. Encoded authorization failure message: AAAA"
+    stubber.add_client_error("run_instances", code, said, status)
+    with pytest.raises(kind, match=sentence):
+        asyncio.run(client.call("run_instances", MinCount=1, MaxCount=1))
+
+
+def test_a_throttled_call_is_repeated_with_its_token(stubbed):
+    client, stubber = stubbed
+    arguments = {"MinCount": 1, "MaxCount": 1, "ClientToken": "once"}
+    for _ in range(2):
+        stubber.add_client_error("run_instances", "RequestLimitExceeded", "", 503, None, arguments)
+    stubber.add_response("run_instances", {"OwnerId": "me"}, arguments)
+    assert asyncio.run(client.call("run_instances", **arguments)) == {"OwnerId": "me"}
+
+
+def test_a_listing_is_read_to_its_last_page(stubbed):
+    client, stubber = stubbed
+    stubber.add_response("describe_instances", {"Reservations": [], "NextToken": "more"}, {})
+    last = {"Reservations": [{"Instances": [{"InstanceId": "i-1"}]}]}
+    stubber.add_response("describe_instances", last, {"NextToken": "more"})
+    assert asyncio.run(client.instances({})) == [{"InstanceId": "i-1"}]
+
+
+def test_a_new_instance_that_is_not_found_is_not_taken_for_gone(stubbed):
+    client, stubber = stubbed
+    stubber.add_client_error("terminate_instances", "InvalidInstanceID.NotFound")
+    stubber.add_response("terminate_instances", {})
+    asyncio.run(sweeping.terminate(client, "i-1", may_be_new=True))
+
+
+def test_missing_credentials_say_how_to_get_some(allocate, monkeypatch):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    with pytest.raises(Hopeless, match=r"there are no AWS credentials .* `aws configure`"):
+        allocate()
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"instance_type": "g5.huge"}, "has no instance type 'g5.huge'"),
+        ({"image": "ami-0"}, "has no image ami-0"),
+        ({"image": aws.FOR_ARM}, "is for arm64, and g5.xlarge is x86_64"),
+        ({"subnet": "subnet-0"}, "has no subnet-0"),
+        ({"zones": "us-east-1z"}, "leaves none of the subnets"),
+        ({"disk": 1}, "needs a disk of"),
+    ],
+)
+def test_what_does_not_exist_is_named_and_nothing_is_made(moto, allocate, settings, complaint):
+    with pytest.raises(Hopeless, match=complaint):
+        allocate(**settings)
+    assert moto.owned() == []
+
+
+def test_an_arm_instance_gets_its_own_image_and_launch_has_the_last_word(moto, allocate):
+    allocate(instance_type="g5g.xlarge", launch={"MetadataOptions": {"HttpTokens": "optional"}})
+    (asked,) = moto.asked("RunInstances")
+    assert (asked["ImageId"], asked["MetadataOptions.HttpTokens"]) == (aws.FOR_ARM, "optional")
+    assert len(base64.b64decode(asked["UserData"])) < 16384
+
+
+def test_zones_are_tried_in_turn_and_the_next_node_joins_the_first(moto, allocate, told):
+    refuse(moto, FULL)
+    allocate(2)
+    assert [zone for zone, _ in tries(moto)] == [ZONES[0], ZONES[1], ZONES[1]]
+    assert told == [
+        f"AWS has no capacity for a g5.xlarge in {ZONES[0]} (InsufficientInstanceCapacity)"
+    ]
+
+
+def test_on_demand_comes_after_every_zone_and_only_if_allowed(moto, allocate):
+    refuse(moto, *[FULL] * 4)
+    with pytest.raises(Hopeless, match=r"no capacity for a spot g5.xlarge .* fallback=True"):
+        allocate(spot=True, zones=ZONES[::-1])
+    (allocation,) = allocate(spot=True, fallback=True)
+    assert tries(moto) == [*((z, "spot") for z in (*ZONES[::-1], *ZONES)), (ZONES[0], "on demand")]
+    assert allocation.hourly_price == aws.PRICE
+
+
+def test_a_spot_quota_leads_straight_to_on_demand(moto, allocate):
+    refuse(moto, error("MaxSpotInstanceCountExceeded"))
+    allocate(spot=True, fallback=True)
+    assert tries(moto) == [(ZONES[0], "spot"), (ZONES[0], "on demand")]
+
+
+def test_a_quota_that_a_leaving_node_still_fills_is_waited_for(moto, connect):
+    async def replace():
+        provider = connect(capacity_timeout=600)
+        await provider.allocate("node-0")
+        refuse(moto, error("VcpuLimitExceeded"))
+        await asyncio.gather(provider.release("node-0", True), provider.allocate("node-1"))
+
+    asyncio.run(replace())
+    assert (len(tries(moto)), len(moto.running())) == (3, 1)
+
+
+def test_an_unknown_price_is_told_of_and_with_max_cost_nothing_is_launched(moto, allocate, told):
+    moto.hooks["GetProducts"] = lambda *_: aws.price_list(0)
+    with pytest.raises(Hopeless, match=r"max_cost cannot be kept.* hourly_price="):
+        allocate(max_cost=5)
+    assert not moto.running()
+    assert allocate()[0].hourly_price is None
+    assert "so it is not counted" in told[0]
+
+
+def test_a_range_that_is_given_is_the_only_one_and_nobody_is_asked(moto, allocate):
+    allocate(public_ip=True, ssh_from="198.51.100.9/24")
+    assert {source for _, port, source in aws.rules(*moto.groups()) if port} == {"198.51.100.0/24"}
+    assert moto.asked("checkip") == []
+
+
+def test_public_instances_admit_this_machine_wherever_it_moves(moto, connect):
+    def admitted():
+        return {source for _, port, source in aws.rules(*moto.groups()) if port}
+
+    async def move():
+        provider = connect(public_ip=True)
+        await provider.allocate("node-0")
+        assert admitted() == {"203.0.113.7/32"}
+        moto.own_address = "203.0.113.8"
+        provider.doubt()
+        while "203.0.113.8/32" not in admitted():
+            await asyncio.sleep(0.02)
+
+    asyncio.run(move())

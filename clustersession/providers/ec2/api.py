@@ -131,7 +131,7 @@ def configured_region(profile: str | None) -> str | None:
         region: str | None = boto3.Session(profile_name=profile).region_name
     except exceptions.BotoCoreError as error:
         raise BadInput(f"Cannot read your AWS settings: {_plain(error)}. {_SIGN_IN}.") from None
-    return region
+    return region or None
 
 
 def _refusal(error: Any, service: str, region: str) -> ClusterError:

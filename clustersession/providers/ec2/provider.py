@@ -129,7 +129,7 @@ class EC2Provider:
         patience, pause = self._request.capacity_timeout, _ASK_AGAIN_SECONDS[0]
         give_up = time.monotonic() + patience
         while True:
-            vacating = self._ending or any(map(self._desk.is_leaving, self._held))
+            vacating = bool(self._ending) or any(map(self._desk.is_leaving, self._held))
             try:
                 return await self._found(node) or await self._launcher.launch(node, self._deadline)
             except (NoRoom, Passing, OverQuota) as error:

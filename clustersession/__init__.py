@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from clustersession import aio, elastic
     from clustersession.client.blocking import Job, Session, attach, sessions, start
+    from clustersession.client.roles import Roles
     from clustersession.model.errors import (
         BadInput,
         CellFailed,
@@ -43,6 +44,7 @@ __all__ = [
     "JobFailed",
     "Local",
     "Overtaken",
+    "Roles",
     "Session",
     "Slurm",
     "Timeout",
@@ -57,6 +59,7 @@ __all__ = [
 
 _HOMES = {
     **dict.fromkeys(("Job", "Session", "attach", "sessions", "start"), "client.blocking"),
+    "Roles": "client.roles",
     "Diagnosis": "model.snapshot",
     **{name: f"providers.{name.lower()}" for name in ("Command", "EC2", "Local", "Slurm", "SSH")},
     "report": "worker.reporting",

@@ -17,6 +17,7 @@ from clustersession.agent.cells import CellWorker, Guest
 from clustersession.agent.family import Family
 from clustersession.agent.launching import Launcher
 from clustersession.agent.network import Ports, Prober, answer_probes
+from clustersession.agent.prepared import prepared_worker
 from clustersession.agent.pump import Pump
 from clustersession.agent.ray import RayNode
 from clustersession.agent.sampling import GpuWatcher
@@ -119,6 +120,8 @@ class Agent:
     def _new_worker(self, order: WorkerOrder) -> Worker:
         if order.ray:
             return RayNode(self._shop, order)
+        if order.preparation:
+            return prepared_worker(self._shop, order)
         if order.label.job == CELLS_JOB:
             return CellWorker(self._shop, order)
         if order.inside is None:

@@ -7,7 +7,7 @@ import os
 import shutil
 import signal
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,6 +28,10 @@ _TAIL_BYTES = 16 << 10
 _PARCEL_BYTES = 1 << 20
 _LINGER_SECONDS = 1.0  # for a finished rank's children, such as a `tee`
 _CANNOT_START = 127
+
+
+class Refusal(Exception):
+    """Why a worker cannot be started."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,7 @@ class Worker:
         self._tail = b""
         self._stop: asyncio.Future[float] = asyncio.get_running_loop().create_future()
         self._staged: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._reordered = asyncio.Event()
         self._channel: asyncio.StreamWriter | None = None
         self._guided: Guidance | None = None
 
@@ -68,6 +73,7 @@ class Worker:
 
     def obey(self, order: WorkerOrder) -> None:
         self.order = order
+        self._reordered.set()
         if order.stop_within is not None:
             self.stop(order.stop_within)
         if not order.staging and not self._staged.done():
@@ -85,7 +91,10 @@ class Worker:
             try:
                 if not refusal and not self._stop.done():
                     await self._furnish(leftovers)
-                    await self._run(leftovers)
+                    if await self._prepared(leftovers):
+                        await self._run(leftovers)
+            except Refusal as error:
+                refusal = str(error)
             except OSError as error:
                 refusal = f"{error.filename or self.order.program.target}: {error.strerror}"
             if refusal:
@@ -116,6 +125,24 @@ class Worker:
         reports = os.open(f"{self._folder}/{rank.REPORTS}", os.O_RDWR)  # so that it never ends
         leftovers.callback(pump.remove, reports)
         pump.add(reports, self._report)
+
+    async def _prepared(self, leftovers: contextlib.ExitStack) -> bool:
+        """False if it is stopped first."""
+        preparing = asyncio.create_task(self._prepare(leftovers))
+        await either(preparing, self._stop)
+        preparing.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await preparing
+        return not self._stop.done()
+
+    async def _prepare(self, leftovers: contextlib.ExitStack) -> None:
+        """The job's files are there. Returns when the process may start, or raises Refusal."""
+        await self._until(lambda: not self.order.waits_for and not self.order.staging)
+
+    async def _until(self, ordered: Callable[[], object]) -> None:
+        while not ordered():
+            self._reordered.clear()
+            await self._reordered.wait()
 
     def _launch_order(self) -> WorkerOrder:
         return self.order

@@ -22,6 +22,7 @@ from clustersession.cli.common import (
 )
 from clustersession.cli.follow import Printer, follow
 from clustersession.cli.fronts import front
+from clustersession.cli.role_options import runtime_options, take_runtime
 from clustersession.cli.watching import how_to_go_on, show_job, watch_cell, watch_job
 from clustersession.client import cells, starting
 from clustersession.client.job import Job
@@ -47,7 +48,7 @@ _SPARE_SECONDS = 10  # that a session made for one job waits for another
 @click.option("--resume-args", default="", help="Appended on every attempt but the first.")
 @click.option("--output", "outputs", multiple=True, help="A file or folder that the job makes.")
 @click.option("--python", help="Another interpreter for this job.")
-@click.option("--runtime", default="ddp", show_default=True)
+@runtime_options
 @click.option("--grace", default="10", metavar="TIME", help="From the signal to SIGKILL.")
 @click.option("--signal", default="SIGTERM", show_default=True, help="What asks the ranks to stop.")
 @click.option("--warm/--cold", default=None, help="Fork the ranks, or not. Default: where safe.")
@@ -65,6 +66,7 @@ async def run(
     """
     size = options["nodes"] = _size(options["nodes"])
     ranks = options["ranks_per_node"] = _ranks_per_node(options["ranks_per_node"])
+    options["runtime"] = take_runtime(options)
     options["env"] = variables(options["env"])
     options["resume_args"] = words(options["resume_args"])
     options["warm"] = "auto" if options["warm"] is None else options["warm"]

@@ -14,6 +14,7 @@ from clustersession.client.connection import Connection
 from clustersession.client.job import Job
 from clustersession.client.logs import LogReader, Nodes, Pattern, Ranks, rank_numbers
 from clustersession.client.portal import run_blocking
+from clustersession.client.roles import Roles, choose_runtime, split_arguments
 from clustersession.client.terminal import run_shell
 from clustersession.client.waiting import Wait, unready_nodes
 from clustersession.model import checks
@@ -24,7 +25,6 @@ from clustersession.model.errors import BadInput, ClusterError, Overtaken
 from clustersession.model.snapshot import SessionState, Snapshot
 from clustersession.model.specs import JobSpec, Program
 from clustersession.model.words import counted
-from clustersession.runtimes import find_runtime
 from clustersession.wire import frames
 from clustersession.wire.requests import Checkup, Doctor, Done, Download, ReadTable, Upload
 
@@ -70,7 +70,7 @@ class Session:
         target: programs.Target,
         *,
         args: Sequence[Any] = (),
-        runtime: str = "ddp",
+        runtime: str | Roles = "ddp",
         module: bool = False,
         nodes: int | tuple[int, int] | None = None,
         ranks_per_node: int | None = None,
@@ -85,7 +85,7 @@ class Session:
     ) -> Job:
         """Start a script, a module, an argv or a function on every rank. Returns at once."""
         session = self._connection.spec
-        find_runtime(str(runtime))
+        runtime, roles = choose_runtime(runtime)
         if warm not in (True, False, "auto"):
             raise BadInput(f"warm must be True, False or 'auto', not {warm!r}.")
         if python is not None and not session.setup and not session.remote:
@@ -95,6 +95,9 @@ class Session:
             raise BadInput("A driver needs its Ray's own Python; give python= to start() instead.")
         folder = self._folder()
         base = Program("argv", "", (), folder, other_python, checks.environment(env), home=folder)
+        if callable(target):
+            args, to_fill = split_arguments(args, roles)
+            base = replace(base, args=to_fill)
         program, code = programs.prepare(target, args, module, base, session)
         forks = (program.warm if warm == "auto" else warm) and program.kind != "argv"
         spec = JobSpec(
@@ -108,6 +111,7 @@ class Session:
             outputs=tuple(_within(folder, path) for path in checks.words(outputs, "outputs")),
             signal=checks.signal_name(signal),
             grace=seconds(grace, "grace"),
+            roles=roles,
         )
         accepted = await self._connection.submit(Run(spec), frames.pack(code))
         return Job(self._connection, accepted.answer, spec.name)

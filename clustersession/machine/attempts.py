@@ -13,7 +13,7 @@ from clustersession.model.records import result_parcel
 from clustersession.model.snapshot import Diagnosis
 from clustersession.model.status import Facts, WorkerStatus
 from clustersession.model.words import counted
-from clustersession.runtimes import find_runtime
+from clustersession.runtimes import Part, find_runtime
 
 RESTARTS_WITHOUT_PROGRESS = 3
 PROGRESS_SECONDS = 600.0  # for a script that reports no steps, lasting this long is progress
@@ -62,14 +62,19 @@ def wanted_ranks(state: State, job: Job | None) -> int | None:
     known = [node.facts.ranks for node in state.nodes.values() if node.facts]
     each = (job and job.spec.ranks_per_node) or state.spec.ranks_per_node
     nodes = min(state.wanted, job.spec.size[1]) if job and job.spec.size else state.wanted
-    if each:
-        return each * nodes
-    return sum((known + known[:1] * nodes)[:nodes]) if known else None
+    slots = [each] * nodes if each else (known + known[:1] * nodes)[:nodes]
+    if job and job.spec.roles:
+        return sum(sum(slots) if n is None else n for n in job.spec.roles.counts.values())
+    return sum(slots) if each or known else None
+
+
+def parts_on(job: Job, nodes: Sequence[Node]) -> list[Part]:
+    return find_runtime(job.spec.runtime).cast(job.spec, [ranks_on(node, job) for node in nodes])
 
 
 def placements(job: Job, nodes: Sequence[Node], port: int) -> list[tuple[Node, Placement]]:
     """Every rank's place, if the next attempt ran on these nodes."""
-    parts = find_runtime(job.spec.runtime).cast(job.spec, [ranks_on(node, job) for node in nodes])
+    parts = parts_on(job, nodes)
     ranks = [part for part in parts if part.duty != "aide"]
     on_node = Counter(part.node for part in ranks)
     in_pool = Counter(facts_of(nodes[part.node]).cpu_pool for part in ranks)
@@ -87,6 +92,7 @@ def placements(job: Job, nodes: Sequence[Node], port: int) -> list[tuple[Node, P
             max(1, facts.cpus // max(1, in_pool[facts.cpu_pool])),
             part.role,
             part.duty,
+            in_pool[facts.cpu_pool] > facts.cpus,
         )
         seen[part.node] += is_rank
         placed.append((nodes[part.node], place))
@@ -173,7 +179,9 @@ def charge(turn: Turn, job: Job, diagnosis: Diagnosis) -> None:
     restarts.last_node, restarts.last_time = diagnosis.node or "", turn.now
     job.diagnosis = diagnosis
     turn.note("rank_failed", diagnosis.summary, diagnosis.node, job.id)
-    who = "a collective" if diagnosis.rank is None else f"rank {diagnosis.rank}"
+    roles = {w.place.seat.rank: w.place.role for w in turn.state.workers.values()}
+    rank = diagnosis.rank
+    who = "a collective" if rank is None else roles.get(rank) or f"rank {rank}"
     disturb(turn, job, f"{who} failed")
 
 

@@ -21,9 +21,7 @@ def orders_for_nodes(state: State, session_id: str, ray_token: str = "") -> dict
     ):
         for worker, plan in plans(state, job, own, session_id) if job else ():
             assert job is not None
-            workers[worker.node].append(
-                _worker_order(state, job, worker, plan, addresses)
-            )
+            workers[worker.node].append(_worker_order(state, job, worker, plan, addresses))
     for worker in state.ray.workers.values():
         workers[worker.node].append(ray.order_for(state, worker, ray_token))
     return {
@@ -95,7 +93,7 @@ def _worker_order(
         guidance,
         job.spec.signal,
         interface,
-        staging=bool(plan.waits_for),
+        waits_for=plan.waits_for,
         inside=worker.inside,
         preparation=plan.preparation,
     )

@@ -1,7 +1,7 @@
 """An ordinary job: after any change of membership, every rank starts again."""
 
 from clustersession.diagnosis.first_cause import first_cause, last_resort
-from clustersession.machine import attempts
+from clustersession.machine import attempts, supporting
 from clustersession.machine.state import Job, Node, State, Worker
 from clustersession.machine.turn import Turn
 
@@ -11,6 +11,8 @@ def advance(turn: Turn, job: Job) -> None:
     if (crew := state.crew()) and review(turn, job, crew) and _should_move(state, job, crew):
         attempts.disturb(turn, job, "its nodes changed")
         attempts.stop(crew, job.spec.grace)
+    if job.outcome is None and crew:
+        supporting.explain_wait(turn, job, state.crew())
     if job.outcome is None and is_clear(state):
         _launch(turn, job)
 
@@ -41,15 +43,18 @@ def begin(turn: Turn, job: Job, nodes: list[Node], port: int) -> None:
 
 
 def _judge(turn: Turn, job: Job, crew: list[Worker], since: float) -> None:
-    witnesses = attempts.witnesses(crew)
+    witnesses = attempts.witnesses(supporting.suspects(crew))
     diagnosis, transient = first_cause(witnesses), False
     if diagnosis is None:
         # The ranks that are still there, or a node that is not, may yet show the cause.
         patience = attempts.ECHO_SECONDS if any(w.alive for w in crew) else attempts.SETTLE_SECONDS
         if not turn.passed(since + patience):
             return
-        diagnosis = last_resort(witnesses)
-        transient = diagnosis.kind == "unknown" and any(w.signal for w in witnesses)
+        aides = supporting.aides_failure(crew)
+        diagnosis = aides or last_resort(witnesses)
+        transient = diagnosis.kind == "unknown" and any([aides, *(w.signal for w in witnesses)])
+    diagnosis = supporting.as_known(diagnosis)
+    transient |= supporting.lost_a_server(crew, diagnosis)
     if attempts.may_restart(turn, job, diagnosis, transient):
         attempts.charge(turn, job, diagnosis)
         attempts.stop(crew, job.spec.grace)
@@ -64,7 +69,10 @@ def _should_move(state: State, job: Job, crew: list[Worker]) -> bool:
     if not all(worker.alive for worker in crew):  # it is finishing
         return False
     nodes = attempts.candidates(state, job)
-    return len(nodes) != len(own) and _is_whole(state, job, nodes)
+    if len(nodes) == len(own) or not _is_whole(state, job, nodes):
+        return False
+    # A few roles leave some nodes without work.
+    return not nodes or len({part.node for part in attempts.parts_on(job, nodes)}) != len(own)
 
 
 def _is_whole(state: State, job: Job, nodes: list[Node]) -> bool:

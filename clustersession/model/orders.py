@@ -7,6 +7,7 @@ that was dropped or a controller that was replaced needs no replay.
 from dataclasses import dataclass, field
 from typing import Literal
 
+from clustersession.model.preparation import Preparation
 from clustersession.model.ray import RayOrder
 from clustersession.model.specs import Allocation, Program
 
@@ -49,13 +50,7 @@ class Placement:
     threads: int
     role: str = ""
     duty: Duty = "rank"
-
-
-@dataclass(frozen=True)
-class Preparation:
-    """What an agent does for a worker besides running it."""
-
-    port: bool = False  # hold a free one for it, and say when it listens there
+    crowded: bool = False  # there are more ranks than CPUs
 
 
 @dataclass(frozen=True)
@@ -108,6 +103,7 @@ class WorkerOrder:
     staging: bool = False  # it must not start yet, since its files are on their way
     refusal: str | None = None  # why they will not come
     inside: int | None = None  # the cell worker that it is a guest of, in place of a process
+    waits_for: str = ""  # its runtime holds it back until then
     preparation: Preparation | None = None
     ray: RayOrder | None = None
 

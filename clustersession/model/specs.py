@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any, Literal
 
+from clustersession.model.roles import RolesSpec
+
 
 @dataclass(frozen=True)
 class SessionSpec:
@@ -98,6 +100,7 @@ class JobSpec:
     outputs: tuple[str, ...] = ()
     grace: float = 10.0
     signal: str = "SIGTERM"
+    roles: RolesSpec | None = None
 
 
 @dataclass(frozen=True)

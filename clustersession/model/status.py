@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from clustersession.model.preparation import Prepared
 from clustersession.model.ray import RayStatus
 
 
@@ -70,6 +71,7 @@ class WorkerStatus:
     gone: bool = False  # its whole tree is verified dead
     tail: str = ""  # the end of its stderr, once it has failed
     loop: LoopStatus | None = None
+    prepared: Prepared = field(default_factory=Prepared)
     ray: RayStatus | None = None
     serving: int = 0  # the job that a Ray node now counts its workers' output to
 

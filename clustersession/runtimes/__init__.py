@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Protocol, cast
 
 from clustersession.model.errors import BadInput
-from clustersession.model.orders import Duty, Placement, Preparation
+from clustersession.model.orders import Duty, Placement
+from clustersession.model.preparation import Preparation
 from clustersession.model.specs import JobSpec, Program
 from clustersession.model.status import WorkerStatus
 
 # Known by name, since a controller that runs from the bundle has no entry points.
-_OWN = {"ddp": "Ddp", "ray": "Ray"}
+_OWN = {"ddp": "Ddp", "mpi": "Mpi", "ray": "Ray", "roles": "Roles"}
 _GROUP = "clustersession.runtimes"
 
 
@@ -70,3 +71,16 @@ def find_runtime(name: str) -> Runtime:
 
 def one_in_each_slot(slots: Sequence[int]) -> list[Part]:
     return [Part(node) for node, ranks in enumerate(slots) for _ in range(ranks)]
+
+
+def rank_variables(place: Placement) -> dict[str, str]:
+    """What `report` and `init_process_group` read."""
+    variables = {
+        "RANK": place.seat.rank,
+        "WORLD_SIZE": place.seat.world_size,
+        "LOCAL_RANK": place.local_rank,
+        "LOCAL_WORLD_SIZE": place.local_world_size,
+        "MASTER_ADDR": place.seat.address,
+        "MASTER_PORT": place.seat.port,
+    }
+    return {name: str(value) for name, value in variables.items()}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from clustersession.model.specs import JobSpec
-from clustersession.runtimes import Context, Member, Part, Plan, one_in_each_slot
+from clustersession.runtimes import Context, Member, Part, Plan, one_in_each_slot, rank_variables
 
 
 class Ddp:
@@ -13,17 +13,12 @@ class Ddp:
     def plan(self, job: JobSpec, me: Member, context: Context) -> Plan:
         place, seat = me.place, me.place.seat
         variables = {
-            "RANK": seat.rank,
-            "WORLD_SIZE": seat.world_size,
-            "LOCAL_RANK": place.local_rank,
-            "LOCAL_WORLD_SIZE": place.local_world_size,
+            **rank_variables(place),
             "GROUP_RANK": place.node_rank,
             "GROUP_WORLD_SIZE": place.nodes,
             "ROLE_NAME": "default",
             "ROLE_RANK": seat.rank,
             "ROLE_WORLD_SIZE": seat.world_size,
-            "MASTER_ADDR": seat.address,
-            "MASTER_PORT": seat.port,
             "TORCHELASTIC_RUN_ID": context.run_id,
             "TORCHELASTIC_RESTART_COUNT": seat.attempt - 1,
             "TORCHELASTIC_MAX_RESTARTS": 3 if job.max_restarts is None else job.max_restarts,

@@ -1,0 +1,153 @@
+"""The three kinds of worker in an MPI job. `runtimes/mpi.py` says how they fit together."""
+
+import asyncio
+import contextlib
+import json
+import os
+import shlex
+import signal
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from clustersession.agent import openmpi
+from clustersession.agent.assisted import AssistedWorker, as_plain_argv
+from clustersession.agent.worker import Refusal, Workshop
+from clustersession.model.orders import WorkerOrder
+from clustersession.model.preparation import ForMpiDaemon, ForMpirun
+
+_STUB = Path(__file__).parents[1] / "worker" / "mpi_stub.py"
+_SETTINGS = "CLUSTERSESSION_MPI_SETTINGS"  # from a daemon to its ranks, by way of their stubs
+_STUB_SOCKET = "stub.sock"
+# mpirun calls this in place of ssh, with a node's name and the words of a shell command.
+_RSH = 'at=${0%/*}/$1; shift; printf %s "$*" >"$at.new" && mv "$at.new" "$at.command"\n'
+_LAUNCH_SECONDS = 120.0
+_DISMISSAL_SECONDS = 2.0
+_IS_RECENT = "import sys; sys.exit(sys.version_info < (3, 10))"
+
+
+class MpiRank(AssistedWorker):
+    def __init__(self, shop: Workshop, order: WorkerOrder) -> None:
+        super().__init__(shop, order)
+        self._handed: asyncio.Future[dict[str, str]] = asyncio.get_running_loop().create_future()
+        self._stub: asyncio.StreamWriter | None = None
+        self._plain = self._abandoned = self._killed = False
+
+    def stop(self, within: float) -> None:
+        super().stop(within)
+        self._release_stub()
+
+    async def _prepare(self, leftovers: contextlib.ExitStack) -> None:
+        path = f"{self._folder}/{_STUB_SOCKET}"
+        server = await asyncio.start_unix_server(self._meet_stub, path, limit=16 << 20)
+        leftovers.callback(server.close)
+        if (python := self.order.program.python) and self.order.program.kind != "argv":
+            self._plain = (await self._ask([python, "-c", _IS_RECENT]))[0] != 0
+        await self._handed
+        await super()._prepare(leftovers)
+
+    def _launch_order(self) -> WorkerOrder:
+        order, handed = self.order, self._handed.result()
+        env = {name: v for name, v in handed.items() if name.startswith(openmpi.HANDED_OVER)}
+        ours = json.loads(handed[_SETTINGS])
+        program = as_plain_argv(order.program) if self._plain else order.program
+        return replace(order, program=program, env={**env, **ours, **order.env})
+
+    async def _meet_stub(self, source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
+        self._stub = sink
+        with contextlib.closing(sink), contextlib.suppress(OSError, ValueError):
+            variables = json.loads(await source.readline())
+            if not self._handed.done():
+                self._handed.set_result(variables)
+            await source.read()
+        self._abandoned = True
+        asyncio.get_running_loop().call_later(_DISMISSAL_SECONDS, self._dismiss)
+
+    def _dismiss(self) -> None:
+        """mpirun has killed what it takes for the rank."""
+        if self.root and not self._stop.done():
+            self._killed = True
+            self.root.ask_to_end(signal.SIGKILL)
+
+    def _exited(self, code: int) -> None:
+        if self._killed or (self._abandoned and code == 1 and self.status.raised is None):
+            self._announce(dismissed=True)
+        super()._exited(code)
+        self._release_stub()
+
+    def _release_stub(self) -> None:
+        """Only after a success. Told of a failure, mpirun would add failures of its own making."""
+        if self._stub and self.status.exit == 0:
+            self._stub.close()
+
+
+class _Aide(AssistedWorker):
+    _mpirun = ""
+
+    def obey(self, order: WorkerOrder) -> None:
+        assert isinstance(order.preparation, ForMpirun | ForMpiDaemon)
+        ends = order.stop_within is not None and not order.preparation.needed
+        super().obey(replace(order, stop_within=0 if ends else None, signal="SIGKILL"))
+
+    async def _prepare(self, leftovers: contextlib.ExitStack) -> None:
+        self._mpirun = openmpi.find_mpirun(self.order.program, self._environment())
+        _, answer = await self._ask([self._mpirun, "--version"])
+        self._announce(mpi_version=openmpi.version_in(answer, self._mpirun))
+        await super()._prepare(leftovers)
+
+    def _running(self, *argv: str) -> WorkerOrder:
+        order, given = self.order, self._environment()
+        ours = openmpi.aide_settings(
+            self.status.prepared.mpi_version, self._folder, order.interface
+        )
+        env = {
+            **order.env,
+            **openmpi.unless_chosen(ours, given),
+            "PATH": os.pathsep.join([os.path.dirname(self._mpirun), given.get("PATH", os.defpath)]),
+        }
+        program = replace(order.program, kind="argv", target=argv[0], args=argv[1:], warm=False)
+        return replace(order, program=program, env=env)
+
+
+class MpiDaemon(_Aide):
+    def _launch_order(self) -> WorkerOrder:
+        order = self._running("/bin/sh", "-c", *self.order.program.args)
+        stub = shlex.join([sys.executable, "-I", "-S", str(_STUB)])
+        version = self.status.prepared.mpi_version
+        settings = openmpi.rank_settings(version, self._folder, order.interface)
+        chosen = json.dumps(openmpi.unless_chosen(settings, self._environment()))
+        return replace(order, env={**order.env, "CLUSTERSESSION_STUB": stub, _SETTINGS: chosen})
+
+
+class Mpirun(_Aide):
+    @property
+    def _wanted(self) -> ForMpirun:
+        assert isinstance(self.order.preparation, ForMpirun)
+        return self.order.preparation
+
+    async def _prepare(self, leftovers: contextlib.ExitStack) -> None:
+        await super()._prepare(leftovers)
+        own = self.status.prepared.mpi_version
+        for node, version in self._wanted.versions.items():
+            if version.split(".")[:2] != own.split(".")[:2]:
+                raise Refusal(f"it is Open MPI {own}, and {node} has {version}")
+        Path(self._folder, "rsh").write_text(_RSH)
+        self._alongside(leftovers, self._announce_commands())
+        self._alongside(leftovers, self._await_launch())
+
+    def _launch_order(self) -> WorkerOrder:
+        rsh = f"/bin/sh {self._folder}/rsh"
+        options = openmpi.mpirun_options(self.status.prepared.mpi_version, rsh)
+        stub = ("/bin/sh", "-c", 'eval "exec $CLUSTERSESSION_STUB"')  # each node has its own paths
+        return self._running(self._mpirun, *options, *self.order.program.args, *stub)
+
+    async def _announce_commands(self) -> None:
+        files = {node: Path(self._folder, f"{node}.command") for node in self._wanted.versions}
+        while not all(file.exists() for file in files.values()):
+            await asyncio.sleep(0.01)
+        self._announce(commands={node: file.read_text() for node, file in files.items()})
+
+    async def _await_launch(self) -> None:
+        await asyncio.sleep(_LAUNCH_SECONDS)
+        if not self._wanted.launched:
+            self._give_up(f"its daemons had not started every rank after {_LAUNCH_SECONDS:.0f} s")

@@ -1,0 +1,66 @@
+"""What servers and aides mean for an ordinary job, beside the ranks that decide it."""
+
+from dataclasses import replace
+
+from clustersession.machine import attempts
+from clustersession.machine.orders import plans
+from clustersession.machine.state import Job, Worker
+from clustersession.machine.turn import Turn
+from clustersession.model.orders import NO_RANK
+from clustersession.model.snapshot import Diagnosis
+
+_QUIET_SECONDS = 3.0  # a shorter wait is part of any start
+_LAST_WORDS = 20
+
+
+def explain_wait(turn: Turn, job: Job, crew: list[Worker]) -> None:
+    """Say what a process is held back for."""
+    job.waiting = ""
+    unstarted = any(worker.status.pid is None for worker in crew)
+    if unstarted and turn.passed(job.attempt_since + _QUIET_SECONDS):
+        held = [(w, p) for w, p in plans(turn.state, job, turn.state.workers, "") if p.waits_for]
+        if held:
+            worker, plan = held[-1]
+            job.waiting = f"{worker.place.role or 'A rank'} waits for {plan.waits_for}."
+
+
+def suspects(crew: list[Worker]) -> list[Worker]:
+    """mpirun, its daemons and the ranks that it dismisses exit over any trouble of another's."""
+    return [worker for worker in crew if not _follows_others(worker)]
+
+
+def as_known(diagnosis: Diagnosis) -> Diagnosis:
+    return replace(diagnosis, rank=None) if diagnosis.rank == NO_RANK else diagnosis
+
+
+def lost_a_server(crew: list[Worker], diagnosis: Diagnosis) -> bool:
+    """One that fails before it has ever served would only fail again."""
+    return any(
+        w.place.duty == "server" and w.place.seat.rank == diagnosis.rank and w.status.prepared.ready
+        for w in crew
+    )
+
+
+def aides_failure(crew: list[Worker]) -> Diagnosis | None:
+    """What can be said when only those have failed that follow others."""
+    ranks = [worker for worker in crew if worker.place.duty != "aide"]
+    if any(w.failed_at is not None for w in suspects(crew)):
+        return None
+    if any(w.status.exit == 0 for w in ranks):
+        return None
+    failed = [w for w in crew if w.failed_at is not None]
+    last = max(failed, key=lambda w: (w.place.duty == "aide", bool(w.status.tail), w.id))
+    lines = attempts.witness(last).text.splitlines()
+    evidence = "\n".join([line for line in lines if line.strip("- ")][-_LAST_WORDS:])
+    if all(worker.status.pid for worker in ranks):
+        summary = "mpirun gave the attempt up, and no rank shows a cause."
+        return Diagnosis("unknown", None, None, summary, evidence)
+    summary = f"{last.place.role} on {last.node} exited before the ranks had started."
+    return Diagnosis("cannot_start", None, last.node, summary, evidence)
+
+
+def _follows_others(worker: Worker) -> bool:
+    status = worker.status
+    if worker.place.duty == "aide":
+        return not status.refusal and attempts.witness(worker).signal is None
+    return status.prepared.dismissed

@@ -108,7 +108,7 @@ def ray(view: RayView) -> Text:
 
 def ray_usage(usage: RayUsage) -> list[str]:
     parts = [
-        f"{name.replace('_memory', '').replace('_', ' ')} {size_in_words(used)} of {size_in_words(total)}"
+        f"{name.replace('_store_memory', ' store')} {size_in_words(used)} of {size_in_words(total)}"
         if name.endswith("memory")
         else f"{name} {used:g} of {total:g}"
         for name, (used, total) in usage.resources.items()

@@ -137,7 +137,7 @@ class Session:
             cell = Cell(", ".join(values), self._folder(), "push", file=file)
             await (await run_cell(self._connection, cell)).values()
 
-    async def ray(self, *, timeout: Duration | None = None, **options: Any) -> Any:
+    async def ray(self, /, *, timeout: Duration | None = None, **options: Any) -> Any:
         """Bring Ray up on the nodes if need be, connect this process to it, and return Ray's own
         context. `options`, such as `runtime_env`, go to `ray.init`.
         """

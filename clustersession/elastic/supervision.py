@@ -258,5 +258,7 @@ def appoint(successor: Supervisor) -> None:
 
 def supervisor() -> Supervisor:
     if not _appointed:
-        appoint(SessionSupervisor() if channel.worker_folder() else Supervisor())
+        # Under Ray or MPI the seats are theirs to give, as torchrun's are.
+        is_ddp = channel.worker_folder() and "TORCHELASTIC_ERROR_FILE" in os.environ
+        appoint(SessionSupervisor() if is_ddp else Supervisor())
     return _appointed[0]

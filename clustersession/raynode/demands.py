@@ -33,7 +33,7 @@ def usage_of(cluster: Any) -> RayUsage:
 
 
 def fits(bundles: Sequence[Bundle], nodes: Sequence[Bundle]) -> bool:
-    """False only where it is certain: there is no room for all the bundles of one size, or in sum."""
+    """False only where it is certain: no room for all the bundles of one size, or in sum."""
     plain = [{name: n for name, n in each.items() if n and _is_plain(name)} for each in bundles]
     for bundle in filter(None, plain):
         room = (

@@ -27,10 +27,11 @@ export function confirmationFor(
     ? ""
     : job.elastic
       ? ` ${jobName} goes on with the other ranks.`
-      : ` ${jobName} is stopped, and starts again if it is a script.`;
+      : overview.ray && overview.wanted_ranks === null
+        ? ` Ray runs that work again where ${jobName} lets it; with its head, the driver starts again.`
+        : ` ${jobName} is stopped, and starts again if it is a script.`;
   const ranks = overview.ranks.filter((rank) => rank[1] === subject && rank[2] !== "failed");
-  const named =
-    ranks.length > 4 ? counted(ranks.length, "rank") : ranksInWords(ranks.map((r) => r[0]));
+  const named = ranks.length > 4 ? counted(ranks.length, "rank") : ranksInWords(ranks);
   const withRanks = ranks.length ? `, with ${named} and any variables there` : "";
   const last = job && overview.wanted_nodes === 1 ? ` It is the last node of ${jobName}.` : effect;
   switch (verb) {
@@ -72,6 +73,7 @@ export function confirmationFor(
   }
 }
 
-function ranksInWords(ranks: number[]): string {
-  return `${ranks.length === 1 ? "rank" : "ranks"} ${ranks.join(", ")}`;
+function ranksInWords(ranks: Overview["ranks"]): string {
+  const names = ranks.map((rank) => rank[7] || rank[0]).join(", ");
+  return ranks.some((r) => r[7]) ? names : `${ranks.length === 1 ? "rank" : "ranks"} ${names}`;
 }

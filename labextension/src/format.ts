@@ -28,3 +28,5 @@ export function pace(seconds: number): string {
 const CLOCK = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" });
 
 export const clock = (time: number) => CLOCK.format(time * 1000);
+
+export const who = (rank: number, role: string) => role || `Rank ${rank}`;

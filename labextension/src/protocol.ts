@@ -120,6 +120,13 @@ export interface JobCard {
   evidence: string;
 }
 
+export interface RayCard {
+  state: string;
+  summary: string;
+  usage: string[];
+  dashboard: string;
+}
+
 export interface Overview {
   "@": "Overview";
   session: string;
@@ -132,8 +139,9 @@ export interface Overview {
   trouble: Trouble | null;
   job: JobCard | null;
   running: JobCard | null;
-  ranks: [number, string, string, number | null, number | null, number | null, number | null][];
+  ranks: [number, string, string, number | null, number | null, number | null, number | null, string][];
   cost: string;
+  ray: RayCard | null;
 }
 
 export interface EventRow {

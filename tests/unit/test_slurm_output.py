@@ -25,7 +25,7 @@ def test_each_hosts_share_is_read():
      Nodes=c,d CPU_IDs=0-1 Mem=0 GRES=
     """
     assert read_shares(details, hosts_with_gpus={"c"}) == {
-        **dict.fromkeys(("a1", "a2"), Share(8, 3)),
+        **dict.fromkeys(("a1", "a2"), Share(8, 3, 1000 << 20)),
         "b": Share(1, 4),
         "c": Share(2, 0),
         "d": Share(2, None),

@@ -53,6 +53,7 @@ class Share:
 
     cpus: int | None
     gpus: int | None
+    memory: int | None = None
 
 
 def slurm_time(seconds: float) -> str:
@@ -138,9 +139,10 @@ def read_shares(details: str, hosts_with_gpus: set[str]) -> dict[str, Share]:
     found = {}
     for hosts, ids, rest in re.findall(r"^\s*Nodes=(\S+) CPU_IDs=(\S+)(.*)", details, re.M):
         gpus = sum(map(int, re.findall(r"\bgpu(?::[^:(,\s]+|:\(null\))*?:(\d+)(?=[(,\s]|$)", rest)))
+        memory = sum(int(size) << 20 for size in re.findall(r"\bMem=(\d+)", rest)) or None
         for host in expand(hosts):
             managed = gpus or host in hosts_with_gpus
-            found[host] = Share(len(expand(f"[{ids}]")), gpus if managed else None)
+            found[host] = Share(len(expand(f"[{ids}]")), gpus if managed else None, memory)
     return found
 
 

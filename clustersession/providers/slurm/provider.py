@@ -195,6 +195,7 @@ class SlurmProvider:
                     env={"CUDA_VISIBLE_DEVICES": ""} if share.gpus == 0 else {},
                     cpus=share.cpus,
                     gpus=share.gpus,
+                    memory=share.memory,
                     handle=job.handle,
                     needs_holder=True,
                 )

@@ -10,6 +10,7 @@ import { LogView, type LogFilter } from "./LogView";
 import { Nodes } from "./Nodes";
 import type { Window } from "./plot";
 import { RankMap } from "./RankMap";
+import { Ray } from "./Ray";
 import { Status } from "./Status";
 
 const POINTS = 300;
@@ -72,6 +73,7 @@ export function Dashboard(props: { subject: Subject; node?: string; requests?: E
           </header>
           <div class="cs-side">
             <Job job={overview.job} controls={controls} />
+            <Ray ray={overview.ray} />
             <RankMap ranks={overview.ranks} />
             <Nodes {...{ nodes, controls, showLogs }} wanted={overview.wanted_nodes} first={4} />
             <Events events={events} />

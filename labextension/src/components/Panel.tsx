@@ -7,6 +7,7 @@ import { Events } from "./Events";
 import { Job } from "./Job";
 import { Nodes } from "./Nodes";
 import { RankMap } from "./RankMap";
+import { Ray } from "./Ray";
 import { StartForm } from "./StartForm";
 import { Status } from "./Status";
 
@@ -148,6 +149,7 @@ function Details(props: {
   return (
     <>
       <Job job={overview.job} points={store.session.points} controls={controls} />
+      <Ray ray={overview.ray} />
       <RankMap ranks={overview.ranks} />
       <Nodes
         nodes={store.session.nodes}

@@ -1,5 +1,5 @@
 import { useMemo, useState } from "preact/hooks";
-import { bytes, pace, percent } from "../format";
+import { bytes, pace, percent, who } from "../format";
 import type { Overview } from "../protocol";
 import { Hint, Section, toneOf } from "./basics";
 
@@ -31,7 +31,7 @@ const STEPS: Record<string, number> = { ArrowRight: 1, ArrowDown: 1, ArrowLeft: 
 
 export function RankMap({ ranks }: { ranks: Rank[] }) {
   const [title, setTitle] = useState("State");
-  const [chosen, choose] = useState<number | null>(null);
+  const [chosen, choose] = useState<number | null>(null); // by its place on the map
   const scale = SCALES.find((each) => each.title === title);
   const values = scale ? ranks.flatMap((rank) => rank[scale.column] ?? []) : [];
   const top = Math.max(scale?.top ?? 0, ...values);
@@ -39,31 +39,34 @@ export function RankMap({ ranks }: { ranks: Rank[] }) {
   const bottom = scale?.top ? 0 : Math.min(0.75 * top, ...values);
   const byNode = useMemo(() => groupByNode(ranks), [ranks]);
   const inOrder = [...byNode.values()].flat();
-  const shown =
-    ranks.find(([rank]) => rank === chosen) ?? ranks.find((r) => toneOf(r[2]) === "bad");
+  const places = new Map(inOrder.map((rank, place) => [rank, place]));
+  const shown = inOrder[chosen ?? -1] ?? ranks.find((r) => toneOf(r[2]) === "bad");
 
   function onKeyDown(event: KeyboardEvent) {
     const step = STEPS[event.key];
     if (!step) return;
     event.preventDefault();
-    choose(inOrder[inOrder.findIndex(([rank]) => rank === chosen) + step]?.[0] ?? chosen);
+    const next = (chosen ?? -1) + step;
+    if (inOrder[next]) choose(next);
   }
 
   function tile(rank: Rank) {
-    const [number, , state] = rank;
+    const [number, , state, , , , , role] = rank;
+    const place = places.get(rank) ?? 0;
     const value = scale && toneOf(state) !== "bad" ? rank[scale.column] : undefined;
     const share = typeof value === "number" ? (value - bottom) / (top - bottom || 1) : 0;
     const paint = value === undefined ? toneOf(state) : value === null ? "unknown" : "heat";
     return (
       <span
-        key={number}
-        class={`cs-tile cs-${paint}${share > 0.6 ? " cs-hot" : ""}${number === chosen ? " cs-chosen" : ""}`}
+        key={place}
+        class={`cs-tile cs-${paint}${share > 0.6 ? " cs-hot" : ""}${place === chosen ? " cs-chosen" : ""}`}
         style={{ "--cs-share": `${Math.round(22 + 78 * share)}%` }}
         data-rank={number}
+        data-role={role || undefined}
         data-state={state}
-        onPointerEnter={() => choose(number)}
+        onPointerEnter={() => choose(place)}
       >
-        {MARKS[state] ?? (ranks.length <= NUMBERED ? number : "")}
+        {MARKS[state] ?? (ranks.length <= NUMBERED ? role || number : "")}
       </span>
     );
   }
@@ -120,7 +123,7 @@ function describe(rank: Rank): string {
     const value = rank[column];
     return value === null ? [] : `${title} ${format(value)}`;
   });
-  return [`Rank ${rank[0]} on ${rank[1]}: ${rank[2]}`, ...loads].join(" · ");
+  return [`${who(rank[0], rank[7])} on ${rank[1]}: ${rank[2]}`, ...loads].join(" · ");
 }
 
 function legend({ title, format }: Scale, values: number[]): string {

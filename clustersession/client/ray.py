@@ -83,14 +83,14 @@ def _init(cluster: tuple[Path, str], port: int, token: Path, options: dict[str, 
     import ray
     from ray.util.client import ray as client
 
-    if client.is_connected() and _connected.cluster == cluster:  # type: ignore[no-untyped-call]
+    if client.is_connected() and _connected.cluster == cluster:
         return _connected.context
     if _connected.cluster is None and ray.is_initialized():
         raise BadInput("This process is connected to another Ray; call ray.shutdown() first.")
     ray.shutdown()
     os.environ.pop("RAY_AUTH_TOKEN", None)
     os.environ["RAY_AUTH_TOKEN_PATH"] = str(token)
-    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()  # type: ignore[attr-defined]
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
     try:
         _connected.context = ray.init(f"ray://127.0.0.1:{port}", **options)
     except (ConnectionError, RuntimeError) as error:

@@ -24,7 +24,7 @@ def main() -> None:
     from clustersession.raynode.head import Head
     from clustersession.raynode.node import RayNode
 
-    with channel.connect() as agent, agent.makefile("rb", buffering=0) as orders:
+    with channel.connect() as agent, open(agent.fileno(), "rb", 0, closefd=False) as orders:
         status = RayStatus(f"Ray {ray.__version__} on Python {platform.python_version()}")
         agent.sendall(frames.pack(status))
         order: RayOrder = frames.read(RayOrder, orders)

@@ -19,7 +19,7 @@ def usage_of(cluster: Any) -> RayUsage:
     for node in nodes:
         total.update(dict(node.total_resources))
         free.update(dict(node.available_resources))
-    resources = {
+    resources: dict[str, tuple[float, float]] = {
         name: (round(amount - free[name], 4), amount)
         for name, amount in sorted(total.items())
         if _is_plain(name)

@@ -64,7 +64,7 @@ class Head:
             )
             cluster = [("ray_cluster_id", self._node.gcs.cluster_id.hex())]
             with contextlib.suppress(grpc.RpcError), create_gcs_channel(self._node.head) as line:
-                gcs = NodeInfoGcsServiceStub(line)  # type: ignore[no-untyped-call]
+                gcs = NodeInfoGcsServiceStub(line)
                 gcs.UnregisterNode(request, timeout=_CALL_SECONDS, metadata=cluster)
 
     def _serve_clients(self) -> int:
@@ -101,7 +101,7 @@ class Head:
                 command, kind, **options | ({"env_updates": env} if kind == "dashboard" else {})
             )
 
-        services.start_ray_process = start_at_home  # type: ignore[assignment]
+        services.start_ray_process = start_at_home
         processes = self._node.processes
         processes._ray_params.dashboard_port = _free_port()
         Node.start_api_server(processes, include_dashboard=True, raise_on_failure=False)

@@ -28,13 +28,13 @@ _DEFAULTS = {
 }
 
 
-class _Node(Node):
+class _Node(Node):  # type: ignore[misc]
     """Its head has no dashboard yet, and lets the others join while it starts its own raylet."""
 
     announce: Callable[[str], None]
 
     def start_head_processes(self) -> None:
-        super().start_head_processes()  # type: ignore[no-untyped-call]
+        super().start_head_processes()
         _Node.announce(self.gcs_address)
 
     def start_api_server(self, **_: Any) -> None:
@@ -60,13 +60,13 @@ class RayNode:
         )
         self.id: str = self.processes.node_id
         self.head: str = self.processes.gcs_address
-        self.gcs: Any = self.processes.get_gcs_client()  # type: ignore[no-untyped-call]
+        self.gcs: Any = self.processes.get_gcs_client()
         self._draining = self._forwarding = False
 
     def obey(self, order: RayOrder) -> None:
         if order.clients and not self._forwarding:
             self._forwarding = True
-            self.processes.start_log_monitor()  # type: ignore[no-untyped-call]
+            self.processes.start_log_monitor()
         if order.drain_seconds is not None and not self._draining:
             self._draining, deadline = True, int(1000 * (time.time() + order.drain_seconds))
             reason = autoscaler_pb2.DRAIN_NODE_REASON_PREEMPTION  # the kind that cannot be refused

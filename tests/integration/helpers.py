@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from clustersession.client.portal import run_blocking
 from tests.isolation import until
 from tests.programs.training import plain
 
@@ -53,6 +54,10 @@ def messages(session, kind, job=None):
 def printed(job, **filters):
     logs = job.logs(**filters)
     return list(logs[logs.stream == "stdout"].text)
+
+
+def ray_of(session):
+    return run_blocking(session._async._connection.snapshot()).ray
 
 
 def controller_pid(session):

@@ -7,14 +7,22 @@ from pathlib import Path
 import pytest
 
 import clustersession as cs
-from tests.integration.helpers import PATIENCE, hit_node, messages, printed, ranks_when, write
+from tests.integration.helpers import (
+    PATIENCE,
+    hit_node,
+    messages,
+    printed,
+    ranks_when,
+    ray_of,
+    write,
+)
 from tests.isolation import is_running, until
 
 SPREAD = """
     import os, time, ray, helper
     ray.init()
 
-    @ray.remote(max_retries=-1)
+    @ray.remote(num_cpus=ray.cluster_resources()["CPU"] // 3, max_retries=-1)
     def work(n):
         print("working on", n)
         while not os.path.exists("go"):
@@ -40,15 +48,10 @@ def s(_session):
         job.cancel(timeout=PATIENCE)
 
 
-def ray_of(session):
-    return cs.client.portal.run_blocking(session._async._connection.snapshot()).ray
-
-
 def spread(session):
     """A job with a task at work on each of three nodes, until there is a file `go`."""
     write("helper.py", "def twice(n): return 2 * n")
-    script = write("spread.py", SPREAD.replace("max_retries", "num_cpus=CPUS, max_retries"))
-    script.write_text(script.read_text().replace("CPUS", "ray.cluster_resources()['CPU'] // 3"))
+    script = write("spread.py", SPREAD)
     job = session.run(script, runtime="ray", env={"FLAVOUR": "mint"})
     until(lambda: len(job.logs(grep="working on")) == 3)
     return job

@@ -35,8 +35,7 @@ def test_tune_runs_ddp_trials_over_slurm_nodes_and_ray_never_reaches_outside():
         until(lambda: ray_of(s).dashboard, PATIENCE)
         used, total = ray_of(s).usage.resources["CPU"]
         assert 8 <= used <= total == s.nodes().cpus.sum() == 12
-        trainers = s.ranks().query("role.str.startswith('train/')")
-        assert sorted(trainers["rank"]) == [0, 0, 1, 1]
+        until(lambda: sorted(s.ranks().query("role.str.match('train/')")["rank"]) == [0, 0, 1, 1])
         Path("go").touch()
         job.wait(PATIENCE)
         assert "finished 2 of 2" in printed(job)

@@ -19,3 +19,9 @@ def test_kill_and_rescale():
     assert "No weight differs by more than" in text
     assert "would lack" not in text
     assert pictures == 1
+
+
+def test_tune_under_failures():
+    text, _ = run_all("4-tune-under-failures")
+    assert "node-1 was killed by chaos" in text
+    assert "3 of 3 trials finished; the best rate is 1.0" in text

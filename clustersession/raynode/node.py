@@ -22,6 +22,7 @@ from clustersession.wire.rank import RAY_LOGS
 _STORE_SHARE, _LEAST_STORE, _MOST_STORE = 0.3, 80 << 20, 200 << 30
 _DEFAULTS = {
     "RAY_worker_niceness": "0",  # otherwise they starve on a shared machine
+    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",  # it writes each printed line to both streams
     # A worker must start after its job has, to get that job's folder and variables.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",

@@ -4,7 +4,7 @@ from pathlib import Path
 from playwright.sync_api import expect
 
 import clustersession as cs
-from tests.integration.helpers import FOREVER, PATIENCE, write
+from tests.integration.helpers import FOREVER, PATIENCE, ray_of, write
 from tests.isolation import until
 
 
@@ -62,6 +62,24 @@ def test_start_watch_kill_rescale_and_reload(lab):
     assert "Job 1 (clustersession.examples.digits) is cancelled" in lab.confirm("Stop")
     expect(panel.get_by_label("Session", exact=True)).to_contain_text("demo (ended)")
     expect(chart).to_be_visible()
+
+
+def test_ray_has_a_section_and_its_workers_have_tiles(lab):
+    code = """
+        import ray, time
+        @ray.remote
+        def nap(): time.sleep(600)
+        ray.get([nap.remote(), nap.options(num_gpus=2).remote()])
+    """
+    session = cs.start(cs.Local(gpus=0), nodes=1, warm=False)
+    session.run(write("nap.py", code), runtime="ray")
+    until(lambda: "nap" in set(session.ranks().role), PATIENCE)
+    until(lambda: ray_of(session).dashboard, PATIENCE)
+    panel = lab.open_panel()
+    expect(panel.get_by_role("region", name="Ray")).to_contain_text(re.compile(r"CPU 1 of \d"))
+    expect(panel.locator("[data-role]")).to_have_text(["driver", "nap"])
+    expect(panel).to_contain_text("too small or too few for: 1 CPU and 2 GPU")
+    expect(panel.get_by_role("link")).to_have_attribute("href", ray_of(session).dashboard)
 
 
 def test_a_failure_is_shown_in_words_and_as_text(lab):

@@ -31,7 +31,7 @@ def test_tune_runs_ddp_trials_over_slurm_nodes_and_ray_never_reaches_outside():
     before = [unroutable(host) for host in HOSTS]
     with cs.start(provider("slurm"), nodes=3, warm=False) as s:
         job = tune(s, "ddp")
-        until(lambda: len(job.logs(grep="^trained")) == 4 or job.state == "failed", PATIENCE)
+        until(lambda: len(job.logs(grep="^trained")) >= 4 or job.state == "failed", PATIENCE)
         until(lambda: ray_of(s).dashboard, PATIENCE)
         used, total = ray_of(s).usage.resources["CPU"]
         assert 8 <= used <= total == s.nodes().cpus.sum() == 12

@@ -29,10 +29,11 @@ from clustersession.host.libraries import add_bundled_libraries
 from clustersession.host.processes import Process, keep_buffers_on_the_heap
 from clustersession.model.cells import CELLS_JOB
 from clustersession.model.orders import AgentConfig, NodeOrders, WorkerOrder
+from clustersession.model.records import StackReply
 from clustersession.model.status import Facts, NodeStatus
 from clustersession.model.words import counted
 from clustersession.wire import codec
-from clustersession.wire.link import Brief, JobCode, Shutdown
+from clustersession.wire.link import AskStacks, Brief, JobCode, Shutdown
 
 ABANDONED_SECONDS = 3600.0  # with neither a controller nor a worker at work
 _NVML_SECONDS = 60.0
@@ -88,6 +89,8 @@ class Agent:
             case Brief():
                 if isinstance(worker := self._workers.get(instruction.worker), CellWorker):
                     worker.brief(instruction)
+            case AskStacks():
+                self._own(self._send_stacks(instruction))
             case Shutdown():
                 self._own(self._shut_down())
 
@@ -137,6 +140,15 @@ class Agent:
                 for sample in worker.samples(tree, self._gpus):
                     self._uplink.spool.add(sample)
         self._gpus.refresh()
+
+    async def _send_stacks(self, asked: AskStacks) -> None:
+        taking = (
+            worker.inspector.stack(pid, label)
+            for worker in self._workers.values()
+            for pid, label in worker.processes().items()
+            if label.job == asked.job
+        )
+        self._uplink.send_now(StackReply(asked.id, tuple(await asyncio.gather(*taking))))
 
     async def _warm_up(self) -> None:
         await self._launcher.warm_up()

@@ -102,7 +102,8 @@ class Guest(Worker):
         if not self._departed.done():
             home.stop(within=0)
             await home.ended
-            self._update(exit=home.status.exit or 1, frozen=home.status.frozen)
+            ended = home.status
+            self._update(exit=ended.exit or 1, frozen=ended.frozen, vitals=ended.vitals)
 
     async def _hear(self, message: rank.FromWorker, sink: asyncio.StreamWriter) -> None:
         if isinstance(message, rank.Departed):

@@ -75,6 +75,9 @@ class RayNode(Worker):
             elif lodger:
                 lodger.meter.measure([process], None)
 
+    def processes(self) -> dict[int, Label]:
+        return {pid: self.label_of(pid) for pid in self._lodgers if _title(pid)}
+
     def label_of(self, pid: int, task: str = "") -> Label:
         lodger = self._lodgers.get(pid)
         return self._named(pid, (lodger and lodger.actor) or task or _title(pid))

@@ -12,6 +12,7 @@ from clustersession.model.status import NodeStatus
 from clustersession.wire import frames
 from clustersession.wire.link import (
     Ack,
+    AskStacks,
     Brief,
     Heartbeat,
     Hello,
@@ -22,7 +23,7 @@ from clustersession.wire.link import (
     Update,
 )
 
-Instruction = JobCode | NodeOrders | Brief | Shutdown
+Instruction = JobCode | NodeOrders | Brief | AskStacks | Shutdown
 _BACKLOG_BYTES = 256 << 10  # the most output that a status has to wait behind
 
 

@@ -16,11 +16,21 @@ from clustersession.agent.launching import Launcher, either
 from clustersession.agent.lines import Lines
 from clustersession.agent.pump import Pump
 from clustersession.agent.sampling import GpuWatcher, Meter
+from clustersession.agent.stacks import Inspector
 from clustersession.agent.uplink import Uplink
+from clustersession.agent.vitals import Nurse
 from clustersession.host.processes import Process
 from clustersession.model.errors import ProtocolError
 from clustersession.model.orders import NO_RANK, Guidance, Label, WorkerOrder
-from clustersession.model.records import Output, Parcel, Reports, Sample, Stream, result_parcel
+from clustersession.model.records import (
+    Output,
+    Parcel,
+    Pressure,
+    Reports,
+    Sample,
+    Stream,
+    result_parcel,
+)
 from clustersession.model.status import LoopStatus, WorkerStatus
 from clustersession.wire import frames, rank
 
@@ -54,6 +64,7 @@ class Worker:
         self.started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._shop = shop
         self._folder = f"{shop.folder}/w{order.id}"
+        self.inspector, self._nurse = Inspector(self._folder), Nurse()
         self._lines: dict[Stream, Lines] = {"stdout": Lines(), "stderr": Lines()}
         self._reports = Lines()
         self._tail = b""
@@ -105,7 +116,13 @@ class Worker:
     def samples(self, tree: Sequence[Process], gpus: GpuWatcher) -> Iterator[Sample]:
         if self.label.rank != NO_RANK:
             load = self._meter.measure(tree, gpus.reading(self.order.local_rank))
+            if self.root and (memory := self._nurse.saw(self.root.pid, load)):
+                self._shop.uplink.spool.add(Pressure(self.label, memory))
             yield Sample(time.time(), self.label, load)
+
+    def processes(self) -> dict[int, Label]:
+        """Those whose stacks count, by pid."""
+        return {self.root.pid: self.label} if self.root and not self.root.exit.done() else {}
 
     def hand_in_output(self) -> None:
         self._shop.pump.drain()
@@ -178,9 +195,14 @@ class Worker:
 
     def _exited(self, code: int) -> None:
         self._shop.pump.drain()
-        tail = (self._tail + self._lines["stderr"].unfinished) if code else b""
         frozen = self.root is not None and self.root.frozen
-        self._update(exit=code, frozen=frozen, tail=tail.decode(errors="backslashreplace"))
+        self._update(exit=code, frozen=frozen, **self._circumstances() if code else {})
+
+    def _circumstances(self) -> dict[str, Any]:
+        tail = (self._tail + self._lines["stderr"].unfinished).decode(errors="backslashreplace")
+        crash = self.inspector.crash(self.status.pid or 0)
+        vitals = self.status.vitals or self._nurse.vitals(self.order.program.folder, crash)
+        return {"tail": tail, "vitals": vitals}
 
     def _output(self, stream: Stream, data: bytes) -> None:
         lines = self._lines[stream]
@@ -203,7 +225,9 @@ class Worker:
         match message:
             case rank.Raised(traceback):
                 self._shop.pump.drain()
-                self._update(raised=traceback)
+                self._update(raised=traceback, **self._circumstances())
+            case rank.Inspectable() | rank.Whereabouts():
+                self.inspector.hear(message, sink)
             case rank.Deliver(name):
                 await self._deliver(name)
             case LoopStatus():

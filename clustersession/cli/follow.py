@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 import sys
+import time
 from collections.abc import Iterable
 
 import click
@@ -10,6 +11,7 @@ import click
 from clustersession.cli import render
 from clustersession.cli.common import print_json
 from clustersession.client.connection import Connection
+from clustersession.client.floods import FloodGate
 from clustersession.client.job import GLANCE_WHILE_WAITING, LOG_POLL_SECONDS
 from clustersession.client.logs import Line, LogReader
 from clustersession.client.tables import RowReader
@@ -21,11 +23,15 @@ from clustersession.wire.requests import ReadTable
 class Printer:
     """On a terminal, an unfinished line such as a progress bar is redrawn below the others."""
 
-    def __init__(self, as_json: bool) -> None:
+    def __init__(self, as_json: bool, folds: bool = True) -> None:
         self._as_json = as_json
+        self._gate = FloodGate() if folds and not as_json else None
         self._drawn = ""
 
     def lines(self, lines: Iterable[Line]) -> None:
+        self._print(self._gate.let_through(lines, time.monotonic()) if self._gate else lines)
+
+    def _print(self, lines: Iterable[Line]) -> None:
         for line in lines:
             self.draw([])
             if self._as_json:
@@ -45,6 +51,7 @@ class Printer:
             click.echo(f"\r\x1b[K{text[: shutil.get_terminal_size().columns - 1]}", nl=False)
 
     def close(self) -> None:
+        self._print(self._gate.sum_up() if self._gate else ())
         self.draw([])
 
 

@@ -24,7 +24,7 @@ from clustersession.cli.follow import Printer, follow
 from clustersession.cli.fronts import front
 from clustersession.cli.role_options import runtime_options, take_runtime
 from clustersession.cli.watching import how_to_go_on, show_job, watch_cell, watch_job
-from clustersession.client import cells, starting
+from clustersession.client import cells, floods, starting
 from clustersession.client.job import Job
 from clustersession.client.logs import LogReader
 from clustersession.client.session import Session
@@ -51,6 +51,7 @@ _SPARE_SECONDS = 10  # that a session made for one job waits for another
 @runtime_options
 @click.option("--grace", default="10", metavar="TIME", help="From the signal to SIGKILL.")
 @click.option("--signal", default="SIGTERM", show_default=True, help="What asks the ranks to stop.")
+@click.option("--hang-timeout", metavar="TIME", help="Restart it after so long without progress.")
 @click.option("--warm/--cold", default=None, help="Fork the ranks, or not. Default: where safe.")
 @click.option("--standalone", is_flag=True, hidden=True, expose_value=False)
 @click.option("--detach", "-d", is_flag=True, help="Return at once, and leave the job running.")
@@ -123,7 +124,7 @@ async def attach(
     if job_id is None and not as_json and (cell := await cells.latest_work(session._connection)):
         await watch_cell(cell, follows)
     elif job_id or snapshot.jobs:
-        await watch_job(session, await _job(session.name, job_id), as_json, follows)
+        await watch_job(session, await chosen_job(session.name, job_id), as_json, follows)
     else:
         show(snapshot, render.status(snapshot), as_json)
 
@@ -138,6 +139,7 @@ async def attach(
 @click.option("--grep", metavar="REGEX")
 @click.option("--tail", "-n", type=int, help="Only this many of the last lines.")
 @click.option("--follow", "-f", "following", is_flag=True, help="Go on until the job ends.")
+@click.option("--all", "whole", is_flag=True, help="Do not fold a message that floods.")
 @json_option
 @blocking
 async def logs(
@@ -145,6 +147,7 @@ async def logs(
     job_id: int | None,
     tail: int | None,
     following: bool,
+    whole: bool,
     as_json: bool,
     **filters: Any,
 ) -> None:
@@ -156,9 +159,10 @@ async def logs(
     number = job.id if job else None
     reader = LogReader(session._connection, number, **{k: v or None for k, v in filters.items()})
     if not following:
-        Printer(as_json).lines(await reader.read_all(tail))
+        lines = await reader.read_all(tail)
+        Printer(as_json, folds=False).lines(lines if whole or as_json else floods.folded(lines))
         return
-    printer = front.get().printer(as_json)
+    printer = Printer(as_json, folds=False) if whole else front.get().printer(as_json)
     if tail is not None:
         printer.lines(await reader.read_last(tail))
     await follow(session._connection, number, reader, printer)
@@ -179,22 +183,9 @@ async def cancel(
     if numbered is None and job_id is None and (cell := await cells.halt_running(connection)):
         show({"cell": cell}, Text(f"Cell {cell} was interrupted."), as_json)
         return
-    job = await _job(name, job_id if numbered is None else numbered)
+    job = await chosen_job(name, job_id if numbered is None else numbered)
     await job.cancel(timeout=timeout)
     await show_job(job, as_json)
-
-
-@click.command()
-@session_option
-@job_option
-@json_option
-@blocking
-async def why(name: str | None, job_id: int | None, as_json: bool) -> None:
-    """Say what caused a job's latest failure."""
-    job = await _job(name, job_id)
-    diagnosis = await job.why()
-    text = render.job_line(await job._view()) if diagnosis is None else Text(str(diagnosis))
-    show(diagnosis, text, as_json)
 
 
 @click.command()
@@ -205,7 +196,7 @@ async def why(name: str | None, job_id: int | None, as_json: bool) -> None:
 @blocking
 async def pause(name: str | None, job_id: int | None, timeout: str | None, as_json: bool) -> None:
     """Hold an elastic loop at its next step boundary."""
-    job = await _job(name, job_id)
+    job = await chosen_job(name, job_id)
     await job.pause(timeout)
     await show_job(job, as_json)
 
@@ -218,7 +209,7 @@ async def pause(name: str | None, job_id: int | None, timeout: str | None, as_js
 @blocking
 async def resume(name: str | None, job_id: int | None, timeout: str | None, as_json: bool) -> None:
     """Let a paused loop go on."""
-    job = await _job(name, job_id)
+    job = await chosen_job(name, job_id)
     await job.resume(timeout)
     await show_job(job, as_json)
 
@@ -234,11 +225,11 @@ async def evaluate(
     code: str, name: str | None, job_id: int | None, timeout: str | None, as_json: bool
 ) -> None:
     """Run CODE on every rank of an elastic loop, and print each rank's value."""
-    values = [repr(value) for value in await (await _job(name, job_id)).eval(code, timeout)]
+    values = [repr(value) for value in await (await chosen_job(name, job_id)).eval(code, timeout)]
     show(values, Text("\n".join(f"[{r}] {value}" for r, value in enumerate(values))), as_json)
 
 
-async def _job(name: str | None, job_id: int | None) -> Job:
+async def chosen_job(name: str | None, job_id: int | None) -> Job:
     session = await starting.attach(name)
     return await (_current_job(session) if job_id is None else session.job(job_id))
 
@@ -264,4 +255,4 @@ def _ranks_per_node(text: str | None) -> int | None:
     return usable_cpus() if text == "cpu" else int(text)
 
 
-VERBS = (run, attach, logs, cancel, why, pause, resume, evaluate)
+VERBS = (run, attach, logs, cancel, pause, resume, evaluate)

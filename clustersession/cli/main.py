@@ -5,7 +5,15 @@ import sys
 import click
 
 from clustersession import __version__
-from clustersession.cli import cloud_verbs, demo, job_verbs, node_verbs, session_verbs, top
+from clustersession.cli import (
+    cloud_verbs,
+    demo,
+    diagnosis_verbs,
+    job_verbs,
+    node_verbs,
+    session_verbs,
+    top,
+)
 from clustersession.cli.common import exit_status
 from clustersession.model.errors import ClusterError
 
@@ -18,7 +26,8 @@ def verbs() -> None:
 
 for verb in (*session_verbs.VERBS, *job_verbs.VERBS, *node_verbs.VERBS, top.top, demo.demo):
     verbs.add_command(verb)
-verbs.add_command(cloud_verbs.gc)
+for verb in (*diagnosis_verbs.VERBS, cloud_verbs.gc):
+    verbs.add_command(verb)
 
 
 def main() -> None:

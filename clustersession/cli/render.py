@@ -19,7 +19,7 @@ from clustersession.model.words import counted, length_in_words
 _COLOURS = {
     **dict.fromkeys(("ready", "running", "succeeded", "recovered"), "green"),
     **dict.fromkeys(("failed", "unreachable", "kill", "node_lost", "node_failed"), "red"),
-    **dict.fromkeys(("job_failed", "rank_failed", "join_failed"), "red"),
+    **dict.fromkeys(("job_failed", "rank_failed", "join_failed", "hang"), "red"),
     **dict.fromkeys(("stopped", "cancelled", "idle"), "dim"),
 }
 _BARS = "▁▂▃▄▅▆▇█"
@@ -122,6 +122,8 @@ def job_line(job: JobView) -> Text:
     text.append("" if job.step is None else f", step {job.step}")
     if job.state == "failed" and job.diagnosis:
         return text.append(f". {job.diagnosis.summary}")
+    if job.alarm:
+        return text.append(f". {job.alarm.summary}", "yellow")
     return text.append(f". {job.reason}" if job.reason else "")
 
 

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from clustersession.cli import render
 from clustersession.cli.common import blocking, json_option, print_json, session_option
-from clustersession.client import starting
+from clustersession.client import floods, starting
 from clustersession.client.connection import Connection
 from clustersession.client.logs import Line, LogReader
 from clustersession.client.tables import Row, RowReader
@@ -22,7 +22,7 @@ from clustersession.wire.requests import ReadTable
 
 REFRESH_SECONDS = 0.5
 _EVENTS = 5
-_MOST_LINES = 100
+_MOST_LINES = 2000  # before floods are folded
 
 
 class Screen:
@@ -57,7 +57,7 @@ class Screen:
         parts += [Rule("events", align="left", style="dim"), *map(render.event, self._events)]
         parts.append(Rule("logs", align="left", style="dim"))
         used = len(self._console.render_lines(Group(*parts)))
-        lines = [*self._lines, *(self._logs.unfinished if job else ())]
+        lines = [*floods.folded(list(self._lines)), *(self._logs.unfinished if job else ())]
         for line in lines[-max(1, self._console.height - used - 1) :]:
             text = Text.assemble((render.label(line), "dim"), Text.from_ansi(line.text))
             text.no_wrap, text.overflow = True, "ellipsis"

@@ -76,6 +76,7 @@ class Job:
     wait_for = _method(job.Job.wait_for)
     cancel = _method(job.Job.cancel)
     why = _method(job.Job.why)
+    stacks = _method(job.Job.stacks)
     pause = _method(job.Job.pause)
     resume = _method(job.Job.resume)
     eval = _method(job.Job.eval)

@@ -6,11 +6,12 @@ import logging
 import time
 from typing import TYPE_CHECKING, Any
 
-from clustersession.client import dashboards, parcels, tables
+from clustersession.client import dashboards, floods, parcels, tables
 from clustersession.client.connection import Connection
 from clustersession.client.logs import LogReader, Nodes, Pattern, Ranks
 from clustersession.client.portal import run_blocking
 from clustersession.client.waiting import Wait
+from clustersession.diagnosis.stacks import Stacks, merge
 from clustersession.model import checks
 from clustersession.model.commands import Cancel, Evaluate, InterruptEdit, Pause
 from clustersession.model.durations import Duration
@@ -24,7 +25,7 @@ from clustersession.model.errors import (
 )
 from clustersession.model.records import edit_parcel
 from clustersession.model.snapshot import ENDED, Diagnosis, JobState, JobView, Snapshot
-from clustersession.wire.requests import ReadTable, Watch
+from clustersession.wire.requests import ReadTable, TakeStacks, Watch
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -42,6 +43,7 @@ class Job:
     def __init__(self, connection: Connection, id: int, name: str) -> None:
         self._connection = connection
         self._warned = ""
+        self._alarmed: tuple[str, int | None] | None = None
         self.id, self.name = id, name
 
     def __repr__(self) -> str:
@@ -119,8 +121,17 @@ class Job:
             )
 
     async def why(self) -> Diagnosis | None:
-        """The cause of the job's latest failure, also of one that it recovered from."""
-        return (await self._view()).diagnosis
+        """What holds the job up now, or else the cause of its latest failure, also of one that it
+        recovered from. None for a healthy job.
+        """
+        return (await self._view()).why
+
+    async def stacks(self) -> Stacks:
+        """Every rank's Python stack, equal ones merged."""
+        if (state := (await self._view()).state) in ENDED:
+            raise BadInput(f"Job {self.id} has no stacks, since it has ended ({state}).")
+        taken = (await self._connection.read(TakeStacks(self.id))).stacks
+        return merge(taken) if taken else Stacks(f"Job {self.id} has no rank just now.")
 
     async def pause(self, timeout: Duration | None = None) -> None:
         """Hold every rank of an elastic loop at one step boundary."""
@@ -151,10 +162,11 @@ class Job:
         node: Nodes = None,
         grep: Pattern | None = None,
         tail: int | None = None,
+        fold: bool = False,
     ) -> "pd.DataFrame":
-        """The job's output, a row a line."""
-        reader = LogReader(self._connection, self.id, rank, node, grep)
-        return tables.logs(await reader.read_all(tail))
+        """The job's output, a row a line. With `fold`, a flood of one message is one row."""
+        lines = await LogReader(self._connection, self.id, rank, node, grep).read_all(tail)
+        return tables.logs(floods.folded(lines) if fold else lines)
 
     async def history(self) -> "pd.DataFrame":
         """What the ranks reported, a row a report."""
@@ -167,9 +179,12 @@ class Job:
 
     def _within(self, snapshot: Snapshot) -> JobView:
         view = snapshot.jobs[self.id - 1]
-        if view.warning != self._warned:
-            self._warned = view.warning
+        alarm = view.alarm if view.state not in ENDED else None
+        if view.warning not in ("", self._warned):
             _log.warning(view.warning)
+        if alarm and (alarm.kind, alarm.rank) != self._alarmed:
+            _log.warning(alarm.summary)
+        self._warned, self._alarmed = view.warning, (alarm.kind, alarm.rank) if alarm else None
         return view
 
     def _raise_unless_succeeded(self, view: JobView) -> None:

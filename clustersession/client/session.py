@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from clustersession.client import dashboards, programs, ray, tables
+from clustersession.client import dashboards, floods, programs, ray, tables
 from clustersession.client.cells import packed_for_push, run_cell
 from clustersession.client.connection import Connection
 from clustersession.client.job import Job
@@ -82,6 +82,7 @@ class Session:
         warm: bool | Literal["auto"] = "auto",
         grace: Duration = 10,
         signal: str | int = "SIGTERM",
+        hang_timeout: Duration | None = None,
     ) -> Job:
         """Start a script, a module, an argv or a function on every rank. Returns at once."""
         session = self._connection.spec
@@ -111,6 +112,7 @@ class Session:
             outputs=tuple(_within(folder, path) for path in checks.words(outputs, "outputs")),
             signal=checks.signal_name(signal),
             grace=seconds(grace, "grace"),
+            hang_timeout=_hang_timeout(hang_timeout),
             roles=roles,
         )
         accepted = await self._connection.submit(Run(spec), frames.pack(code))
@@ -294,9 +296,11 @@ class Session:
         node: Nodes = None,
         grep: Pattern | None = None,
         tail: int | None = None,
+        fold: bool = False,
     ) -> "pd.DataFrame":
-        """The output of all jobs, a row a line."""
-        return tables.logs(await LogReader(self._connection, None, rank, node, grep).read_all(tail))
+        """The output of all jobs, a row a line. With `fold`, a flood of one message is one row."""
+        lines = await LogReader(self._connection, None, rank, node, grep).read_all(tail)
+        return tables.logs(floods.folded(lines) if fold else lines)
 
     def _cell(self, source: str, kind: CellKind, ranks: Ranks, shows: bool) -> Cell:
         numbers = rank_numbers(ranks)
@@ -341,6 +345,12 @@ def _named(target: checks.PathLike | None, source: str) -> str:
     """With a slash at its end, a target is the folder to put it in."""
     given, name = os.fspath(target or ""), os.path.basename(os.path.normpath(source))
     return given + name if given.endswith("/") or not given else given
+
+
+def _hang_timeout(given: Duration | None) -> float | None:
+    if given is not None and seconds(given, "hang_timeout") < 1:
+        raise BadInput(f"hang_timeout must be 1 s or more, not {given!r}; None never ends a hang.")
+    return None if given is None else seconds(given, "hang_timeout")
 
 
 def _size(nodes: Any) -> tuple[int, int] | None:

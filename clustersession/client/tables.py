@@ -21,6 +21,7 @@ Row = dict[str, Any]
 NODES = ("node", "state", "host", "address", "cpus", "gpus", "pid", "restarts", "detail")
 _LOAD = ("cpu_percent", "rss_bytes", "gpu_percent", "gpu_memory_bytes", "gpu_memory_scope")
 RANKS = ("job", "attempt", "rank", "node", "pid", "state", "step", "warm", *_LOAD, "role")
+_SPLIT = ("data_seconds", "compute_seconds", "wait_seconds")
 METRICS = ("time", "job", "attempt", "node", "rank", *_LOAD, "role", "pid")
 EVENTS = ("time", "kind", "node", "message", "job")
 HISTORY = ("time", "attempt", "step", "rank", "world_size")
@@ -65,7 +66,10 @@ def checkup(reports: Iterable[NodeReport]) -> "pd.DataFrame":
 
 
 def ranks(snapshot: Snapshot) -> "pd.DataFrame":
-    return frame(({**asdict(rank), **asdict(rank.load)} for rank in snapshot.ranks), RANKS)
+    rows = [{**asdict(rank), **asdict(rank.load)} for rank in snapshot.ranks]
+    for row in rows:
+        row.update({f"{part}_seconds": value for part, value in (row["split"] or {}).items()})
+    return frame(rows, (*RANKS, *_SPLIT))
 
 
 def logs(lines: list[Line]) -> "pd.DataFrame":
@@ -92,6 +96,6 @@ def frame(rows: Iterable[Mapping[str, Any] | Line], columns: tuple[str, ...]) ->
             table[name] = pd.to_datetime(table[name].astype(float), unit="s", utc=True)
         elif name in _WHOLE:  # plain integers where it can, which more libraries understand
             table[name] = table[name].astype("Int64" if table[name].isna().any() else "int64")
-        elif name.endswith("_percent"):
+        elif name.endswith(("_percent", "_seconds")):
             table[name] = table[name].astype(float)
     return table

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 
+from clustersession.client.floods import FloodGate
 from clustersession.client.logs import Line
 from clustersession.client.merging import Merged, Merger, bar_name, likeness
 from clustersession.client.screens import find_screen
@@ -19,10 +20,14 @@ _NOTICE = codec.to_line(Shown("notice")).decode().partition('"data"')[0]
 class Transcript:
     def __init__(self) -> None:
         self._screen, self._merger = find_screen(), Merger()
+        self._gate = FloodGate()
         self._notices: deque[tuple[float, str]] = deque()
         self.ranks = 0  # that print, where that is known
 
     def add(self, lines: Iterable[Line]) -> None:
+        self._add(self._gate.let_through(lines, time.monotonic()))
+
+    def _add(self, lines: Iterable[Line]) -> None:
         now = time.monotonic()
         for line in lines:
             if line.stream == "shown" and line.text.startswith(_NOTICE):
@@ -50,6 +55,7 @@ class Transcript:
             self._screen.draw("")
 
     def flush(self) -> None:
+        self._add(self._gate.sum_up())
         for merged in self._merger.take(self.ranks, math.inf):
             self._show(merged)
         self._show_notices()

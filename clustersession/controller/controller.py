@@ -19,6 +19,7 @@ from clustersession.controller.folders import Folders
 from clustersession.controller.recorder import Recorder
 from clustersession.controller.transfers import Transfers
 from clustersession.controller.vault import Vault
+from clustersession.controller.watchman import Watchman
 from clustersession.history.sessions import Owner, SessionFolder
 from clustersession.history.writer import Writer
 from clustersession.links.answering import Questions
@@ -36,6 +37,7 @@ from clustersession.model.snapshot import Happening, Snapshot
 from clustersession.model.specs import Term
 from clustersession.providers import Desk, find_provider
 from clustersession.wire import frames
+from clustersession.wire.link import AskStacks
 from clustersession.wire.requests import Submit
 
 _CATCH_UP_SECONDS = 30.0
@@ -53,7 +55,8 @@ class Controller:
             if self._saved
             else State(charter.spec, charter.spec.nodes, charter.capacity)
         )
-        self.recorder = Recorder(self.writer, self._on_news, self._on_cell)
+        self.watchman = Watchman(self.state, self.post, self._ask_stacks)
+        self.recorder = Recorder(self.writer, self.watchman, self._on_news, self._on_cell)
         self.version = owner.epoch << 32  # never one that an earlier controller gave out
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.questions = Questions()
@@ -98,7 +101,8 @@ class Controller:
             await asyncio.wait([self.ended, cells], timeout=1, return_when=asyncio.FIRST_COMPLETED)
             if cells.done():
                 cells.result()  # it ends only by a crash
-            self.recorder.add_point(self.snapshot())
+            self.recorder.add_point(snapshot := self.snapshot())
+            self.watchman.keep_time(snapshot)
             self.recorder.commit()
             self._fleet.keep_time()
             self.cells.keep_time()
@@ -140,7 +144,7 @@ class Controller:
             jobs[latest.job - 1] = replace(
                 jobs[latest.job - 1], step=latest.step, values=latest.values
             )
-        ranks = tuple(map(self.recorder.with_latest, view.ranks))
+        ranks = tuple(map(self.watchman.with_split, map(self.recorder.with_latest, view.ranks)))
         if view.ray:
             ranks += self.recorder.ray.workers(view)
             view = replace(view, ray=self.recorder.ray.with_usage(view.ray))
@@ -188,6 +192,7 @@ class Controller:
             recall=lambda name, ends_at, reason: self.post(Recalled(name, ends_at, reason)),
             folder=self.writer.folder,
             cost=lambda: self._view.cost,
+            set_aside=self.state.set_aside,
         )
 
     def _take(self, turn: Turn) -> None:
@@ -214,6 +219,7 @@ class Controller:
             nodes = self.state.nodes
             self._fleet.command({n: self._courier.gate(nodes[n], o) for n, o in orders.items()})
             self._view = snapshot_of(self.state)
+            self.watchman.notice_failures()
             self.cells.notice([effect for effect in effects if isinstance(effect, Happening)])
         except Exception as error:
             self._die(error)
@@ -249,6 +255,9 @@ class Controller:
 
     def _on_cell(self, news: CellNews) -> None:
         self.cells.hear(news)
+
+    def _ask_stacks(self, node: str, question: AskStacks) -> bool:
+        return self._fleet.ask(node, question)
 
     def _announce(self) -> None:
         self._changed.set()

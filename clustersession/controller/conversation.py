@@ -17,6 +17,7 @@ from clustersession.providers import Link
 from clustersession.wire import frames
 from clustersession.wire.link import (
     Ack,
+    AskStacks,
     Batch,
     Brief,
     FromAgent,
@@ -94,6 +95,11 @@ class Conversation:
     def brief(self, brief: Brief) -> None:
         self._briefs[brief.worker] = brief
         self._send(brief)
+
+    def ask(self, question: AskStacks) -> bool:
+        """Whether an answer can be expected."""
+        self._send(question)
+        return self._link is not None and not self._silent
 
     def ask_to_end(self) -> bool:
         """Whether the agent can be expected to hand in its last output and go."""

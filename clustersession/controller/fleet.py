@@ -14,7 +14,7 @@ from clustersession.model.errors import ClusterError, Hopeless
 from clustersession.model.orders import NodeOrders
 from clustersession.model.specs import Allocation
 from clustersession.providers import Provider
-from clustersession.wire.link import Brief
+from clustersession.wire.link import AskStacks, Brief
 
 _FAREWELL_SECONDS = 2.0
 _END_SECONDS = 60.0
@@ -69,6 +69,9 @@ class Fleet:
     def brief(self, node: str, brief: Brief) -> None:
         if conversation := self._conversations.get(node):
             conversation.brief(brief)
+
+    def ask(self, node: str, question: AskStacks) -> bool:
+        return node in self._conversations and self._conversations[node].ask(question)
 
     def keep_time(self) -> None:
         for conversation in list(self._conversations.values()):

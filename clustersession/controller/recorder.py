@@ -9,12 +9,24 @@ from dataclasses import replace
 
 from clustersession.controller.ray import RayWatch
 from clustersession.controller.trends import Trends
+from clustersession.controller.watchman import Watchman
 from clustersession.history.writer import StorageError, Writer
 from clustersession.model.cells import CELLS_JOB, CellNews
 from clustersession.model.errors import ProtocolError
 from clustersession.model.orders import NO_RANK, Label
 from clustersession.model.ray import RayUsage
-from clustersession.model.records import Chunk, Output, Parcel, Progress, Report, Reports, Sample
+from clustersession.model.records import (
+    Chunk,
+    Output,
+    Parcel,
+    Pressure,
+    Progress,
+    Record,
+    Report,
+    Reports,
+    Sample,
+    StackReply,
+)
 from clustersession.model.snapshot import Happening, RankView, Snapshot
 from clustersession.model.status import Load
 from clustersession.wire import codec
@@ -28,10 +40,15 @@ class Recorder:
     """A full disk costs records, with a notice, and never stops the controller."""
 
     def __init__(
-        self, writer: Writer, on_news: Callable[[bool], None], on_cell: Callable[[CellNews], None]
+        self,
+        writer: Writer,
+        watchman: Watchman,
+        on_news: Callable[[bool], None],
+        on_cell: Callable[[CellNews], None],
     ) -> None:
         """`on_news` is told whether an attempt has just reported its first step."""
         self._writer, self._on_news, self._on_cell = writer, on_news, on_cell
+        self._watchman = watchman
         self._stored = writer.cursors()
         self._received = dict(self._stored)
         self._unfinished: dict[tuple[int, str], Chunk] = {}
@@ -57,19 +74,11 @@ class Recorder:
         for record in batch.records:
             if isinstance(record, CellNews):
                 self._on_cell(record)
-                continue
-            with self.tolerating_full_disk():
-                match record:
-                    case Output():
-                        self._add_output(node, record)
-                    case Reports():
-                        self._add_reports(record)
-                    case Sample():
-                        self._add_sample(node, record)
-                    case RayUsage():
-                        self.ray.usage = record
-                    case Parcel():
-                        self._writer.add_parcel(record)
+            elif isinstance(record, Pressure | StackReply):
+                self._watchman.saw(node, record)
+            else:
+                with self.tolerating_full_disk():
+                    self._add(node, record)
         self._on_news(len(self._progress) > attempts)
 
     def finish_lines(self, node: str) -> None:
@@ -146,6 +155,19 @@ class Recorder:
         self._writer.commit()
         self._failing_since = None
 
+    def _add(self, node: str, record: Record) -> None:
+        match record:
+            case Output():
+                self._add_output(node, record)
+            case Reports():
+                self._add_reports(record)
+            case Sample():
+                self._add_sample(node, record)
+            case RayUsage():
+                self.ray.usage = record
+            case Parcel():
+                self._writer.add_parcel(record)
+
     def _add_sample(self, node: str, sample: Sample) -> None:
         if sample.label.pid:
             self.ray.saw(node, sample)
@@ -154,6 +176,7 @@ class Recorder:
         self._writer.add_sample(node, sample)
 
     def _add_output(self, node: str, output: Output) -> None:
+        self._watchman.saw_output(output)
         key = (output.worker, output.stream)
         chunk = Chunk(0, output.time, output.label, node, output.stream, output.lines)
         self._unfinished.pop(key, None)
@@ -171,6 +194,7 @@ class Recorder:
             reports = [replace(report, attempt=record.label.attempt) for report in reports]
         for report in reports:
             self._keep_latest(job, report)
+            self._watchman.saw_report(job, report)
         self._writer.add_reports(job, reports)
 
     def _keep_latest(self, job: int, report: Report) -> None:

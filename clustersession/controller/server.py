@@ -35,6 +35,8 @@ from clustersession.wire.requests import (
     Request,
     RunCell,
     Submit,
+    Taken,
+    TakeStacks,
     Upload,
     Visit,
     Watch,
@@ -107,6 +109,9 @@ async def _visit(controller: Controller, request: Visit, shells: list[Link]) -> 
                 for problem in report.problems:
                     controller.post(Noted("doctor", problem, report.node))
             return Checkup(reports)
+        case TakeStacks(job):
+            ranks = [rank for rank in controller.snapshot().ranks if rank.job == job]
+            return Taken(await controller.watchman.stacks_of(job, ranks))
         case OpenShell():
             shells.append(await visits.open_shell(state, folders, controller.dialer, request))
         case OpenTunnel(service):

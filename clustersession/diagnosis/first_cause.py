@@ -2,145 +2,161 @@
 
 import re
 import signal
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
+from clustersession.diagnosis import rules, stacks, tracebacks
+from clustersession.diagnosis.rules import Weight
+from clustersession.diagnosis.witnesses import Finding, Witness
+from clustersession.model.sizes import size_in_words
 from clustersession.model.snapshot import Diagnosis
-from clustersession.model.status import WorkerStatus
-from clustersession.model.words import counted, signal_name, who
+from clustersession.model.vitals import Vitals
+from clustersession.model.words import counted, who
 
-_ECHO = re.compile(
-    "Connection closed by (remote )?peer|Connection reset by peer|Broken pipe|Socket Timeout"
-    "|NCCL communicator was aborted|remote process exited|retrieving ncclUniqueId"
-    "|Failed to recv, got 0 bytes|connectFullMesh failed|Socket (unexpectedly )?closed"
-)
-_FROM_TORCH = re.compile(r"gloo|nccl|c10d|torch[./]distributed|Dist\w*Error", re.IGNORECASE)
-_DECORATION = re.compile(r"\x1b\[[0-9;]*m|^\[rank\d+\]: ?", re.MULTILINE)
-_TRACEBACK = "Traceback (most recent call last):"
-_CHAINED = re.compile(r"(direct cause of the following exception|another exception occurred):\s*$")
-_FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 _TAIL_LINES = 20
+_LITTLE_ROOM = 1 << 30
 
 
-@dataclass(frozen=True)
-class Witness:
-    """What is known about one rank of a failing attempt."""
+def first_cause(witnesses: Sequence[Witness], bystanders: int = 0) -> Diagnosis | None:
+    """Blame a rank that failed for a reason of its own, given ranks in order of failure.
 
-    rank: int
-    node: str
-    status: WorkerStatus
-    role: str = ""
-
-    @property
-    def failed(self) -> bool:
-        return self.status.raised is not None or bool(self.status.exit)
-
-    @property
-    def text(self) -> str:
-        return _DECORATION.sub("", self.status.raised or self.status.tail).strip()
-
-    @property
-    def signal(self) -> int | None:
-        code = self.status.exit
-        if code is None or self.status.raised is not None:
-            return None
-        if code < 0:
-            return -code
-        return code - 128 if 128 < code < 128 + signal.NSIG else None  # as a shell reports it
-
-    @property
-    def echoes(self) -> bool:
-        """Whether it failed only because a peer went away."""
-        if self.status.frozen or self.signal not in (None, signal.SIGABRT):
-            return False
-        tracebacks = _last_chain(self.text)
-        if not tracebacks:
-            return bool(_ECHO.search(self.text))
-        # The innermost cause counts: clean-up after a bug can meet a closed connection too.
-        return bool(_ECHO.search(_headline(tracebacks[0])) and _FROM_TORCH.search(tracebacks[0]))
-
-
-def first_cause(witnesses: Sequence[Witness]) -> Diagnosis | None:
-    """Blame the first rank that failed for a reason of its own, given ranks in order of failure."""
-    origin = next((w for w in witnesses if w.failed and not w.echoes), None)
-    return _describe(origin, _victims(witnesses)) if origin else None
+    `bystanders` are further ranks that are known to have only lost it.
+    """
+    origins = [w for w in witnesses if w.failed and not _was_left_behind(w, witnesses)]
+    origin = min(origins, key=lambda w: w.finding.weight, default=None)
+    if origin is None or origin.finding.weight > Weight.BARE:
+        return None
+    found = origin.finding
+    if found.kind == "collective_mismatch":
+        origin = _minority(witnesses) or origin
+    return _blame(origin, found, witnesses, bystanders)
 
 
 def last_resort(witnesses: Sequence[Witness]) -> Diagnosis:
-    """What can be said when every failure is an echo."""
+    """What can be said when no rank has failed for a reason of its own."""
+    if cut_off := next(_of_weight(Weight.NETWORK, witnesses), None):
+        return _blame(cut_off, cut_off.finding, witnesses)
     if early := next((w for w in witnesses if w.status.exit == 0), None):
-        return Diagnosis(
-            "early_exit",
-            early.rank,
-            early.node,
-            f"Rank {early.rank} on {early.node} finished while other ranks still needed it."
-            + _victims(witnesses),
-            advice="Make sure that every rank runs the same number of steps and collectives.",
-        )
+        what = "finished while other ranks still needed it"
+        advice = "Make sure that every rank runs the same number of steps and collectives."
+        return _blame(early, Finding(rules.TIMEOUT.kind, Weight.CAUSE, what, advice), witnesses)
+    if waiter := next(_of_weight(Weight.TIMEOUT, witnesses), None):
+        return _timed_out(waiter, witnesses)
     first = next(w for w in witnesses if w.failed)
-    return Diagnosis(
-        "unknown",
-        None,
-        None,
-        "The ranks lost contact with each other, and none of them shows a cause.",
-        _evidence(first.text),
-    )
+    summary = "The ranks lost contact with each other, and none of them shows a cause."
+    if len(witnesses) == 1:
+        summary = f"{who(first.rank, first.role)} {first.finding.what}; nothing shows why."
+    return Diagnosis("unknown", None, None, summary, _evidence(first))
 
 
-def _describe(origin: Witness, victims: str) -> Diagnosis:
-    code, number, tracebacks = origin.status.exit, origin.signal, _last_chain(origin.text)
-    advice = ""
-    if origin.status.refusal:
-        kind, what = "cannot_start", f"could not start: {origin.status.refusal.rstrip('.')}"
-    elif origin.status.frozen:
-        kind, what = "frozen", "was stopped by a signal and did not go on"
-    elif number is not None:
-        kind = "segfault" if number in _FAULTS else "killed"
-        what = f"died of {signal_name(number)}"
-        if number == signal.SIGKILL:
-            advice = "If nobody killed it, check whether the node ran out of memory."
-    elif tracebacks and _ended_with(origin.status, tracebacks[-1]):
-        headline = _headline(tracebacks[-1]).splitlines()[0][:300]
-        missing = headline.startswith(("ModuleNotFoundError", "ImportError"))
-        kind, what = "import_error" if missing else "exception", f"raised {headline.rstrip('.')}"
-        if missing:
-            advice = "Install it there, or choose another environment with `python=` or `setup=`."
-    else:
-        kind, what = "exit", f"exited with status {code}"
-    summary = f"{who(origin.rank, origin.role)} on {origin.node} {what}.{victims}"
-    evidence = _evidence(origin.text)
-    return Diagnosis(kind, origin.rank, origin.node, summary, evidence, advice, code)
+def is_plain_to_see(witnesses: Sequence[Witness]) -> bool:
+    """Whether what `last_resort` says now would hardly change by waiting."""
+    if any(w.status.exit == 0 for w in witnesses) or any(_of_weight(Weight.NETWORK, witnesses)):
+        return all(w.failed or w.status.exit == 0 or w.stack for w in witnesses)
+    return any(_of_weight(Weight.TIMEOUT, witnesses)) and len(_absentees(witnesses)) == 1
 
 
-def _ended_with(status: WorkerStatus, traceback: str) -> bool:
-    """A script may print the traceback of an error that it handles, and exit later for another."""
-    last_words = status.exit == 1 and len(_headline(traceback).splitlines()) == 1
-    return status.raised is not None or not status.watched or last_words
+def of_lost_node(node: str, rank: int | None, message: str, bystanders: int) -> Diagnosis:
+    """The message has the provider's words."""
+    match = rules.rule_for(message)
+    fact = match[0] if match and match[0].weight == Weight.FACT else None
+    kind = fact.kind if fact else "network" if "reach each other" in message else "node_lost"
+    summary = message + _victims_in_words(bystanders, bystanders)
+    return Diagnosis(kind, rank, node, summary, advice=fact.advice if fact else "")
 
 
-def _victims(witnesses: Sequence[Witness]) -> str:
-    count = sum(w.failed and w.echoes for w in witnesses)
-    return f" {counted(count, 'other rank')} only lost a peer." if count else ""
+def of_failed_collective(error: str) -> Diagnosis:
+    summary = "A collective failed although every rank is alive."
+    advice = "Check that all ranks call the same collectives, and the network between the nodes."
+    if (match := rules.rule_for(error)) and match[0].weight < Weight.ECHO:
+        return Diagnosis(match[0].kind, None, None, summary, error, match[0].advice)
+    return Diagnosis("unknown", None, None, summary, error, advice)
 
 
-def _last_chain(text: str) -> list[str]:
-    """The last traceback and those that led to it, innermost first."""
-    parts = text.split(_TRACEBACK)[1:]
-    chain = parts[-1:]
-    for part in reversed(parts[:-1]):
-        if not _CHAINED.search(part):
-            break
-        chain.insert(0, part)
-    return chain
+def _of_weight(weight: Weight, witnesses: Sequence[Witness]) -> Iterator[Witness]:
+    return (w for w in witnesses if w.failed and w.finding.weight == weight)
 
 
-def _headline(traceback: str) -> str:
-    """An exception's type and message: what follows the indented frames."""
-    found = re.search(r"^\S.*", traceback, re.MULTILINE | re.DOTALL)
-    return found.group() if found else "an exception"
+def _was_left_behind(witness: Witness, witnesses: Sequence[Witness]) -> bool:
+    """A rank that was ended after its peers had timed out did not fail by that."""
+    is_ended = witness.finding.kind == "killed" and witness.signal == signal.SIGTERM
+    return is_ended and any(_of_weight(Weight.TIMEOUT, witnesses[: witnesses.index(witness)]))
 
 
-def _evidence(text: str) -> str:
-    if chain := _last_chain(text):
-        return "".join(_TRACEBACK + part for part in chain)
-    return "\n".join(text.splitlines()[-_TAIL_LINES:])
+def _absentees(witnesses: Sequence[Witness]) -> list[Witness]:
+    absent = [w for w in witnesses if not w.failed or w.finding.weight <= Weight.BARE]
+    return [w for w in absent if not (w.stack and w.stack.waits_in)]
+
+
+def _timed_out(waiter: Witness, witnesses: Sequence[Witness]) -> Diagnosis:
+    absent, rule = _absentees(witnesses), rules.TIMEOUT
+    absent = absent or [w for w in witnesses if not w.failed]  # in another collective
+    taken = stacks.merge([w.stack for w in absent if w.stack and w.stack.frames])
+    evidence = f"{taken}\n{_evidence(waiter)}".strip()
+    if len(absent) != 1:
+        count = counted(sum(w.failed for w in witnesses), "rank")
+        summary = f"{count} timed out in a collective, and no one rank is to blame."
+        return Diagnosis(rule.kind, None, None, summary, evidence, rule.advice, waiter.status.exit)
+    place = absent[0].stack.own_frame if absent[0].stack else None
+    what = "never came to a collective, in which the others timed out"
+    found = Finding(rule.kind, Weight.CAUSE, f"is at {place} and {what}" if place else what)
+    blamed = _blame(absent[0], found, absent)
+    return replace(blamed, evidence=evidence, advice=rule.advice, exit_code=waiter.status.exit)
+
+
+def _minority(witnesses: Sequence[Witness]) -> Witness | None:
+    """Each complaint names two ranks that differ, so the odd one is in them all."""
+    signs = (w.finding.sign for w in witnesses if w.failed)
+    pairs = {frozenset(re.findall(r"\brank (\d+)", sign, re.IGNORECASE)) for sign in signs}
+    named = Counter(rank for pair in pairs if len(pair) == 2 for rank in pair).most_common(2)
+    if not named or named[0][1] == named[1][1]:
+        return None
+    return next((w for w in witnesses if w.rank == int(named[0][0])), None)
+
+
+def _blame(
+    origin: Witness, found: Finding, witnesses: Sequence[Witness], bystanders: int = 0
+) -> Diagnosis:
+    memory = origin.status.vitals.memory if origin.status.vitals else None
+    figures = f" ({memory})" if found.kind == "host_oom" and memory and memory.is_telling else ""
+    failed = [w for w in witnesses if w is not origin and w.failed]
+    victims = sum(w.finding.weight > Weight.BARE for w in failed)
+    alike = sum((w.finding.kind, w.finding.what) == (found.kind, found.what) for w in failed)
+    summary = f"{who(origin.rank, origin.role)} on {origin.node} {found.what}{figures}."
+    if alike and found.weight <= Weight.BARE and found.kind != "collective_mismatch":
+        summary += f" The same goes for {counted(alike, 'other rank')}."
+    summary += _victims_in_words(victims + bystanders, len(witnesses) - 1 + bystanders)
+    rank, code = origin.rank if origin.rank >= 0 else None, origin.status.exit
+    return Diagnosis(found.kind, rank, origin.node, summary, _evidence(origin), found.advice, code)
+
+
+def _victims_in_words(victims: int, others: int) -> str:
+    if not victims:
+        return ""
+    if victims < others:
+        return f" {counted(victims, 'other rank')} only lost a peer."
+    who = "rank only lost its" if victims == 1 else f"{victims} ranks only lost their"
+    return f" The other {who} peer."
+
+
+def _evidence(witness: Witness) -> str:
+    chain = tracebacks.last_chain(witness.text) if not witness.signal else []
+    text = "".join(tracebacks.TRACEBACK + part for part in chain)
+    text = text or "\n".join(witness.text.splitlines()[-_TAIL_LINES:])
+    sign = witness.finding.sign if witness.failed else ""
+    parts = [*_vitals_in_words(witness.status.vitals or Vitals()), sign * (sign not in text), text]
+    return "\n".join(filter(None, parts))
+
+
+def _vitals_in_words(vitals: Vitals) -> Iterator[str]:
+    sizes = {"memory": vitals.rss_bytes, "GPU memory": vitals.gpu_memory_bytes}
+    load = [f"{size_in_words(size)} of {name}" for name, size in sizes.items() if size]
+    if load and vitals.cpu_percent is not None:
+        yield f"Just before, it used {vitals.cpu_percent:.0f}% CPU and {' and '.join(load)}."
+    if vitals.oom_killed:
+        yield "The host's kernel had just killed a process for memory."
+    for place, free in (("the job's folder", vitals.disk_free), ("/dev/shm", vitals.shm_free)):
+        if free is not None and free < _LITTLE_ROOM:
+            yield f"There is {size_in_words(free)} free in {place}."
+    yield vitals.crash

@@ -55,4 +55,4 @@ def _about_job(job: JobView) -> str:
     if job.state in ("recovering", "waiting"):
         cause = f", since {job.disturbed_by}" if job.disturbed_by else ""
         return f"Job {job.id} is {job.state}{cause}. {job.reason}".strip()
-    return job.warning
+    return job.alarm.summary if job.alarm else job.warning

@@ -27,6 +27,7 @@ from clustersession.elastic.supervision import supervisor
 from clustersession.model.checks import whole_number
 from clustersession.model.errors import BadInput
 from clustersession.model.orders import Edit
+from clustersession.worker.reporting import reporter
 
 _LOADER_OPTIONS = (
     *("num_workers", "pin_memory", "prefetch_factor", "persistent_workers", "timeout"),
@@ -183,14 +184,18 @@ class Loop:
         try:
             while self._reach_step(steps):
                 position, seat = self._state.position, member.group.seat
+                member.replica.stopwatch.begin()
                 batch = feed and feed.batch(
                     position.step - position.start, seat.rank, seat.world_size
                 )
                 if member.replica.device.type != "cpu":
                     batch = batches.to_device(batch, member.replica.device)
                 self._step = step = Step(member, schedule, batch, sized)
+                member.replica.stopwatch.loaded(member.replica.parameters)
                 yield step
                 self._step = None
+                if step.committed and (to := reporter()):
+                    to.split = member.replica.stopwatch.end()
                 if not step.committed and not step._failed:
                     raise BadInput(
                         f"Step {step.index} ended without step.update(), inside `with step:`. "
@@ -198,6 +203,7 @@ class Loop:
                     )
         finally:
             self._step = self._caller = None
+            member.replica.stopwatch.unhook()
             for guard in guards:
                 guard.remove()
             if feed:

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from clustersession.elastic import torch_private
+from clustersession.elastic.stopwatch import Stopwatch
 from clustersession.model.errors import BadInput
 
 _RETIRED = "Outside its loop's cell, loop.model does not average gradients over the ranks."
@@ -29,6 +30,7 @@ class ElasticDDP(DistributedDataParallel):
         # Our own transfer has already made the ranks equal.
         self._options = {"gradient_as_bucket_view": True, **options, "init_sync": False}
         self._hook: tuple[object, Callable[..., Any]] | None = None
+        self.stopwatch = Stopwatch()
         self._unbound = set(vars(self)) | {"_unbound", "bound", "synchronising", "retired"}
         self.bound = self.synchronising = self.retired = False
         self.require_backward_grad_sync = True
@@ -57,6 +59,10 @@ class ElasticDDP(DistributedDataParallel):
             self.synchronising = self.require_backward_grad_sync
         return super().forward(*inputs, **keywords)  # type: ignore[no-untyped-call]
 
+    def _pre_forward(self, *inputs: Any, **keywords: Any) -> Any:
+        with self.stopwatch.waiting():  # for rank 0's buffers
+            return super()._pre_forward(*inputs, **keywords)  # type: ignore[no-untyped-call]
+
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
         self._hook = (state, hook)
         if self.bound:
@@ -66,6 +72,7 @@ class ElasticDDP(DistributedDataParallel):
 class Replica:
     def __init__(self, module: nn.Module, options: dict[str, Any]) -> None:
         self.module, self.ddp = module, ElasticDDP(module, options)
+        self.stopwatch = self.ddp.stopwatch
         self._scale = 1.0
         self._hooks: list[RemovableHandle] = []
         self._buffers: list[tuple[nn.Module, str, torch.Tensor, torch.Tensor]] = []

@@ -67,6 +67,7 @@ class Step:
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> bool:
         member, self._inside = self._member, False
+        member.replica.stopwatch.unhook()
         if self.committed:
             self._send()
         if error is None or self._updating or not member.is_lost_peer(error):
@@ -141,7 +142,8 @@ class Step:
     def _await_whole_gradients(self) -> None:
         self._settle_weights()  # update() may come inside the last microbatch
         if not self._member.replica.confirm_whole():
-            self._member.group.barrier()  # every step has a collective, which keeps ranks in step
+            with self._member.replica.stopwatch.waiting():
+                self._member.group.barrier()  # every step has a collective, to keep ranks in step
         self._member.group.check()
 
     def _settle_weights(self) -> None:
@@ -155,7 +157,8 @@ class Step:
 
     def _total_weight(self) -> float:
         total = torch.tensor([sum(self._weights)], dtype=torch.float64, device="cpu")
-        dist.all_reduce(total)
+        with self._member.replica.stopwatch.waiting():
+            dist.all_reduce(total)
         return total.item()
 
     def _default_update(self) -> None:

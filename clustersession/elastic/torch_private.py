@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
+from torch.autograd import Variable
 from torch.distributed import distributed_c10d as c10d
 from torch.nn.parallel import DistributedDataParallel
 
@@ -62,6 +63,11 @@ def around_new_groups(watch: Callable[[], contextlib.AbstractContextManager[None
 def check_reduction_finished(model: DistributedDataParallel) -> None:
     """Raises torch's own explanation if some parameter got no gradient."""
     model._check_reducer_finalized()
+
+
+def after_backward(call: Callable[[], None]) -> None:
+    """From inside a backward pass: call this at its end, after all that is queued so far."""
+    Variable._execution_engine.queue_callback(call)
 
 
 def set_timeout(timeout: timedelta) -> None:

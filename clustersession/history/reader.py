@@ -20,6 +20,7 @@ from clustersession.wire.requests import (
     Query,
     ReadLogs,
     ReadParcel,
+    ReadState,
     ReadTable,
     ReadTrends,
     TablePage,
@@ -41,6 +42,8 @@ def answer(folder: Path, database: sqlite3.Connection, query: Query) -> Page:
             return _trends(database, query)
         case ReadParcel():
             return _parcel(folder, query)
+        case ReadState():
+            return ParcelPage(database.execute("SELECT frame FROM state").fetchone()[0])
 
 
 def _table(database: sqlite3.Connection, query: ReadTable) -> TablePage:

@@ -9,7 +9,7 @@ import click
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
-from clustersession.cli import job_verbs, node_verbs, session_verbs
+from clustersession.cli import diagnosis_verbs, job_verbs, node_verbs, session_verbs
 from clustersession.cli.common import words
 from clustersession.cli.fronts import front
 from clustersession.jupyter import cell_verbs
@@ -29,8 +29,9 @@ def verbs() -> None:
     """
 
 
-for verb in (*session_verbs.VERBS, *job_verbs.VERBS, *node_verbs.VERBS, *cell_verbs.VERBS):
-    verbs.add_command(verb)
+for module in (session_verbs, job_verbs, diagnosis_verbs, node_verbs, cell_verbs):
+    for verb in module.VERBS:
+        verbs.add_command(verb)
 
 
 def load(shell: InteractiveShell) -> None:

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from clustersession.diagnosis.first_cause import Witness
+from clustersession.diagnosis.witnesses import Witness
+from clustersession.machine import hosts
 from clustersession.machine.state import Disturbance, Elastic, Job, Node, Outcome, State, Worker
 from clustersession.machine.turn import Turn
 from clustersession.model.orders import NO_RANK, Placement, Seat
@@ -19,7 +20,9 @@ RESTARTS_WITHOUT_PROGRESS = 3
 PROGRESS_SECONDS = 600.0  # for a script that reports no steps, lasting this long is progress
 SETTLE_SECONDS = 0.5  # a failure may yet turn out to be its node's death
 ECHO_SECONDS = 10.0  # the origin can be the last to exit
-_SIGNAL_KINDS = ("killed", "segfault", "frozen")
+VERDICT_SECONDS = 1.0  # for ranks that are still there to show a better cause
+PLAIN_SECONDS = 2.5  # in place of ECHO_SECONDS, where the others' time-outs point at one rank
+_PASSING_KINDS = ("killed", "segfault", "hang", "preempted", "node_lost")
 
 
 def facts_of(node: Node) -> Facts:
@@ -112,7 +115,7 @@ def add_worker(state: State, node: Node, place: Placement) -> Worker:
 
 def begin_attempt(turn: Turn, job: Job, seated: Sequence[tuple[Worker, Seat]]) -> None:
     job.attempt += 1
-    job.attempt_since, job.waiting = turn.now, ""
+    job.attempt_since, job.waiting, job.alarm = turn.now, "", None
     for worker, seat in seated:
         worker.seat = seat
         worker.attempts.append(seat.attempt)
@@ -153,7 +156,7 @@ def direct(elastic: Elastic, **changes: Any) -> None:
 def witness(worker: Worker) -> Witness:
     loop = worker.loop
     rank = loop.rank if loop and loop.attempt else worker.place.seat.rank
-    return Witness(rank, worker.node, worker.status, worker.place.role)
+    return Witness(rank, worker.node, worker.status, worker.place.role, worker.stack)
 
 
 def witnesses(workers: Iterable[Worker]) -> list[Witness]:
@@ -163,7 +166,7 @@ def witnesses(workers: Iterable[Worker]) -> list[Witness]:
 def may_restart(turn: Turn, job: Job, diagnosis: Diagnosis, transient: bool = False) -> bool:
     if job.spec.max_restarts is not None:
         return job.restarts.total < job.spec.max_restarts
-    if not transient and diagnosis.kind not in _SIGNAL_KINDS:
+    if not transient and not _may_pass(turn.state, diagnosis):
         return False
     return _progressed(turn, job) or job.restarts.without_progress < RESTARTS_WITHOUT_PROGRESS
 
@@ -179,6 +182,7 @@ def charge(turn: Turn, job: Job, diagnosis: Diagnosis) -> None:
     restarts.last_node, restarts.last_time = diagnosis.node or "", turn.now
     job.diagnosis = diagnosis
     turn.note("rank_failed", diagnosis.summary, diagnosis.node, job.id)
+    hosts.strike(turn, diagnosis)
     roles = {w.place.seat.rank: w.place.role for w in turn.state.workers.values()}
     rank = diagnosis.rank
     who = "a collective" if rank is None else roles.get(rank) or f"rank {rank}"
@@ -201,11 +205,13 @@ def fail(turn: Turn, job: Job, diagnosis: Diagnosis) -> None:
         gave_up = f"The job gave up after {counted(job.restarts.total, 'restart')}."
         diagnosis = replace(diagnosis, advice=f"{gave_up} {diagnosis.advice}".strip())
     job.diagnosis = diagnosis
+    hosts.strike(turn, diagnosis)
     conclude(turn, job, "failed")
 
 
 def succeed(turn: Turn, job: Job, in_rank_order: Sequence[Worker]) -> None:
     job.results = tuple(result_parcel(w.id) if w.status.returned else None for w in in_rank_order)
+    job.alarm = job.alarm if job.alarm and job.alarm.kind != "hang" else None
     conclude(turn, job, "succeeded")
 
 
@@ -213,6 +219,14 @@ def conclude(turn: Turn, job: Job, outcome: Outcome) -> None:
     if job.outcome is None:
         job.outcome, job.waiting = outcome, ""
         job.attempt_since = turn.now
+
+
+def _may_pass(state: State, cause: Diagnosis) -> bool:
+    """A bug, or a lack of something, would only come again."""
+    if cause.kind == "gpu_fault":
+        return hosts.can_replace(state, cause)
+    is_killed = cause.kind == "host_oom" and cause.exit_code in (-9, 137)
+    return is_killed or cause.kind in _PASSING_KINDS
 
 
 def _progressed(turn: Turn, job: Job) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from clustersession.diagnosis.first_cause import first_cause, last_resort
+from clustersession.diagnosis.first_cause import first_cause, last_resort, of_failed_collective
 from clustersession.machine import attempts
 from clustersession.machine.state import Elastic, Job, Worker
 from clustersession.machine.turn import Turn
@@ -18,11 +18,11 @@ def review(turn: Turn, job: Job, elastic: Elastic) -> None:
         if worker.phase == "left":
             attempts.stop([worker], job.spec.grace)
         elif worker.lost:
-            _drop(elastic, worker)
+            drop(elastic, worker)
         elif worker.phase == "stuck" and worker.alive:
             message = f"Rank {attempts.witness(worker).rank} cannot leave a broken collective"
             turn.note("rank_stuck", f"{message}, and is replaced.", worker.node, job.id)
-            _drop(elastic, worker)
+            drop(elastic, worker)
     # Causes before echoes: a cause breaks the attempt, and that explains the echoes.
     ended = [worker for worker in state.crew() if not worker.alive]
     for worker in sorted(
@@ -48,7 +48,7 @@ def break_attempts(elastic: Elastic, numbers: Iterable[int]) -> None:
     attempts.direct(elastic, dissolved=max([elastic.directive.dissolved, *elastic.broken]))
 
 
-def _drop(elastic: Elastic, worker: Worker) -> None:
+def drop(elastic: Elastic, worker: Worker) -> None:
     break_attempts(elastic, worker.attempts)
     elastic.ending_lost |= worker.phase == "outside"
     attempts.stop([worker], within=0)
@@ -56,17 +56,19 @@ def _drop(elastic: Elastic, worker: Worker) -> None:
 
 def _judge(turn: Turn, job: Job, elastic: Elastic, worker: Worker) -> None:
     crew = turn.state.crew()
-    cause = first_cause([attempts.witness(worker)])
-    if _was_joining(worker, crew):
+    is_joining = _was_joining(worker, crew)
+    bystanders = 0 if is_joining else sum(peer.holds for peer in crew)
+    cause = first_cause([attempts.witness(worker)], bystanders)
+    if is_joining:
         _failed_join(turn, job, elastic, worker, cause)
     elif cause and attempts.may_restart(turn, job, cause):
         attempts.charge(turn, job, cause)
-        _drop(elastic, worker)
+        drop(elastic, worker)
     elif cause:
         if turn.passed((worker.failed_at or 0) + attempts.SETTLE_SECONDS):
             attempts.fail(turn, job, cause)
     elif set(worker.attempts[:1]) & set(elastic.broken):
-        _drop(elastic, worker)  # it ended without a peer, so that ending does not count
+        drop(elastic, worker)  # it ended without a peer, so that ending does not count
     elif worker.failed_at is not None:
         if turn.passed(worker.failed_at + attempts.ECHO_SECONDS):
             attempts.fail(turn, job, last_resort(attempts.witnesses(crew)))
@@ -90,7 +92,7 @@ def _failed_join(
     then = "goes on without that node" if tries >= JOIN_TRIES else "goes on, and tries again"
     message = f"A new rank could not join, and job {job.id} {then}. {why}"
     turn.note("join_failed", message, worker.node, job.id)
-    _drop(elastic, worker)
+    drop(elastic, worker)
 
 
 def _unexplained_break(turn: Turn, job: Job, elastic: Elastic) -> None:
@@ -108,14 +110,7 @@ def _unexplained_break(turn: Turn, job: Job, elastic: Elastic) -> None:
     patience = UNEXPLAINED_SECONDS if everyone else attempts.ECHO_SECONDS
     if not turn.passed(elastic.broken_since + patience):
         return
-    diagnosis = Diagnosis(
-        "collective_failed",
-        None,
-        None,
-        "A collective failed although every rank is alive.",
-        failed[0].error,
-        "Check that all ranks call the same collectives, and the network between the nodes.",
-    )
+    diagnosis = of_failed_collective(failed[0].error)
     if attempts.may_restart(turn, job, diagnosis, transient=True):
         attempts.charge(turn, job, diagnosis)
         break_attempts(elastic, [job.attempt])

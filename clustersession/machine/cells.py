@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from clustersession.diagnosis.first_cause import Witness, first_cause
+from clustersession.diagnosis.first_cause import first_cause
+from clustersession.diagnosis.witnesses import Witness
 from clustersession.machine import attempts
 from clustersession.machine.events import CellEvent, CellsWanted, Primed, Promoted, Reseat
 from clustersession.machine.state import Job, Node, State, Worker

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from clustersession.model.records import Progress
+from clustersession.model.snapshot import Diagnosis
 from clustersession.model.specs import Allocation, Term
+from clustersession.model.stacks import Stack
 from clustersession.model.status import NodeStatus
 
 
@@ -73,6 +75,29 @@ class Noted:
 
 
 @dataclass(frozen=True)
+class Calmed:
+    """What a job was warned of has passed."""
+
+    job: int
+    warning: str
+
+
+@dataclass(frozen=True)
+class Alarmed:
+    job: int
+    attempt: int
+    diagnosis: Diagnosis | None  # None ends the alarm
+    overdue: bool = False  # a hang has outlasted the job's hang_timeout
+
+
+@dataclass(frozen=True)
+class Inspected:
+    job: int
+    attempt: int
+    stacks: tuple[Stack, ...]
+
+
+@dataclass(frozen=True)
 class Secured:
     """A checkpoint is where it will outlive its node."""
 
@@ -121,4 +146,5 @@ class Adopted:
 
 NodeEvent = Allocated | Observed | Heard | Lost | Released | Noticed | Recalled
 CellEvent = CellsWanted | Primed | Reseat | Promoted
-Event = NodeEvent | CellEvent | Progress | Noted | Secured | Collected | Tick | Adopted
+WatchEvent = Calmed | Alarmed | Inspected
+Event = NodeEvent | CellEvent | WatchEvent | Progress | Noted | Secured | Collected | Tick | Adopted

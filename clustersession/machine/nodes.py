@@ -1,9 +1,9 @@
 """Works toward the wanted number of nodes."""
 
-from clustersession.machine import attempts, cells, expiry, network, ray, spending
+from clustersession.diagnosis.first_cause import of_lost_node
+from clustersession.machine import attempts, cells, expiry, hosts, network, ray, spending
 from clustersession.machine.state import Drain, Node, State, Worker
 from clustersession.machine.turn import Allocate, Boot, Release, Turn
-from clustersession.model.snapshot import Diagnosis
 
 BOOT_SECONDS = 900.0  # setup and imports can be slow on a network file system
 BOOT_TRIES = 3
@@ -88,12 +88,16 @@ def lose(turn: Turn, node: Node, reason: str, hopeless: bool = False) -> None:
     where = f" ({node.allocation.host})" if node.allocation and state.spec.remote else ""
     cause, message = f"{node.name} {what}", f"{node.name}{where} {what}: {reason.rstrip('.')}."
     turn.note("node_lost" if was_ready else "node_failed", message, node.name)
+    charged = False
     if (job := state.current_job) and not job.outcome:
         charged = attempts.refund(turn, job, node.name)
         ranks = [w.seat.rank for w in state.crew() if w.node == node.name and w.seat]
         if ranks or charged:
-            job.diagnosis = Diagnosis("node_lost", min(ranks, default=None), node.name, message)
+            others = sum(w.node != node.name and w.place.duty != "aide" for w in state.crew())
+            job.diagnosis = of_lost_node(node.name, min(ranks, default=None), message, others)
     release(turn, node, cause)
+    if was_ready and not charged:
+        hosts.strike(turn, of_lost_node(node.name, None, message, 0))
     if not was_wanted:
         return
     state.boot_failures += not was_ready

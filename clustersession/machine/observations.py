@@ -1,13 +1,16 @@
 """Events change what is known."""
 
-from clustersession.machine import cells, expiry, nodes, spending
+from clustersession.machine import alarms, cells, expiry, nodes, spending
 from clustersession.machine.events import (
     Adopted,
+    Alarmed,
     Allocated,
+    Calmed,
     CellsWanted,
     Collected,
     Event,
     Heard,
+    Inspected,
     Lost,
     NodeEvent,
     Noted,
@@ -46,9 +49,9 @@ def observe(turn: Turn, event: Event) -> None:
                 turn.note("release_failed" if problem else "node_released", message, name)
         case CellsWanted() | Primed() | Reseat() | Promoted():
             cells.observe(turn, event)
-        case Tick():
-            pass
-        case _:
+        case Calmed() | Alarmed() | Inspected():
+            alarms.observe(turn, event)
+        case _ if not isinstance(event, Tick):
             node = turn.state.nodes.get(event.node)
             if node and node.phase != "releasing":
                 _about_node(turn, node, event)

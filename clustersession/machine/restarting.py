@@ -1,6 +1,6 @@
 """An ordinary job: after any change of membership, every rank starts again."""
 
-from clustersession.diagnosis.first_cause import first_cause, last_resort
+from clustersession.diagnosis.first_cause import first_cause, is_plain_to_see, last_resort
 from clustersession.machine import attempts, supporting
 from clustersession.machine.state import Job, Node, State, Worker
 from clustersession.machine.turn import Turn
@@ -45,20 +45,21 @@ def begin(turn: Turn, job: Job, nodes: list[Node], port: int) -> None:
 def _judge(turn: Turn, job: Job, crew: list[Worker], since: float) -> None:
     witnesses = attempts.witnesses(supporting.suspects(crew))
     diagnosis, transient = first_cause(witnesses), False
+    lingering = any(worker.alive for worker in crew)
     if diagnosis is None:
         # The ranks that are still there, or a node that is not, may yet show the cause.
-        patience = attempts.ECHO_SECONDS if any(w.alive for w in crew) else attempts.SETTLE_SECONDS
-        if not turn.passed(since + patience):
+        patience = attempts.PLAIN_SECONDS if is_plain_to_see(witnesses) else attempts.ECHO_SECONDS
+        if not turn.passed(since + (patience if lingering else attempts.SETTLE_SECONDS)):
             return
         aides = supporting.aides_failure(crew)
         diagnosis = aides or last_resort(witnesses)
-        transient = diagnosis.kind == "unknown" and any([aides, *(w.signal for w in witnesses)])
-    diagnosis = supporting.as_known(diagnosis)
+        is_bug = diagnosis.kind == "cannot_start" or any(w.status.exit == 0 for w in witnesses)
+        transient = not is_bug and any([aides, *(w.signal for w in witnesses)])
     transient |= supporting.lost_a_server(crew, diagnosis)
     if attempts.may_restart(turn, job, diagnosis, transient):
         attempts.charge(turn, job, diagnosis)
         attempts.stop(crew, job.spec.grace)
-    elif turn.passed(since + attempts.SETTLE_SECONDS):
+    elif turn.passed(since + (attempts.VERDICT_SECONDS if lingering else attempts.SETTLE_SECONDS)):
         attempts.fail(turn, job, diagnosis)
 
 

@@ -7,6 +7,7 @@ from clustersession.model.commands import Chaos
 from clustersession.model.orders import Directive, Edit, Placement, Seat
 from clustersession.model.snapshot import Diagnosis
 from clustersession.model.specs import Allocation, Capacity, JobSpec, SessionSpec, Term
+from clustersession.model.stacks import Stack
 from clustersession.model.status import Facts, Interface, LoopStatus, WorkerStatus
 
 Outcome = Literal["succeeded", "failed", "cancelled"]
@@ -65,6 +66,7 @@ class Worker:
     leaving: float | None = None  # since when its loop has been told to
     stop_within: float | None = None
     inside: int | None = None  # the cell worker that it is a guest of
+    stack: Stack | None = None  # when a peer failed
 
     @property
     def loop(self) -> LoopStatus | None:
@@ -131,6 +133,7 @@ class Job:
     outcome: Outcome | None = None
     done: bool = False  # there is an outcome, and every process is gone
     diagnosis: Diagnosis | None = None
+    alarm: Diagnosis | None = None
     disturbance: Disturbance | None = None
     restarts: Restarts = field(default_factory=Restarts)
     step: int | None = None
@@ -205,6 +208,8 @@ class State:
     cut_since: float | None = None  # some nodes cannot reach each other
     unreplaced: int = 0  # wanted nodes that we have given up on
     boot_failures: int = 0  # in a row
+    strikes: dict[str, int] = field(default_factory=dict)  # by host
+    set_aside: list[str] = field(default_factory=list)
     problem: str | None = None
     started: bool = False  # it has been whole once
     idle_since: float | None = None

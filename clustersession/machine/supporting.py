@@ -1,12 +1,9 @@
 """What servers and aides mean for an ordinary job, beside the ranks that decide it."""
 
-from dataclasses import replace
-
 from clustersession.machine import attempts
 from clustersession.machine.orders import plans
 from clustersession.machine.state import Job, Worker
 from clustersession.machine.turn import Turn
-from clustersession.model.orders import NO_RANK
 from clustersession.model.snapshot import Diagnosis
 
 _QUIET_SECONDS = 3.0  # a shorter wait is part of any start
@@ -27,10 +24,6 @@ def explain_wait(turn: Turn, job: Job, crew: list[Worker]) -> None:
 def suspects(crew: list[Worker]) -> list[Worker]:
     """mpirun, its daemons and the ranks that it dismisses exit over any trouble of another's."""
     return [worker for worker in crew if not _follows_others(worker)]
-
-
-def as_known(diagnosis: Diagnosis) -> Diagnosis:
-    return replace(diagnosis, rank=None) if diagnosis.rank == NO_RANK else diagnosis
 
 
 def lost_a_server(crew: list[Worker], diagnosis: Diagnosis) -> bool:

@@ -134,6 +134,7 @@ def _job_view(state: State, job: Job, current: Job | None) -> JobView:
         total_steps=job.total_steps or _reported_total(job),
         disturbed_by=job.disturbance.cause if job.disturbance else "",
         values=job.values,
+        alarm=job.alarm,
     )
 
 

@@ -6,7 +6,9 @@ from typing import Literal
 from clustersession.model.cells import CellNews
 from clustersession.model.orders import Label
 from clustersession.model.ray import RayUsage
-from clustersession.model.status import Load
+from clustersession.model.stacks import Stack
+from clustersession.model.status import Load, Split
+from clustersession.model.vitals import Memory
 
 Stream = Literal["stdout", "stderr", "notice", "shown"]
 
@@ -39,6 +41,7 @@ class Report:
     rank: int
     world_size: int
     values: dict[str, float]
+    split: Split | None = None  # of the step before
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,21 @@ class Parcel:
     data: bytes
 
 
-Record = Output | Reports | Sample | Parcel | CellNews | RayUsage
+@dataclass(frozen=True)
+class Pressure:
+    """A rank's memory is heading for its limit."""
+
+    label: Label
+    memory: Memory
+
+
+@dataclass(frozen=True)
+class StackReply:
+    id: int
+    stacks: tuple[Stack, ...]
+
+
+Record = Output | Reports | Sample | Parcel | CellNews | RayUsage | Pressure | StackReply
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Literal
 
 from clustersession.model.cells import CELLS_JOB
 from clustersession.model.ray import RayView
-from clustersession.model.status import Load
+from clustersession.model.status import Load, Split
 
 SessionState = Literal["starting", "ready", "changing", "stopping", "stopped", "unreachable"]
 NodeState = Literal["requested", "booting", "ready", "unreachable", "draining", "releasing"]
@@ -22,7 +22,7 @@ ROUTINE = ("node_requested", "node_ready", "node_released", "job_submitted", "jo
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """The first cause of a failure."""
+    """The first cause of a failure, a hang or a slow step."""
 
     kind: str
     rank: int | None
@@ -76,6 +76,7 @@ class RankView:
     values: dict[str, float] = field(default_factory=dict)
     step_seconds: float | None = None
     role: str = ""
+    split: Split | None = None
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,11 @@ class JobView:
     total_steps: int | None = None
     disturbed_by: str = ""  # until its next step
     values: dict[str, float] = field(default_factory=dict)  # reported with its latest step
+    alarm: Diagnosis | None = None  # a hang or a straggler, while it lasts
+
+    @property
+    def why(self) -> Diagnosis | None:
+        return self.diagnosis if self.state == "failed" else self.alarm or self.diagnosis
 
 
 @dataclass(frozen=True)

@@ -100,6 +100,7 @@ class JobSpec:
     outputs: tuple[str, ...] = ()
     grace: float = 10.0
     signal: str = "SIGTERM"
+    hang_timeout: float | None = None
     roles: RolesSpec | None = None
 
 

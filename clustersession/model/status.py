@@ -5,6 +5,7 @@ from typing import Literal
 
 from clustersession.model.preparation import Prepared
 from clustersession.model.ray import RayStatus
+from clustersession.model.vitals import Vitals
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ class WorkerStatus:
     frozen: bool = False  # it was found stopped, and so we killed it
     gone: bool = False  # its whole tree is verified dead
     tail: str = ""  # the end of its stderr, once it has failed
+    vitals: Vitals | None = None  # likewise
     loop: LoopStatus | None = None
     prepared: Prepared = field(default_factory=Prepared)
     ray: RayStatus | None = None
@@ -85,6 +87,15 @@ class NodeStatus:
     # By a peer's identity and address: whether it answers there.
     reach: dict[str, dict[str, bool]] = field(default_factory=dict)
     problem: str | None = None  # why this node can never be ready
+
+
+@dataclass(frozen=True)
+class Split:
+    """The seconds of one step of an elastic loop."""
+
+    data: float
+    compute: float
+    wait: float
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import asyncio
 import importlib
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Protocol, cast
@@ -32,6 +32,7 @@ class Desk:
     recall: Callable[[str, float, str], None]  # a node, when it is taken back, and why
     folder: Path  # the session's own, and private, for what a later controller must find
     cost: Callable[[], Cost | None]
+    set_aside: Collection[str] = ()  # hosts that must not be given out again; it grows
 
 
 class Link(Protocol):

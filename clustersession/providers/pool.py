@@ -89,7 +89,7 @@ class Pool:
 
     def _free(self) -> list[str]:
         spare = Counter(self._hosts) - Counter(self._taken.values())
-        return [host for host in self._hosts if spare[host]]
+        return [host for host in self._hosts if spare[host] and host not in self._desk.set_aside]
 
     def _to_the_back(self, host: str) -> None:
         self._hosts.sort(key=lambda each: each == host)

@@ -11,11 +11,12 @@ def move_in() -> None:
     from clustersession.host.folders import agents_environment
     from clustersession.model.specs import Code, Source
     from clustersession.wire import frames, rank
-    from clustersession.worker import frozen
+    from clustersession.worker import frozen, inspection
 
     home = Path(os.environ[rank.FOLDER_VARIABLE])
     while not (home / rank.TENANT).exists():
         time.sleep(0.05)
+    inspection.open_up(str(home))
     launch: rank.Launch = frames.unpack(rank.Launch, (home / rank.TENANT).read_bytes())
     program, usual = launch.program, agents_environment(str(home.parent))
     # What a runtime environment of Ray's has chosen stays as it is.

@@ -29,6 +29,12 @@ class Brief:
 
 
 @dataclass(frozen=True)
+class AskStacks:
+    id: int
+    job: int
+
+
+@dataclass(frozen=True)
 class Ack:
     stored: int
 
@@ -64,5 +70,5 @@ class Superseded:
     """The agent has heard from a newer controller."""
 
 
-ToAgent = Hello | JobCode | NodeOrders | Brief | Ack | Shutdown
+ToAgent = Hello | JobCode | NodeOrders | Brief | AskStacks | Ack | Shutdown
 FromAgent = Batch | Update | Heartbeat | Superseded

@@ -1,15 +1,19 @@
 """Messages between an agent and its workers, and the files in a worker's folder."""
 
+import signal
 from dataclasses import dataclass
 
 from clustersession.model.cells import CellNews
 from clustersession.model.ray import RayStatus, RayUsage
 from clustersession.model.specs import Program
+from clustersession.model.stacks import Frame
 from clustersession.model.status import LoopStatus
 
 SOCKET = "agent.sock"
 LAUNCH = "launch"
 REPORTS = "reports"
+DUMP = "stack-"  # and a pid
+DUMP_SIGNAL = signal.SIGURG  # which does nothing to a process without a handler
 TENANT = "tenant"  # the Launch of the job that a Ray node works for
 RAY_LOGS = "ray/cs/logs"
 FOLDER_VARIABLE = "CLUSTERSESSION_WORKER"
@@ -61,9 +65,23 @@ class Departed:
     exit: int
 
 
-FromWorker = (
-    Raised | Deliver | LoopStatus | Listening | Show | CellNews | Departed | RayStatus | RayUsage
-)
+@dataclass(frozen=True)
+class Inspectable:
+    """Each byte that comes over this connection is answered with `Whereabouts`."""
+
+    pid: int
+
+
+@dataclass(frozen=True)
+class Whereabouts:
+    pid: int
+    frames: tuple[Frame, ...]
+    collectives: int | None
+
+
+_OfCells = Listening | Show | CellNews | Departed
+_OfRay = RayStatus | RayUsage
+FromWorker = Raised | Deliver | LoopStatus | Inspectable | Whereabouts | _OfCells | _OfRay
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from clustersession.model.checkup import NodeReport
 from clustersession.model.commands import Command
 from clustersession.model.records import Chunk
 from clustersession.model.snapshot import Snapshot
+from clustersession.model.stacks import Stack
 from clustersession.model.trends import Point
 
 
@@ -57,6 +58,21 @@ class ReadTrends:
 class ReadParcel:
     name: str
     offset: int = 0
+
+
+@dataclass(frozen=True)
+class ReadState:
+    """The machine's, as a parcel."""
+
+
+@dataclass(frozen=True)
+class TakeStacks:
+    job: int
+
+
+@dataclass(frozen=True)
+class Taken:
+    stacks: tuple[Stack, ...]
 
 
 @dataclass(frozen=True)
@@ -143,9 +159,9 @@ class AnswerCell:
     text: str | None  # None where there is nobody to ask
 
 
-Query = ReadLogs | ReadTable | ReadTrends | ReadParcel
+Query = ReadLogs | ReadTable | ReadTrends | ReadParcel | ReadState
 CellRequest = RunCell | FollowCell | HaltCell | AnswerCell
-Visit = Upload | Download | Doctor | OpenShell | OpenTunnel
+Visit = Upload | Download | Doctor | OpenShell | OpenTunnel | TakeStacks
 Request = Submit | Watch | Query | Visit | Discard | CellRequest | ReadRayToken
 
 
@@ -224,4 +240,4 @@ class CellPage:
 
 
 Page = LogPage | TablePage | TrendPage | ParcelPage
-Reply = Accepted | Refused | Snapshot | Page | Done | Checkup | CellPage | RayToken
+Reply = Accepted | Refused | Snapshot | Page | Done | Checkup | CellPage | RayToken | Taken

@@ -15,7 +15,7 @@ from typing import Any
 from clustersession.host.libraries import add_bundled_libraries
 from clustersession.model.specs import Code, Source
 from clustersession.wire import frames, rank
-from clustersession.worker import channel, frozen
+from clustersession.worker import channel, frozen, inspection
 
 _TRACEBACK_CHARACTERS = 32_000
 
@@ -25,6 +25,7 @@ def run() -> None:
     # A killed rank cannot remove the sockets of its DataLoader, but the agent can from here.
     process: Any = multiprocessing.current_process()
     process._config["tempdir"] = folder
+    inspection.open_up(folder)
     try:
         with open(f"{folder}/{rank.LAUNCH}", "rb") as file:
             launch: rank.Launch = frames.read(rank.Launch, file)

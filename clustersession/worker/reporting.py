@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import SupportsFloat, SupportsIndex
 
 from clustersession.model.errors import BadInput
+from clustersession.model.status import Split
 from clustersession.wire import rank
 
 
@@ -17,6 +18,7 @@ class Reporter:
         self._pipe = os.open(f"{folder}/{rank.REPORTS}", os.O_WRONLY | os.O_NONBLOCK)
         os.set_blocking(self._pipe, True)
         self.step: int | None = None
+        self.split: Split | None = None  # to go with the next report
         self.attempt = int(os.environ["CLUSTERSESSION_ATTEMPT"])
         self.rank = int(os.environ.get("RANK", "0"))
         self.world_size = int(os.environ.get("WORLD_SIZE", "1"))
@@ -33,7 +35,9 @@ class Reporter:
             "rank": self.rank,
             "world_size": self.world_size,
             "values": values,
+            "split": self.split and vars(self.split),
         }
+        self.split = None
         with contextlib.suppress(BrokenPipeError):
             os.write(self._pipe, json.dumps(row).encode() + b"\n")
 

@@ -117,6 +117,7 @@ export interface JobCard {
   seconds_left: number | null;
   checkpoint_step: number | null;
   checkpoint_age: number | null;
+  earlier: string;
   evidence: string;
 }
 

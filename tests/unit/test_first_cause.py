@@ -1,7 +1,15 @@
 import pytest
 
-from clustersession.diagnosis.first_cause import Witness, first_cause, last_resort
+from clustersession.diagnosis.first_cause import (
+    first_cause,
+    is_plain_to_see,
+    last_resort,
+    of_lost_node,
+)
+from clustersession.diagnosis.rules import RULES, rule_for
+from clustersession.diagnosis.witnesses import Witness
 from clustersession.model.status import WorkerStatus
+from clustersession.model.vitals import Memory, Vitals
 from tests.unit.world import BUG, ECHO
 
 DURING = "\nDuring handling of the above exception, another exception occurred:\n\n"
@@ -51,3 +59,111 @@ def test_a_handled_error_is_not_blamed_for_a_later_exit():
     diagnosis = first_cause([Witness(0, "node-0", status)])
     assert diagnosis.summary == "Rank 0 on node-0 exited with status 1."
     assert diagnosis.evidence.endswith("the loss diverged")
+
+
+def raised(message):
+    return f'Traceback (most recent call last):\n  File "train.py", line 1\n{message}\n'
+
+
+TIMED_OUT = raised("RuntimeError: [gloo/unbound_buffer.cc:81] Timed out waiting 3000ms for recv")
+# One or more for each rule, in other words than those of failures.json.
+SIGNS = [
+    ("time_limit", "slurmstepd: error: *** JOB 5 ON a CANCELLED DUE TO TIME LIMIT ***"),
+    ("preempted", "slurmstepd: error: *** JOB 5 ON a CANCELLED DUE TO JOB REQUEUE ***"),
+    ("node_lost", "slurmstepd: error: *** JOB 5 ON a CANCELLED DUE TO NODE FAILURE ***"),
+    ("host_oom", "slurmstepd: error: Detected 2 oom-kill event(s) in step 5.0 cgroup."),
+    ("host_oom", "numpy._core._exceptions._ArrayMemoryError: Unable to allocate 9 TiB"),
+    ("unknown", "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate more than 1EB"),
+    ("exception", "RuntimeError: CUDA error: device-side assert triggered"),
+    ("gpu_fault", "RuntimeError: CUDA error: uncorrectable ECC error encountered"),
+    ("gpu_oom", "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"),
+    ("shm_full", "RuntimeError: unable to write to file </torch_7_1>: No space left on device"),
+    ("disk_full", "OSError: [Errno 122] Disk quota exceeded: 'last.pt'"),
+    ("open_files", "OSError: [Errno 24] Too many open files"),
+    ("port_in_use", "OSError: [Errno 98] Address already in use"),
+    (
+        "unused_parameters",
+        "RuntimeError: Expected to have finished reduction in the prior iteration",
+    ),
+    ("collective_mismatch", "RuntimeError: DDP expects same model across all ranks"),
+    ("duplicate_gpu", "RuntimeError: CUDA error: invalid device ordinal"),
+    ("version_mismatch", "RuntimeError: The NVIDIA driver on your system is too old"),
+    ("import_error", "ImportError: libcuda.so.1: cannot open shared object file"),
+    (
+        "segfault",
+        "RuntimeError: DataLoader worker (pid 7) is killed by signal: Segmentation fault.",
+    ),
+    ("killed", "RuntimeError: DataLoader worker (pid 7) is killed by signal: Killed."),
+    ("network", "RuntimeError: [gloo] connect: Network is unreachable"),
+    ("collective_timeout", "torch.distributed.DistStoreError: wait timeout after 600000ms"),
+    ("unknown", "torch.distributed.DistNetworkError: Broken pipe"),
+]
+
+
+@pytest.mark.parametrize(("kind", "sign"), SIGNS)
+def test_each_rule_knows_its_kind(kind, sign):
+    witnesses = ranks((1, ECHO), (1, sign if sign.startswith("slurm") else raised(sign)))
+    assert (first_cause(witnesses) or last_resort(witnesses)).kind == kind
+
+
+def test_every_rule_has_a_sign_here():
+    assert {rule_for(sign)[0] for _, sign in SIGNS} == set(RULES)
+
+
+@pytest.mark.parametrize(
+    ("ending", "kind"),
+    [
+        ((1, "CUDA out of memory, so the batch is halved\n" + BUG), "exception"),
+        ((-9, "CUDA out of memory, so the batch is halved\n"), "killed"),
+        ((-11, "UserWarning: No space left on device for the cache\n"), "segfault"),
+        ((1, raised("ImportError: no apex") + DURING + BUG), "exception"),
+        ((1, raised("ConnectionRefusedError: Connection refused")), "exception"),
+        ((1, "NCCL WARN Duplicate GPU detected\n" + raised("NCCL error: x")), "duplicate_gpu"),
+        ((135, "run.sh: line 3: 7 Bus error (core dumped)"), "shm_full"),
+        ((-6, "what(): [enforce fail] op.preamble.length <= op.nbytes."), "collective_mismatch"),
+    ],
+)
+def test_only_what_ended_a_rank_counts(ending, kind):
+    assert first_cause(ranks((1, ECHO), ending)).kind == kind
+
+
+def test_a_mismatch_is_blamed_on_the_minority():
+    said = (
+        "RuntimeError: Detected mismatch between collectives. Rank {} is running A, but Rank {} B"
+    )
+    pairs = ((0, 2), (1, 2), (2, 0))
+    assert first_cause(ranks(*((1, raised(said.format(*pair))) for pair in pairs))).rank == 2
+
+
+def test_time_outs_point_at_the_one_rank_that_had_none():
+    one_left, all_alike = ranks((1, TIMED_OUT), (None, "")), ranks((1, TIMED_OUT), (1, TIMED_OUT))
+    assert is_plain_to_see(one_left)
+    assert (last_resort(one_left).rank, last_resort(all_alike).rank) == (1, None)
+
+
+def test_memory_is_blamed_only_on_the_kernels_word():
+    memory = Memory(int(31.8 * 2**30), 32 * 2**30, 240)
+    echoes = ranks(*[(1, ECHO)] * 7)
+
+    def cause(oom_killed):
+        status = WorkerStatus(9, exit=-9, vitals=Vitals(memory=memory, oom_killed=oom_killed))
+        return first_cause([*echoes, Witness(7, "node-2", status)])
+
+    assert cause(False).kind == "killed"
+    assert cause(True).summary == (
+        "Rank 7 on node-2 was killed for using too much memory (31.8 of 32 GiB, rising for 4 min). "
+        "The other 7 ranks only lost their peer."
+    )
+
+
+@pytest.mark.parametrize(
+    ("reason", "kind"),
+    [
+        ("its Slurm job 5 was preempted", "preempted"),
+        ("its Slurm job 5 reached its time limit", "time_limit"),
+        ("its Slurm job 5 ran out of memory", "host_oom"),
+        ("its agent died of SIGKILL", "node_lost"),
+    ],
+)
+def test_a_lost_node_has_the_providers_kind(reason, kind):
+    assert of_lost_node("node-1", 1, f"node-1 was lost: {reason}.", 2).kind == kind

@@ -116,7 +116,7 @@ def test_the_origin_is_blamed_although_its_victims_exit_first():
     end_rank(world, 0, 1, BUG)
     world.settle(4)
     assert world.job.diagnosis.summary == (
-        "Rank 2 on node-2 raised KeyError: 7. 2 other ranks only lost a peer."
+        "Rank 2 on node-2 raised KeyError: 7. The other 2 ranks only lost their peer."
     )
 
 

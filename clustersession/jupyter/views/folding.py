@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from clustersession.client.floods import Floods
 from clustersession.client.logs import Line
 from clustersession.client.merging import likeness
 from clustersession.jupyter.views.messages import LogRow
@@ -40,28 +41,35 @@ class _Fold:
 
 
 class Folder:
-    """A line joins the last row like it if it follows that at once, or is another rank's copy."""
+    """A line joins the last row like it if it follows that at once, or is another rank's copy.
+
+    A flood has one row, in its latest words.
+    """
 
     def __init__(self) -> None:
         self._ids = itertools.count(1)
-        self._open: dict[tuple[str, str], _Fold] = {}
+        self._open: dict[tuple[object, ...], _Fold] = {}
+        self._floods = Floods()
         self._last: dict[int | str, int] = {}  # each rank's row
         self._job = 0
 
     def add(self, lines: Iterable[Line]) -> list[LogRow]:
         """The rows that are new or have changed."""
         changed: dict[int, _Fold] = {}
-        for line in lines:
+        lines = list(lines)
+        for line, flood in zip(lines, self._floods.keys(lines), strict=True):
             if line.job and self._job and line.job > self._job:
                 self._open.clear()
                 heading = line._replace(stream="notice", text=f"Job {line.job} begins.")
                 number = next(self._ids)
                 changed[number] = _Fold(number, heading, line.time)
-            key, self._job = likeness(line), max(self._job, line.job)
+            key, self._job = flood or likeness(line), max(self._job, line.job)
             rank = line.author if line.role else line.rank
             fold, last = self._open.get(key), self._last.get(rank, 0)
             copy = fold and last < fold.id and abs(line.time - fold.latest) < _TOGETHER_SECONDS
-            if fold is None or not (copy or (last == fold.id and key[0] != "bar")):
+            if fold and flood:
+                fold.line = line
+            elif fold is None or not (copy or (last == fold.id and key[0] != "bar")):
                 self._open.pop(key, None)
                 self._open[key] = fold = _Fold(next(self._ids), line, line.time)
             if len(self._open) > _OPEN_ROWS:

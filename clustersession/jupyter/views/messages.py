@@ -135,6 +135,7 @@ class JobCard:
     seconds_left: float | None
     checkpoint_step: int | None
     checkpoint_age: float | None
+    earlier: str  # the failure that it has got over
     evidence: str
 
 

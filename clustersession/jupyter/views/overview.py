@@ -46,7 +46,7 @@ def overview(session: str, snapshot: Snapshot, job: JobView | None, now: float) 
 
 def node_rows(snapshot: Snapshot, job: JobView | None) -> tuple[NodeRow, ...]:
     troubled = job is not None and job.state in ("failed", "recovering", "waiting")
-    blamed = job.diagnosis.node if job and job.diagnosis and troubled else None
+    blamed = job.why.node if job and job.why and (troubled or job.alarm) else None
     nodes = sorted(snapshot.nodes, key=lambda n: (n.node != blamed, _WORST_FIRST.index(n.state)))
     return tuple(
         NodeRow(node.node, node.state, node.host, node.detail, _hardware(node), node.node == blamed)
@@ -71,7 +71,7 @@ def _job_card(job: JobView, ranks: list[RankView], now: float) -> JobCard:
     total, left = job.total_steps, None
     if total and job.step is not None and paces and job.state == "running":
         left = max(0, total - job.step) * statistics.median(paces)
-    cause = job.diagnosis if job.state == "failed" else None
+    cause = job.why
     return JobCard(
         job.id,
         job.name,
@@ -85,6 +85,7 @@ def _job_card(job: JobView, ranks: list[RankView], now: float) -> JobCard:
         left,
         job.checkpoint_step,
         now - job.checkpoint_time if job.checkpoint_time and job.state not in ENDED else None,
+        cause.summary if cause and job.state != "failed" and not job.alarm else "",
         f"{cause.evidence}\n{cause.advice}".strip() if cause else "",
     )
 

@@ -283,7 +283,11 @@ class SlurmProvider:
     def _flags(self) -> list[str]:
         given = " ".join(self._request.flags).replace("--gpus", "--gres")
         kept = (flag for flag in self._inherited or () if flag.partition("=")[0] not in given)
-        return [*kept, *self._request.flags]
+        flags = [*kept, *self._request.flags]
+        if not self._desk.set_aside:
+            return flags
+        own = re.findall(r"(?:^| )(?:--exclude[= ]|-x ?)(\S+)", given)  # the last flag wins
+        return [*flags, f"--exclude={','.join([*own, *self._desk.set_aside])}"]
 
     def _wishes(self) -> list[tuple[str, asyncio.Future[Allocation]]]:
         return [(node, granted) for node, granted in self._waiting.items() if not granted.done()]
@@ -302,4 +306,5 @@ class SlurmProvider:
         term = self._request.term(job)
         if term and time.time() > (term.renew_at or term.ends_at - term.margin) - 1:
             return []
-        return [h for h in self._spare_hosts(job) if (job.handle, h) not in self._spoiled]
+        wanted = (host for host in self._spare_hosts(job) if host not in self._desk.set_aside)
+        return [host for host in wanted if (job.handle, host) not in self._spoiled]

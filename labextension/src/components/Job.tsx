@@ -60,6 +60,7 @@ export function Job(props: { job: JobCard | null; points?: Point[]; controls: Co
           {job.checkpoint_age !== null && `, ${duration(job.checkpoint_age)} ago`}
         </Hint>
       )}
+      {job.earlier && <Hint>Earlier: {job.earlier}</Hint>}
       {job.evidence && (
         <details>
           <summary>Evidence</summary>

@@ -1,0 +1,59 @@
+"""Keeps what will explain a worker's death, and sees its memory head for a limit."""
+
+import shutil
+import time
+from collections import deque
+
+from clustersession.host import memory
+from clustersession.model.status import Load
+from clustersession.model.vitals import Memory, Vitals
+
+_GROWTH = 1.005  # less is not worth a look at the cgroups
+_PAUSE_SECONDS = 120.0  # without growth, a rise has ended
+_HIGH, _FULL = 0.75, 0.95
+_SOON_SECONDS, _STEADY_SECONDS = 900.0, 10.0
+
+
+class Nurse:
+    def __init__(self) -> None:
+        self._load = Load()
+        self._memory: Memory | None = None
+        self._kills = deque([memory.kills()], maxlen=3)  # a few seconds' worth
+        self._peak, self._grew_at = 0, 0.0
+        self._rise = (0.0, 0)  # since when, and from how much
+
+    def saw(self, pid: int, load: Load) -> Memory | None:
+        """Returns the figures where they are alarming."""
+        self._load, now, rss = load, time.monotonic(), load.rss_bytes or 0
+        self._kills.append(memory.kills())
+        self._peak = min(self._peak, int(1.1 * rss))
+        if rss <= _GROWTH * self._peak:
+            return None
+        room = memory.room(memory.groups_of(pid))
+        if not self._peak or now - self._grew_at > _PAUSE_SECONDS:
+            self._rise = (now, rss)
+        self._peak, self._grew_at, seconds = rss, now, now - self._rise[0]
+        self._memory = Memory(room.used, room.limit, seconds)
+        runs_out = (rss - self._rise[1]) * _SOON_SECONDS > (room.limit - room.used) * seconds
+        is_heading = seconds >= _STEADY_SECONDS and room.used >= _HIGH * room.limit and runs_out
+        return self._memory if is_heading or room.used >= _FULL * room.limit else None
+
+    def vitals(self, folder: str, crash: str) -> Vitals:
+        load, killed = self._load, memory.kills() > self._kills[0]
+        return Vitals(
+            load.cpu_percent,
+            load.rss_bytes,
+            load.gpu_memory_bytes,
+            self._memory,
+            killed,
+            _free(folder),
+            _free("/dev/shm"),
+            crash,
+        )
+
+
+def _free(folder: str) -> int | None:
+    try:
+        return shutil.disk_usage(folder).free
+    except OSError:
+        return None

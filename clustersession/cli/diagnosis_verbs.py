@@ -1,0 +1,66 @@
+"""Verbs that say what is wrong with a job."""
+
+from pathlib import Path
+
+import click
+from rich.text import Text
+
+from clustersession.cli import render
+from clustersession.cli.common import blocking, job_option, json_option, session_option, show
+from clustersession.cli.job_verbs import chosen_job
+from clustersession.cli.report import Report
+from clustersession.client import starting
+from clustersession.diagnosis.health import job_in_focus
+from clustersession.model.errors import BadInput
+
+
+@click.command()
+@session_option
+@job_option
+@json_option
+@blocking
+async def why(name: str | None, job_id: int | None, as_json: bool) -> None:
+    """Say what holds a job up, or what caused its latest failure."""
+    view = await (await chosen_job(name, job_id))._view()
+    healthy = render.job_line(view).append(f"\n{view.warning}" if view.warning else "")
+    show(view.why, healthy if view.why is None else Text(str(view.why)), as_json)
+
+
+@click.command()
+@session_option
+@job_option
+@json_option
+@blocking
+async def stacks(name: str | None, job_id: int | None, as_json: bool) -> None:
+    """Show every rank's Python stack, equal ones merged."""
+    merged = await (await chosen_job(name, job_id)).stacks()
+    groups = [{"ranks": g.ranks, "frames": list(map(vars, g.frames))} for g in merged.groups]
+    show(groups, Text(merged), as_json)
+
+
+@click.command()
+@click.argument("path", required=False, type=click.Path(path_type=Path))
+@click.option("--output", "-o", type=click.Path(path_type=Path), help="The same as PATH.")
+@session_option
+@job_option
+@json_option
+@blocking
+async def report(
+    path: Path | None, output: Path | None, name: str | None, job_id: int | None, as_json: bool
+) -> None:
+    """Write one HTML file about a job, without secrets, to send to an administrator."""
+    session = await starting.attach(name)
+    snapshot = await session._connection.snapshot()
+    job = job_in_focus(snapshot) if job_id is None else await (await session.job(job_id))._view()
+    path = output or path or Path()
+    if path.is_dir():
+        path /= f"{session.name}{f'-job-{job.id}' if job else ''}-report.html"
+    page = await Report(session._connection, snapshot, job).write()
+    try:
+        path.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise BadInput(f"Cannot write the report to {path}: {error.strerror}.") from None
+    show({"path": str(path)}, Text(f"Wrote {path}. Read it before you send it."), as_json)
+
+
+VERBS = (why, stacks, report)

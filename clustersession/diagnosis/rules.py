@@ -1,0 +1,223 @@
+"""The kinds of failure, as data. Of the rules that match a text, the first counts."""
+
+import re
+from dataclasses import dataclass
+from enum import IntEnum
+
+
+class Weight(IntEnum):
+    """How much a rank's end says about the job's, the most first."""
+
+    FACT = 0  # the provider's or the kernel's
+    CAUSE = 1
+    BARE = 2  # it ended, and does not say why
+    NETWORK = 3  # a cause only if no peer has a better one
+    TIMEOUT = 4
+    ECHO = 5
+
+
+@dataclass(frozen=True)
+class Rule:
+    kind: str
+    signs: str
+    what: str = ""  # happened to the rank
+    advice: str = ""
+    weight: Weight = Weight.CAUSE
+    among: str = ""  # must be in the traceback too, where there is one
+
+    def sign_in(self, text: str, context: str = "") -> str | None:
+        """The line that shows it."""
+        found = re.search(rf"^.*?(?:{self.signs}).*", text, re.IGNORECASE | re.MULTILINE)
+        fits = found and (not context or re.search(self.among, context, re.IGNORECASE))
+        return found[0].strip() if found and fits else None
+
+
+_PEERS = (
+    r"gloo|nccl|c10d|torch[./]distributed|Dist\w*Error|\bMPI|mpi4py|\bray\b|rendezvous"
+    r"|tensorflow|grpc|Socket Timeout"
+)
+
+HOST_OOM = Rule(
+    "host_oom",
+    r"oom[_-]kill|node running low on memory|Exceeded (job|step) memory limit|ran out of memory"
+    r"|Out of memory: Kill|OOMKilled",
+    "was killed for using too much memory",
+    "Ask for more memory or use fewer loader workers.",
+    Weight.FACT,
+)
+SHM_FULL = Rule(
+    "shm_full",
+    r"Bus error|insufficient shared memory|out of shared memory"
+    r"|(shared memory|shm|</torch_).*No space left|No space left.*(/dev/shm|shared memory)"
+    r"|(creat|allocat|attach)\w* (to )?shared memory",
+    "ran out of shared memory",
+    "Give /dev/shm more room (docker's --shm-size), or use fewer loader workers.",
+)
+SEGFAULT = Rule(
+    "segfault",
+    r"Segmentation fault|SIGSEGV|Illegal instruction|Floating point exception",
+    "crashed in native code",
+    "Suspect a compiled extension, or libraries built for another version.",
+)
+KILLED = Rule(
+    "killed",
+    r"killed by signal: (Killed|Terminated)",
+    "lost a process to a signal",
+    "Nothing shows who sent it. The host's kernel log or its scheduler may.",
+)
+TIMEOUT = Rule(
+    "collective_timeout",
+    r"Watchdog caught collective operation timeout|Timed out waiting \d+ ?ms for"
+    r"|Timed out after \d+ \w+ waiting for clients|client socket has timed out|wait timeout after"
+    r"|Timed out initializing process group|failed to pass monitoredBarrier"
+    r"|Observed flight recorder dump signal|Received a dump signal",
+    advice="Make sure that every rank runs the same collectives, and that none stalls before one.",
+    weight=Weight.TIMEOUT,
+    among=_PEERS,
+)
+
+RULES = (
+    Rule(
+        "time_limit",
+        r"DUE TO TIME LIMIT|reached its time limit|passed its deadline",
+        "reached its allocation's time limit",
+        "Ask for more time, or for renew=True.",
+        Weight.FACT,
+    ),
+    Rule(
+        "preempted",
+        r"DUE TO (PREEMPTION|JOB REQUEUE)|job \S+ was (preempted|requeued)",
+        "was preempted",
+        "Keep checkpoints, or ask for nodes that cannot be taken back.",
+        Weight.FACT,
+    ),
+    Rule(
+        "node_lost",
+        r"DUE TO NODE FAIL|srun: error: Node failure",
+        "lost its node",
+        "If that host fails again, tell its administrator.",
+        Weight.FACT,
+    ),
+    HOST_OOM,
+    # A size that a failed collective has left undefined.
+    Rule("unknown", r"allocate more than 1EB", weight=Weight.ECHO),
+    Rule(
+        "exception",
+        r"device-side assert",
+        "failed an assertion on the GPU",
+        "Look for an index or a label out of range; CUDA_LAUNCH_BLOCKING=1 shows the line.",
+    ),
+    Rule(
+        "gpu_fault",
+        r"uncorrectable (ECC|NVLink)|fallen off the bus|GPU is lost|GPU requires reset"
+        r"|\bXid\b(?! \(\S+\): (13|31|43|45)\b)",  # those four follow a program's own bug
+        "has a faulty GPU",
+        "Use another host, and send `clustersession report` to its administrator.",
+    ),
+    Rule(
+        "gpu_oom",
+        r"(CUDA|HIP)( error:| failure)?( \d+)? '?out of memory|cudaErrorMemoryAllocation"
+        r"|CUDA_ERROR_OUT_OF_MEMORY|CU(BLAS|DNN)_STATUS_ALLOC_FAILED|OOM when allocating.*GPU",
+        "ran out of GPU memory",
+        "Use a smaller batch or microbatches, and see that nothing else holds that GPU.",
+    ),
+    SHM_FULL,
+    Rule(
+        "host_oom",
+        r"^(\S+\._?(Array)?)?MemoryError\b|can't allocate memory|Cannot allocate memory"
+        r"|std::bad_alloc",
+        "ran out of memory",
+        HOST_OOM.advice,
+    ),
+    Rule(
+        "disk_full",
+        r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing"
+        r"|unexpected pos \d+ vs|database or disk is full",
+        "could not write, for a full disk or quota",
+        "Free some space, keep fewer checkpoints, or write elsewhere.",
+    ),
+    Rule(
+        "open_files",
+        r"Too many open files|received 0 items of ancdata",
+        "has too many open files",
+        "Raise `ulimit -n` in setup=, or keep fewer tensors that loader workers have sent.",
+    ),
+    Rule(
+        "port_in_use",
+        r"EADDRINUSE|address already in use",
+        "found its port taken",
+        "Use the MASTER_PORT that it is given, or port 0, in place of a fixed one.",
+    ),
+    Rule(
+        "unused_parameters",
+        r"Expected to have finished reduction in the prior iteration",
+        "has parameters that took no part in the loss",
+        "Use or freeze them, or give DDP find_unused_parameters=True.",
+    ),
+    Rule(
+        "collective_mismatch",
+        r"Detected mismatch between collectives|message truncated|MPI_ERR_TRUNCATE"
+        r"|op\.preamble\.length <= op\.nbytes|DDP expects same model|Received data size doesn't"
+        r"|appears not to match (sizes|strides) of the same param",
+        "is in another collective than its peers, or has other shapes",
+        "Every rank needs the same model, and the same collectives in the same order.",
+    ),
+    Rule(
+        "duplicate_gpu",
+        r"Duplicate GPU detected|invalid device ordinal",
+        "chose a GPU that is another rank's, or is not there",
+        "Choose the device by LOCAL_RANK, and run no more ranks than a node has GPUs.",
+    ),
+    Rule(
+        "version_mismatch",
+        r"Version mismatch|driver version is insufficient|driver on your system is too old"
+        r"|Driver/library version mismatch",
+        "has versions that do not go together",
+        "Use the same environment on all nodes; `clustersession doctor` compares them.",
+    ),
+    Rule(
+        "import_error",
+        r"^(ModuleNotFoundError|ImportError)\b|error while loading shared libraries",
+        advice="Install it there, or choose another environment with `python=` or `setup=`.",
+    ),
+    SEGFAULT,
+    KILLED,
+    Rule(
+        "network",
+        r"No route to host|Network is unreachable|connectFullMesh failed|network address"
+        r"|Unable to find (address|interface) for|no socket interface found"
+        r"|Connect to \S+ failed",
+        "could not reach its peers",
+        "Check the firewall, or choose an interface with network=; `clustersession doctor` helps.",
+        Weight.NETWORK,
+        _PEERS,
+    ),
+    TIMEOUT,
+    Rule(
+        "unknown",
+        r"Connection (closed|reset) by (remote )?peer|Connection was likely closed|Broken pipe"
+        r"|Socket Timeout|Socket (unexpectedly )?closed|Failed to recv, got 0 bytes"
+        r"|NCCL communicator was aborted|remote process exited|retrieving ncclUniqueId"
+        r"|peer process has unexpectedly disconnected|The actor died unexpectedly|RendezvousClosed"
+        r"|Application timeout caused pair closure|UnavailableError|Connection refused",
+        weight=Weight.ECHO,
+        among=_PEERS,
+    ),
+)
+
+# Exceptions that only say that something went wrong below them. The lines before say what.
+VAGUE = re.compile(
+    r"NCCL error|DistBackendError|exited unexpectedly|DataLoader worker"
+    r"|CUDA error: (unspecified|unknown)|cuDNN error",
+    re.IGNORECASE,
+)
+# What a rank says and lives on.
+SURVIVED = re.compile(
+    r"\w*Warning:|^\W*(\[W|W\d{4} |WARN|INFO|DEBUG)|\b(WARNING|INFO)\b|NET/Plugin"
+    r"|Failed to open libibverbs|leaked (semaphore|shared_memory)|^\s*warnings\.warn\("
+)
+
+
+def rule_for(text: str, context: str = "") -> tuple[Rule, str] | None:
+    """And the line that shows it."""
+    return next(((rule, sign) for rule in RULES if (sign := rule.sign_in(text, context))), None)

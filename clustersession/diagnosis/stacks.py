@@ -1,0 +1,97 @@
+"""Merges equal stacks, and finds the rank that differs."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from clustersession.model.stacks import Frame, Stack
+from clustersession.model.words import counted, ranks_in_words
+
+_NAMED = 4  # groups in a sentence, and roles in a heading
+
+
+class Group(NamedTuple):
+    members: tuple[Stack, ...]
+
+    @property
+    def ranks(self) -> list[int]:
+        return [stack.rank for stack in self.members]
+
+    @property
+    def frames(self) -> tuple[Frame, ...]:
+        return self.members[0].frames
+
+    @property
+    def who(self) -> str:
+        roles = list(dict.fromkeys(stack.role for stack in self.members if stack.role))
+        if not roles:
+            return ranks_in_words(self.ranks)
+        return ", ".join(roles) if len(roles) <= _NAMED else f"{len(self.members)} processes"
+
+    def __str__(self) -> str:
+        nodes = list(dict.fromkeys(stack.node for stack in self.members))
+        where = ", ".join(nodes) if len(nodes) <= _NAMED else counted(len(nodes), "node")
+        lines = [f'  File "{f.file}", line {f.line}, in {f.function}' for f in self.frames]
+        return "\n".join([f"{self.who} on {where}:", *(lines or [f"  {self.members[0].absence}"])])
+
+
+class Stacks(str):
+    """The stacks as text. Each of `groups` has its `ranks` and `frames`, the largest first."""
+
+    groups: tuple[Group, ...] = ()
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def merge(stacks: Sequence[Stack]) -> Stacks:
+    groups = _grouped((stack, (stack.frames, stack.absence)) for stack in stacks)
+    merged = Stacks("\n".join(map(str, groups)))
+    merged.groups = tuple(groups)
+    return merged
+
+
+def places(stacks: Sequence[Stack]) -> list[Group]:
+    """By the line of the user's that they are at."""
+    return _grouped((stack, (stack.waits_in, stack.own_frame)) for stack in stacks)
+
+
+def odd_one(stacks: Sequence[Stack]) -> Stack | None:
+    """Of those that the others wait for, the first; None where nothing sets any apart."""
+    known = [stack for stack in stacks if stack.frames and stack.role != "driver"]
+    free = [stack for stack in known if not stack.waits_in]
+    if 0 < len(free) < len(known):
+        return free[0]
+    if len(free) < len(known) < sum(stack.role != "driver" for stack in stacks):
+        return next(stack for stack in stacks if not stack.frames)
+    groups = places(known)
+    if len(groups) > 1 and len(groups[-1].members) < len(groups[-2].members):
+        return groups[-1].members[0]
+    counts = [stack.collectives for stack in known if stack.collectives is not None]
+    if counts and 2 * counts.count(min(counts)) <= len(counts):
+        return next(stack for stack in known if stack.collectives == min(counts))
+    return None
+
+
+def in_words(stacks: Sequence[Stack]) -> str:
+    """Such as: 3 ranks wait in all_reduce; rank 2 is at data.py:41."""
+    groups, odd = places(stacks), odd_one(stacks)
+    groups.sort(key=lambda group: odd in group.members)
+    return "; ".join(_place_in_words(g, odd in g.members, len(stacks)) for g in groups[-_NAMED:])
+
+
+def _place_in_words(group: Group, is_odd: bool, total: int) -> str:
+    first, count = group.members[0], len(group.members)
+    who = group.who if is_odd or count == 1 or first.role else counted(count, "rank")
+    who = f"all {who}" if count == total > 1 and not first.role else who
+    if not first.frames:
+        return f"{who} {'shows' if count == 1 else 'show'} no stack"
+    if first.waits_in:
+        return f"{who} wait{'s' * (count == 1)} in {first.waits_in} at {first.own_frame}"
+    return f"{who} {'is' if count == 1 else 'are'} at {first.own_frame}"
+
+
+def _grouped(keyed: Iterable[tuple[Stack, object]]) -> list[Group]:
+    alike: dict[object, list[Stack]] = {}
+    for stack, key in sorted(keyed, key=lambda pair: pair[0].rank):
+        alike.setdefault(key, []).append(stack)
+    return sorted((Group(tuple(each)) for each in alike.values()), key=lambda g: -len(g.members))

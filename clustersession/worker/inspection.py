@@ -1,0 +1,50 @@
+"""Lets the agent see where this rank is, with no right to trace it."""
+
+import _thread
+import contextlib
+import faulthandler
+import os
+import socket
+import sys
+import traceback
+from typing import Any
+
+from clustersession.model.stacks import Frame
+from clustersession.wire import frames, rank
+from clustersession.worker import channel
+
+_DEEPEST = 200
+
+
+def open_up(folder: str) -> None:
+    """A thread answers. While C code holds the interpreter's lock, a signal's handler does."""
+    with contextlib.suppress(OSError):
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+        dump = os.open(f"{folder}/{rank.DUMP}{os.getpid()}", flags, 0o600)
+        faulthandler.register(rank.DUMP_SIGNAL, dump, all_threads=True, chain=True)
+        if not faulthandler.is_enabled():
+            faulthandler.enable(dump, all_threads=False)
+        # Not through `threading`, where a script that joins all threads would find it.
+        _thread.start_new_thread(_answer, (channel.connect(folder), _thread.get_ident()))
+
+
+def _answer(agent: socket.socket, main: int) -> None:
+    with contextlib.suppress(OSError):
+        agent.sendall(frames.pack(rank.Inspectable(os.getpid())))
+        while agent.recv(1):
+            walk = traceback.walk_stack(sys._current_frames().get(main))
+            stack = [Frame(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in walk]
+            whereabouts = rank.Whereabouts(
+                os.getpid(), tuple(stack[:_DEEPEST][::-1]), _collectives()
+            )
+            agent.sendall(frames.pack(whereabouts))
+
+
+def _collectives() -> int | None:
+    c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")
+    try:
+        groups = list(c10d._world.pg_names)
+        backends = {group._get_backend(kind) for group in groups for kind in group._device_types}
+        return sum(backend._get_sequence_number_for_group() for backend in backends)
+    except Exception:  # there is no torch, or no group just now
+        return None

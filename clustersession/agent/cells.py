@@ -92,7 +92,7 @@ class Guest(Worker):
         home.lodge(self, lodging)
         leftovers.callback(home.see_off)
         await either(home.started, home.ended)
-        self._update(pid=home.status.pid, warm=home.status.warm, watched=True)
+        self._update(pid=home.status.pid, warm=home.status.warm)
         endings = [self._departed, home.root.exit if home.root else home.ended]
         await either(*endings, self._stop)
         if not any(ending.done() for ending in endings):

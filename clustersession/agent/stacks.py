@@ -47,7 +47,8 @@ class Inspector:
         if not answer.done():
             return replace(stack, absence="It does not answer: it is stopped, or in the kernel.")
         said = answer.result()
-        return replace(stack, frames=_own(said.frames), collectives=said.collectives)
+        own = _own(said.frames)
+        return replace(stack, frames=own, collectives=said.collectives, handling=said.handling)
 
     def crash(self, pid: int) -> str:
         """Where it was at a fatal signal."""

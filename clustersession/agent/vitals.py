@@ -10,6 +10,7 @@ from clustersession.model.vitals import Memory, Vitals
 
 _GROWTH = 1.005  # less is not worth a look at the cgroups
 _PAUSE_SECONDS = 120.0  # without growth, a rise has ended
+_STALE_SECONDS = 30.0
 _HIGH, _FULL = 0.75, 0.95
 _SOON_SECONDS, _STEADY_SECONDS = 900.0, 10.0
 
@@ -38,7 +39,7 @@ class Nurse:
         is_heading = seconds >= _STEADY_SECONDS and room.used >= _HIGH * room.limit and runs_out
         return self._memory if is_heading or room.used >= _FULL * room.limit else None
 
-    def vitals(self, folder: str, crash: str) -> Vitals:
+    def vitals(self, folder: str, stderr_at: float, crash: str) -> Vitals:
         load, killed = self._load, memory.kills() > self._kills[0]
         return Vitals(
             load.cpu_percent,
@@ -48,6 +49,7 @@ class Nurse:
             killed,
             _free(folder),
             _free("/dev/shm"),
+            time.monotonic() - stderr_at > _STALE_SECONDS,
             crash,
         )
 

@@ -67,7 +67,7 @@ class Worker:
         self.inspector, self._nurse = Inspector(self._folder), Nurse()
         self._lines: dict[Stream, Lines] = {"stdout": Lines(), "stderr": Lines()}
         self._reports = Lines()
-        self._tail = b""
+        self._tail, self._tail_at = b"", 0.0
         self._stop: asyncio.Future[float] = asyncio.get_running_loop().create_future()
         self._staged: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._reordered = asyncio.Event()
@@ -180,7 +180,7 @@ class Worker:
 
     async def _attend(self, root: Root, warm: bool) -> None:
         self.root = root
-        self._update(pid=root.pid, warm=warm, watched=self._launch_order().program.kind != "argv")
+        self._update(pid=root.pid, warm=warm)
         self.started.set_result(None)
         await either(root.exit, self._stop)
         if root.exit.done():
@@ -201,14 +201,15 @@ class Worker:
     def _circumstances(self) -> dict[str, Any]:
         tail = (self._tail + self._lines["stderr"].unfinished).decode(errors="backslashreplace")
         crash = self.inspector.crash(self.status.pid or 0)
-        vitals = self.status.vitals or self._nurse.vitals(self.order.program.folder, crash)
+        folder = self.order.program.folder
+        vitals = self.status.vitals or self._nurse.vitals(folder, self._tail_at, crash)
         return {"tail": tail, "vitals": vitals}
 
     def _output(self, stream: Stream, data: bytes) -> None:
         lines = self._lines[stream]
         whole = lines.feed(data)
         if stream == "stderr":
-            self._tail = (self._tail + whole)[-_TAIL_BYTES:]
+            self._tail, self._tail_at = (self._tail + whole)[-_TAIL_BYTES:], time.monotonic()
         record = Output(time.time(), self.order.id, self.label, stream, whole, lines.unfinished)
         self._shop.uplink.spool.add(record)
 

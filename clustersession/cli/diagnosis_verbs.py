@@ -11,7 +11,12 @@ from clustersession.cli.job_verbs import chosen_job
 from clustersession.cli.report import Report
 from clustersession.client import starting
 from clustersession.diagnosis.health import job_in_focus
+from clustersession.diagnosis.stacks import in_words, merge
+from clustersession.model.cells import CELLS_JOB
 from clustersession.model.errors import BadInput
+from clustersession.model.snapshot import ENDED
+from clustersession.model.stacks import Stack
+from clustersession.wire.requests import Taken, TakeStacks
 
 
 @click.command()
@@ -21,6 +26,9 @@ from clustersession.model.errors import BadInput
 @blocking
 async def why(name: str | None, job_id: int | None, as_json: bool) -> None:
     """Say what holds a job up, or what caused its latest failure."""
+    if job_id is None and (taken := await _of_running_cell(name)):
+        show(None, Text(f"A cell is running: {in_words(taken)}."), as_json)
+        return
     view = await (await chosen_job(name, job_id))._view()
     healthy = render.job_line(view).append(f"\n{view.warning}" if view.warning else "")
     show(view.why, healthy if view.why is None else Text(str(view.why)), as_json)
@@ -33,7 +41,8 @@ async def why(name: str | None, job_id: int | None, as_json: bool) -> None:
 @blocking
 async def stacks(name: str | None, job_id: int | None, as_json: bool) -> None:
     """Show every rank's Python stack, equal ones merged."""
-    merged = await (await chosen_job(name, job_id)).stacks()
+    taken = await _of_running_cell(name) if job_id is None else ()
+    merged = merge(taken) if taken else await (await chosen_job(name, job_id)).stacks()
     groups = [{"ranks": g.ranks, "frames": list(map(vars, g.frames))} for g in merged.groups]
     show(groups, Text(merged), as_json)
 
@@ -61,6 +70,15 @@ async def report(
     except OSError as error:
         raise BadInput(f"Cannot write the report to {path}: {error.strerror}.") from None
     show({"path": str(path)}, Text(f"Wrote {path}. Read it before you send it."), as_json)
+
+
+async def _of_running_cell(name: str | None) -> tuple[Stack, ...]:
+    connection = (await starting.attach(name))._connection
+    snapshot = await connection.snapshot()
+    if snapshot.cell is None or any(job.state not in ENDED for job in snapshot.jobs):
+        return ()
+    taken: Taken = await connection.read(TakeStacks(CELLS_JOB))
+    return taken.stacks
 
 
 VERBS = (why, stacks, report)

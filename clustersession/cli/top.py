@@ -22,7 +22,8 @@ from clustersession.wire.requests import ReadTable
 
 REFRESH_SECONDS = 0.5
 _EVENTS = 5
-_MOST_LINES = 2000  # before floods are folded
+_MOST_LINES = 100
+_FIRST_READ = 20_000  # before floods are folded
 
 
 class Screen:
@@ -32,7 +33,8 @@ class Screen:
         self._events: deque[Row] = deque(maxlen=_EVENTS)
         self._job: int | None = None
         self._logs = LogReader(connection)
-        self._lines: deque[Line] = deque(maxlen=_MOST_LINES)
+        self._lines: list[Line] = []
+        self._folding = floods.Folding()
         self._curves: dict[str, list[float]] = {}
 
     async def draw(self) -> tuple[Snapshot, RenderableType]:
@@ -57,7 +59,7 @@ class Screen:
         parts += [Rule("events", align="left", style="dim"), *map(render.event, self._events)]
         parts.append(Rule("logs", align="left", style="dim"))
         used = len(self._console.render_lines(Group(*parts)))
-        lines = [*floods.folded(list(self._lines)), *(self._logs.unfinished if job else ())]
+        lines = [*self._lines, *(self._logs.unfinished if job else ())]
         for line in lines[-max(1, self._console.height - used - 1) :]:
             text = Text.assemble((render.label(line), "dim"), Text.from_ansi(line.text))
             text.no_wrap, text.overflow = True, "ellipsis"
@@ -76,12 +78,13 @@ class Screen:
 
     async def _catch_up(self, job: JobView) -> None:
         if job.id == self._job:
-            self._lines.extend(await self._logs.read())
+            lines = await self._logs.read()
         else:
             self._job, self._curves = job.id, {}
             self._logs = LogReader(self._connection, job.id)
             self._reports = RowReader(self._connection, ReadTable("reports", job.id, rank=0))
-            self._lines = deque(await self._logs.read_last(_MOST_LINES), _MOST_LINES)
+            self._folding, lines = floods.Folding(), await self._logs.read_last(_FIRST_READ)
+        self._lines = self._folding.add(lines, _MOST_LINES)
         for row in await self._reports.read():
             for name, value in json.loads(row["reported"]).items():
                 self._curves.setdefault(name, []).append(value)

@@ -1,5 +1,6 @@
 """Finds a message that comes again and again with other numbers, so that views can fold it."""
 
+import itertools
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -10,10 +11,8 @@ from clustersession.client.logs import Line
 Key = tuple[int, str, str]
 _NUMBER = re.compile(r"0x[0-9a-f]+|\b[0-9a-f]{8,}\b|\d+")
 _SENTENCE = re.compile(r"(?:[A-Za-z]{2}[^A-Za-z]+.*?){2}[A-Za-z]{2}")
-_COMPLAINT = re.compile(
-    r"warn|fail|retry|wait|timed? ?out|unable|cannot|could not|refused|error:|^\W*[WE]\d{4}\b",
-    re.IGNORECASE,
-)
+_MARKED = re.compile(r"(?i:warn)|\bERROR\b|Error:|^\W*[WE]\d{1,4}\b")
+_COMPLAINT = re.compile(r"fail|retry|wait|timed? ?out|unable|cannot|could not|refused", re.I)
 _PROGRESS = re.compile(r"\b(step|epoch|iter\w*|loss|acc\w*)\b", re.IGNORECASE)
 _MOST_PATTERNS = 10_000
 _TELL_SECONDS = 30.0
@@ -64,18 +63,37 @@ def _allowance_for(key: Key) -> _Allowance | None:
     _, stream, text = key
     if stream == "shown":
         return None
-    if _COMPLAINT.search(text) and not re.search(r"\bloss\b", text):
+    if _MARKED.search(text):
         return _FOR_COMPLAINTS
-    return _FOR_OTHERS if _SENTENCE.search(text) and not _PROGRESS.search(text) else None
+    if _PROGRESS.search(text):
+        return None
+    return (
+        _FOR_COMPLAINTS
+        if _COMPLAINT.search(text)
+        else _FOR_OTHERS
+        if _SENTENCE.search(text)
+        else None
+    )
+
+
+class Folding:
+    """Each flood as one line, where it began, in its latest words."""
+
+    def __init__(self) -> None:
+        self._floods, self._places = Floods(), itertools.count()
+        self._rows: dict[Key | int, tuple[Line, int]] = {}
+
+    def add(self, lines: Sequence[Line], keep: int | None = None) -> list[Line]:
+        """Returns all so far, or so many of the last."""
+        for key, line in zip(self._floods.keys(lines), lines, strict=True):
+            place = key or next(self._places)
+            self._rows[place] = (line, self._rows.get(place, (line, 0))[1] + 1)
+        self._rows = dict(list(self._rows.items())[-keep:]) if keep else self._rows
+        return [_counted(*row) for row in self._rows.values()]
 
 
 def folded(lines: Sequence[Line]) -> list[Line]:
-    """Each flood as one line, where it began, in its latest words."""
-    keys = Floods().keys(lines)
-    floods: dict[Key | int, list[Line]] = {}
-    for place, (key, line) in enumerate(zip(keys, lines, strict=True)):
-        floods.setdefault(key or place, []).append(line)
-    return [_counted(each[-1], len(each)) for each in floods.values()]
+    return Folding().add(lines)
 
 
 class FloodGate:

@@ -20,6 +20,7 @@ from clustersession.wire.link import AskStacks
 
 _ANSWER_SECONDS = 5.0
 _BUSY_PERCENT = 10.0
+_HEARD_BYTES = 4000
 
 
 @dataclass
@@ -31,7 +32,7 @@ class _Watch:
     hangs: HangWatch
     stragglers: StragglerWatch
     concerns: Concerns = field(default_factory=Concerns)
-    lines: dict[Label, bytes] = field(default_factory=dict)  # each process's last, of this second
+    lines: dict[Label, bytes] = field(default_factory=dict)  # each process's last, this second
     hang: Diagnosis | None = None
     hang_at: float = 0.0
     inspected: bool = False
@@ -50,12 +51,12 @@ class Watchman:
 
     def saw_output(self, output: Output) -> None:
         if watch := self._of(output.label.job):
-            last = output.unfinished or output.lines[-2000:].rstrip().rpartition(b"\n")[2]
-            watch.lines[output.label] = last
+            text = output.lines[-_HEARD_BYTES:] + (output.unfinished and output.unfinished + b"\n")
+            watch.lines[output.label] = (watch.lines.get(output.label, b"") + text)[-_HEARD_BYTES:]
 
     def saw_report(self, job: int, report: Report) -> None:
         if watch := self._of(job):
-            watch.hangs.progressed(time.monotonic())
+            watch.hangs.reported(time.monotonic())
             watch.concerns.reported(report)
             self._tell_of_new(watch)
             if report.split and report.attempt == watch.attempt:
@@ -86,8 +87,8 @@ class Watchman:
         else:
             watch.concerns.review(ranks, now)
         lines, watch.lines = watch.lines, {}
-        for line in filter(None, lines.values()):
-            watch.hangs.heard(line.decode(errors="replace"), now)
+        for label, text in lines.items():
+            watch.hangs.heard(label.rank, text.decode(errors="replace").splitlines()[-3:], now)
         watch.stragglers.review({rank.rank: rank.node for rank in ranks}, now)
         if watch.hangs.wants_stacks(now) and self._is_free:
             self._looking = asyncio.create_task(self._look(job, watch, ranks))
@@ -140,9 +141,9 @@ class Watchman:
         return watch
 
     async def _look(self, job: Job, watch: _Watch, ranks: list[RankView]) -> None:
-        hangs, asked = watch.hangs, time.monotonic()
+        hangs = watch.hangs
         stacks, now = await self.stacks_of(job.id, ranks), time.monotonic()
-        if watch is not self._watch or watch.hangs.quiet_for(now) < now - asked:
+        if watch is not self._watch or hangs is not watch.hangs:
             return
         loads = ((r.rank, max(r.load.cpu_percent or 0, r.load.gpu_percent or 0)) for r in ranks)
         hang = hangs.saw(stacks, {rank for rank, load in loads if load >= _BUSY_PERCENT}, now)

@@ -25,9 +25,11 @@ def first_cause(witnesses: Sequence[Witness], bystanders: int = 0) -> Diagnosis 
     """
     origins = [w for w in witnesses if w.failed and not _was_left_behind(w, witnesses)]
     origin = min(origins, key=lambda w: w.finding.weight, default=None)
-    if origin is None or origin.finding.weight > Weight.BARE:
+    if origin is None or origin.finding.weight > Weight.DOUBTFUL:
         return None
     found = origin.finding
+    if found.weight == Weight.DOUBTFUL and len(list(_of_weight(found.weight, witnesses))) > 1:
+        return None
     if found.kind == "collective_mismatch":
         origin = _minority(witnesses) or origin
     return _blame(origin, found, witnesses, bystanders)
@@ -107,8 +109,11 @@ def _timed_out(waiter: Witness, witnesses: Sequence[Witness]) -> Diagnosis:
 
 def _minority(witnesses: Sequence[Witness]) -> Witness | None:
     """Each complaint names two ranks that differ, so the odd one is in them all."""
-    signs = (w.finding.sign for w in witnesses if w.failed)
-    pairs = {frozenset(re.findall(r"\brank (\d+)", sign, re.IGNORECASE)) for sign in signs}
+    pairs = {
+        frozenset([str(w.rank), *re.findall(r"(?i)\b(?:rank|process) (\d+)", w.finding.sign)][-2:])
+        for w in witnesses
+        if w.failed
+    }
     named = Counter(rank for pair in pairs if len(pair) == 2 for rank in pair).most_common(2)
     if not named or named[0][1] == named[1][1]:
         return None
@@ -142,7 +147,9 @@ def _victims_in_words(victims: int, others: int) -> str:
 
 def _evidence(witness: Witness) -> str:
     chain = tracebacks.last_chain(witness.text) if not witness.signal else []
-    text = "".join(tracebacks.TRACEBACK + part for part in chain)
+    text = "".join(
+        tracebacks.TRACEBACK + part for part in chain if tracebacks.TRACEBACK in witness.text
+    )
     text = text or "\n".join(witness.text.splitlines()[-_TAIL_LINES:])
     sign = witness.finding.sign if witness.failed else ""
     parts = [*_vitals_in_words(witness.status.vitals or Vitals()), sign * (sign not in text), text]

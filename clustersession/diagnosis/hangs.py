@@ -1,7 +1,8 @@
 """Tells a job that has stopped from one that is slow, or only silent."""
 
+import math
 import re
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 
 from clustersession.diagnosis import stacks as merging
@@ -10,66 +11,85 @@ from clustersession.model.stacks import Stack
 from clustersession.model.words import length_in_words
 
 LEAST_SECONDS = 15.0
-_PACES = 5  # times the longest pause that the job has got over
+_PACES = 3  # times the longest pause that the job has got over
 _LOOKS = 3  # in one period of patience
-_IDLE_FACTOR, _BUSY_FACTOR = 4, 8  # where no rank is seen to wait; where the awaited one computes
-_REMEMBERED = 64
+_REMEMBERED, _REPEATS = 64, 3
 _CLOCK = re.compile(r"\d+[-/]\d+[-/]\d+|\d+:\d\d(:\d\d)?([.,]\d+)?|\b\d{10}(\.\d+)?\b")
+_FIGURE = re.compile(r"[\d.]+")
 _WAITING = re.compile(
-    r"\bwait|retry|trying|\bstill\b|not (yet )?(ready|available)|unavailable|reconnect|polling",
+    r"\b(wait(ing|ed)?|still|pending|queued|cannot|polling|unavailable)\b|retry|trying|reconnect"
+    r"|not (yet )?(ready|available|found)",
     re.IGNORECASE,
 )
-_WORK = re.compile(r"\b(step|epoch|iter\w*|batch|loss)\b\W*\d", re.IGNORECASE)
+_WORK = re.compile(r"\b(step|epoch|iter\w*|batch|shard|sample|loss)\b\W*\d|\d%", re.IGNORECASE)
 
 
 class HangWatch:
     """Of one attempt. A new line, a report, a collective or a new place in a stack is progress."""
 
     def __init__(self, now: float, timeout: float | None = None) -> None:
-        self._timeout = timeout
+        self._timeout = timeout or math.inf
         self._since = self._looked_at = now
+        self._has_begun = False
         self._pauses: deque[float] = deque(maxlen=_REMEMBERED)
-        self._lines: deque[str] = deque(maxlen=_REMEMBERED)
+        self._lines: defaultdict[int, deque[str]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
+        self._repeats: Counter[tuple[int, str]] = Counter()
+        self._repeated = ""
         self._places: set[object] = set()
-        self._counts: list[int | None] = []
-        self._looks, self._repeated = 0, ""
+        self._counts: list[int | None] | None = None
+        self._blocked: set[int] = set()  # what these ranks print comes from another thread
+        self._background: set[str] = set()
 
     def quiet_for(self, now: float) -> float:
         return now - self._since
 
-    def progressed(self, now: float) -> None:
-        if (pause := now - self._since) > 1:
-            self._pauses.append(pause)
-        self._since = self._looked_at = now
-        self._places, self._looks, self._repeated = set(), 0, ""
+    def reported(self, now: float) -> None:
+        self._progress(now)
+        self._looked_at, self._counts, self._places, self._blocked = now, None, set(), set()
 
-    def heard(self, line: str, now: float) -> None:
-        text = _CLOCK.sub("", line[:300])
-        if _WAITING.search(text) and not _WORK.search(text):
-            text = re.sub(r"[\d.]+", "", text)
-        if text in self._lines:
-            self._repeated = line[:200].strip()
-        else:
-            self._lines.append(text)
-            self.progressed(now)
+    def heard(self, rank: int, lines: Sequence[str], now: float) -> None:
+        """The last few of one process, in this second."""
+        said = "\n".join(lines)
+        is_waiting = _WAITING.search(said) and not _WORK.search(said)
+        for line in lines:
+            text = _CLOCK.sub("", line[:300])
+            shape = _FIGURE.sub("", text)
+            if rank in self._blocked:
+                self._background.add(shape)
+            if self._blocked and shape in self._background:
+                continue
+            if (key := shape if is_waiting else text) not in self._lines[rank]:
+                self._lines[rank].append(key)
+                self._progress(now)
+                self._places = set()
+                continue
+            self._repeats[rank, key] += 1
+            if self._repeats[rank, key] >= _REPEATS:
+                self._repeated = line[:200].strip()
 
     def wants_stacks(self, now: float) -> bool:
-        return now - self._looked_at >= min(self._patience, self._timeout or 1e9, 180) / _LOOKS
+        """Seldom while lines come, which may all be those of a thread that keeps time."""
+        period = min(self._patience, self._timeout, 180)
+        is_quiet = self.quiet_for(now) >= period / _LOOKS
+        return now - self._looked_at >= (period / _LOOKS if is_quiet else period)
 
     def saw(self, stacks: Sequence[Stack], busy: set[int], now: float) -> Diagnosis | None:
         """`busy` are the ranks that use a CPU or a GPU."""
         counts = [stack.collectives for stack in sorted(stacks, key=lambda stack: stack.rank)]
         places = {(stack.rank, stack.role, stack.own_frame) for stack in stacks}
-        if self._looks and counts != self._counts:
-            self.progressed(now)
-        moved = bool(self._looks) and not places <= self._places
+        before, self._counts, self._looked_at = self._counts, counts, now
+        if before not in (None, counts):
+            self._progress(now)
+            self._places, self._blocked, self._background = set(), set(), set()
+        elif before is not None:
+            self._blocked = {stack.rank for stack in stacks if stack.waits_in}
+        if self._places and not places <= self._places:
+            self._progress(now)
         self._places |= places
-        self._counts, self._looks, self._looked_at = counts, self._looks + 1, now
         quiet = self.quiet_for(now)
-        if self._looks < 2 or not stacks:
+        if before is None or not stacks:
             return None
-        overdue = self._timeout is not None and quiet >= self._timeout
-        if overdue or (not moved and quiet >= self._patience * self._doubt(stacks, busy)):
+        if quiet >= min(self._timeout, self._patience * self._doubt(stacks, busy)):
             return self._diagnosis(stacks, quiet)
         return None
 
@@ -77,19 +97,25 @@ class HangWatch:
     def _patience(self) -> float:
         return max(LEAST_SECONDS, _PACES * max(self._pauses, default=0))
 
+    def _progress(self, now: float) -> None:
+        if self._has_begun and (pause := now - self._since) > LEAST_SECONDS / 2:
+            self._pauses.append(pause)
+        self._since, self._has_begun, self._repeated = now, True, ""
+        self._repeats.clear()
+
     def _doubt(self, stacks: Sequence[Stack], busy: set[int]) -> float:
         """How many periods of patience such a picture gets."""
         odd = merging.odd_one(stacks)
         # A backward pass that uses the CPU is at work, unless a peer is seen not to be in one.
         waits = any(s.waits_in and (s.waits_in != "backward" or odd or not busy) for s in stacks)
         is_still = len(self._places) <= len(stacks)
-        if waits:
-            return _BUSY_FACTOR if odd and odd.rank in busy and not is_still else 1
-        if self._repeated and not busy:
+        if waits and odd and odd.rank in busy and not odd.waits_in:
+            return 4 if is_still else 8
+        if waits or (self._repeated and not busy):
             return 1
         if odd and is_still and not odd.role and odd.rank not in busy:
             return 2  # they may wait in a call that Python does not show, as with MPI
-        return float("inf") if busy else _IDLE_FACTOR
+        return math.inf if busy else 4
 
     def _diagnosis(self, stacks: Sequence[Stack], quiet: float) -> Diagnosis:
         odd = merging.odd_one(stacks)
@@ -98,13 +124,16 @@ class HangWatch:
             summary += f": {merging.in_words(stacks)}"
         if self._repeated:
             summary += f". It only repeats {self._repeated!r}"
-        if all(stack.waits_in for stack in stacks):
+        if odd and odd.handling:
+            summary += f", while it handles {odd.handling.rstrip('.')}"
+            advice = "Keep collectives out of `finally` and `except`: the others never come there."
+        elif all(stack.waits_in for stack in stacks):
             advice = "See that all ranks call the same collectives, and can reach each other."
         elif odd:
             advice = "See what that rank waits for. In a long evaluation, it is only being slow."
         else:
             advice = "See what the job waits for."
-        if self._timeout is None:
+        if self._timeout == math.inf:
             advice += " Nothing is stopped, unless a job has a hang_timeout."
         rank, node = (odd.rank if odd.rank >= 0 else None, odd.node) if odd else (None, None)
         return Diagnosis("hang", rank, node, f"{summary}.", str(merging.merge(stacks)), advice)

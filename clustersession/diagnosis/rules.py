@@ -11,9 +11,10 @@ class Weight(IntEnum):
     FACT = 0  # the provider's or the kernel's
     CAUSE = 1
     BARE = 2  # it ended, and does not say why
-    NETWORK = 3  # a cause only if no peer has a better one
-    TIMEOUT = 4
-    ECHO = 5
+    DOUBTFUL = 3  # its own error if no other rank has it, and otherwise an echo
+    NETWORK = 4  # a cause only if no peer has a better one
+    TIMEOUT = 5
+    ECHO = 6
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,13 @@ class Rule:
 
 _PEERS = (
     r"gloo|nccl|c10d|torch[./]distributed|Dist\w*Error|\bMPI|mpi4py|\bray\b|rendezvous"
-    r"|tensorflow|grpc|Socket Timeout"
+    r"|tensorflow|grpc|horovod|RuntimeError: (Socket|Connection|Broken)"
 )
 
 HOST_OOM = Rule(
     "host_oom",
-    r"oom[_-]kill|node running low on memory|Exceeded (job|step) memory limit|ran out of memory"
-    r"|Out of memory: Kill|OOMKilled",
+    r"\boom[_-]kill(er|ed)?\b|node running low on memory|Exceeded (job|step) memory limit"
+    r"|Slurm job \S+ ran out of memory|Out of memory: Kill|OOMKilled",
     "was killed for using too much memory",
     "Ask for more memory or use fewer loader workers.",
     Weight.FACT,
@@ -62,7 +63,7 @@ SEGFAULT = Rule(
 KILLED = Rule(
     "killed",
     r"killed by signal: (Killed|Terminated)",
-    "lost a process to a signal",
+    "had a loader worker killed by a signal",
     "Nothing shows who sent it. The host's kernel log or its scheduler may.",
 )
 TIMEOUT = Rule(
@@ -110,14 +111,15 @@ RULES = (
     Rule(
         "gpu_fault",
         r"uncorrectable (ECC|NVLink)|fallen off the bus|GPU is lost|GPU requires reset"
-        r"|\bXid\b(?! \(\S+\): (13|31|43|45)\b)",  # those four follow a program's own bug
+        r"|\bXid (\(\S+\): |error )?(?!(13|31|43|45)\b)\d+",  # those four follow a bug
         "has a faulty GPU",
         "Use another host, and send `clustersession report` to its administrator.",
     ),
     Rule(
         "gpu_oom",
         r"(CUDA|HIP)( error:| failure)?( \d+)? '?out of memory|cudaErrorMemoryAllocation"
-        r"|CUDA_ERROR_OUT_OF_MEMORY|CU(BLAS|DNN)_STATUS_ALLOC_FAILED|OOM when allocating.*GPU",
+        r"|CUDA_ERROR_OUT_OF_MEMORY|CU(BLAS|DNN)_STATUS_ALLOC_FAILED|OOM when allocating.*GPU"
+        r"|RESOURCE_EXHAUSTED: Out of memory",
         "ran out of GPU memory",
         "Use a smaller batch or microbatches, and see that nothing else holds that GPU.",
     ),
@@ -159,7 +161,7 @@ RULES = (
         r"Detected mismatch between collectives|message truncated|MPI_ERR_TRUNCATE"
         r"|op\.preamble\.length <= op\.nbytes|DDP expects same model|Received data size doesn't"
         r"|appears not to match (sizes|strides) of the same param",
-        "is in another collective than its peers, or has other shapes",
+        "and a peer disagree on a collective, or on its shapes",
         "Every rank needs the same model, and the same collectives in the same order.",
     ),
     Rule(
@@ -170,16 +172,17 @@ RULES = (
     ),
     Rule(
         "version_mismatch",
-        r"Version mismatch|driver version is insufficient|driver on your system is too old"
-        r"|Driver/library version mismatch",
+        r"Version mismatch: The cluster|driver version is insufficient|Driver/library version"
+        r"|driver on your system is too old|(NCCL|CUDA|cuDNN) version (mismatch|incompatib)",
         "has versions that do not go together",
         "Use the same environment on all nodes; `clustersession doctor` compares them.",
     ),
     Rule(
         "import_error",
-        r"^(ModuleNotFoundError|ImportError)\b|error while loading shared libraries",
+        r"^(ModuleNotFoundError|ImportError)\b|error while loading shared lib|: No module named",
         advice="Install it there, or choose another environment with `python=` or `setup=`.",
     ),
+    Rule("segfault", "worker .*by signal: Segm", "had a loader worker crash", SEGFAULT.advice),
     SEGFAULT,
     KILLED,
     Rule(
@@ -199,9 +202,15 @@ RULES = (
         r"|Socket Timeout|Socket (unexpectedly )?closed|Failed to recv, got 0 bytes"
         r"|NCCL communicator was aborted|remote process exited|retrieving ncclUniqueId"
         r"|peer process has unexpectedly disconnected|The actor died unexpectedly|RendezvousClosed"
-        r"|Application timeout caused pair closure|UnavailableError|Connection refused",
+        r"|Application timeout caused pair closure|UnavailableError|Connection refused"
+        r"|RendezvousConnectionError|Horovod has been shut down|ncclRemoteError|SignalException",
         weight=Weight.ECHO,
         among=_PEERS,
+    ),
+    Rule(
+        "exception",
+        r"Connection (closed|reset) by peer|Broken pipe|NCCL error",
+        weight=Weight.DOUBTFUL,
     ),
 )
 
@@ -211,13 +220,18 @@ VAGUE = re.compile(
     r"|CUDA error: (unspecified|unknown)|cuDNN error",
     re.IGNORECASE,
 )
+# A line that begins, after any time and level, with a count of steps.
+PROGRESS = re.compile(r"^(?=\S)[\W\d]*(INFO\W*)?(step|epoch|iter\w*)\W+\d", re.IGNORECASE)
 # What a rank says and lives on.
 SURVIVED = re.compile(
-    r"\w*Warning:|^\W*(\[W|W\d{4} |WARN|INFO|DEBUG)|\b(WARNING|INFO)\b|NET/Plugin"
+    r"\w*[Ww]arning:|(?i:, trying|retrying|skipping|continuing|falling back)"
+    r"|^\W*(\[W|W\d{4} |WARN|INFO|DEBUG)|\b(WARNING|INFO)\b|NET/Plugin"
     r"|Failed to open libibverbs|leaked (semaphore|shared_memory)|^\s*warnings\.warn\("
 )
 
 
-def rule_for(text: str, context: str = "") -> tuple[Rule, str] | None:
-    """And the line that shows it."""
+Match = tuple[Rule, str]  # and the line that shows it
+
+
+def rule_for(text: str, context: str = "") -> Match | None:
     return next(((rule, sign) for rule in RULES if (sign := rule.sign_in(text, context))), None)

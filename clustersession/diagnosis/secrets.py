@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping
 
 HIDDEN = "[hidden]"
-_NAME = r"[\w.-]*(?:token|secret|passw(?:or)?d|passphrase|credentials?|api[_-]?key|[_-]key|auth)"
+_KEYWORD = r"token(?!s|iz)|secret|passw(?:or)?d|passphrase|credential|api[_-]?key|[_-]key\b|auth\b"
+_NAME = rf"(?<![\w.-])[\w.-]{{0,60}}?(?:{_KEYWORD})[\w.-]{{0,30}}"
 _SHAPES = re.compile(
     r"-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*-----|\Z)"
     r"|\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[a-z]-|AIza)[\w-]{16,}"
@@ -12,8 +13,8 @@ _SHAPES = re.compile(
     re.DOTALL,
 )
 _AFTER = re.compile(
-    rf"(\b(?:Bearer|Basic) +(?=[\w+/=.-]{{12}})|(?<![\w.-]){_NAME}[\"']? *[=:] *[\"']?"
-    rf"|(?<![\w.-])--{_NAME} +|[?&](?:sig|signature|X-Amz-Signature)=)[^\s\"',&]+",
+    rf"(Authorization[\"']?: *(?:\w+ +)?|\bBearer +|{_NAME}[\"']? *[=:] *|(?=--){_NAME} +"
+    r"|[?&](?:sig|signature|X-Amz-Signature)=)(?:\"[^\"\n]*\"|'[^'\n]*'|[^\s\"',&]+)",
     re.IGNORECASE,
 )
 _IN_URL = re.compile(r"(?<=://)[^/\s@]+(?=@)")

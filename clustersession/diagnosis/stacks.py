@@ -58,6 +58,8 @@ def places(stacks: Sequence[Stack]) -> list[Group]:
 def odd_one(stacks: Sequence[Stack]) -> Stack | None:
     """Of those that the others wait for, the first; None where nothing sets any apart."""
     known = [stack for stack in stacks if stack.frames and stack.role != "driver"]
+    if raising := [stack for stack in known if stack.handling and stack.waits_in]:
+        return raising[0]
     free = [stack for stack in known if not stack.waits_in]
     if 0 < len(free) < len(known):
         return free[0]

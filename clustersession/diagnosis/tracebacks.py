@@ -2,37 +2,54 @@
 
 import re
 
-from clustersession.diagnosis.rules import SURVIVED
+from clustersession.diagnosis.rules import PROGRESS, SURVIVED
 
 TRACEBACK = "Traceback (most recent call last):"
 _DECORATION = re.compile(r"\x1b\[[0-9;]*m|^\[rank\d+\]: ?", re.MULTILINE)
+_NATIVE_FRAME = r"frame #\d+|Exception raised from|\[\S+\] \[ ?\d+\] /|<omitting python frames>"
+_IGNORED = rf"Exception ignored .*\n{re.escape(TRACEBACK)}\n(?:[ \t].*\n)*"  # while it exits
+_NOISE = re.compile(rf"^(?:{_NATIVE_FRAME}|{_IGNORED}).*\n?", re.MULTILINE)
 _CHAINED = re.compile(r"(direct cause of the following exception|another exception occurred):\s*$")
-_RAISED = re.compile(r"^[\w.]*(Error|Exception)\b")
+_QUOTING = re.compile(r"(Original |Error.*: )$")  # as a DataLoader's and Ray's exceptions do
+_RAISED = re.compile(r"^[\w.]*(Error|Exception)\b|what\(\):")
+_WITHOUT_HEADER = re.compile(r"^[\w.]+Error: .*\s*\Z", re.MULTILINE)  # a SyntaxError, or rich's
 _LONGEST_LINE = 2000
 
 
 def plain(text: str) -> str:
-    return "\n".join(
-        line[:_LONGEST_LINE] for line in _DECORATION.sub("", text).splitlines()
-    ).strip()
+    lines = (line[:_LONGEST_LINE] for line in _DECORATION.sub("", text).splitlines())
+    return _NOISE.sub("", "\n".join(lines)).strip("\n")
 
 
 def last_words(text: str, count: int) -> str:
-    """Without the warnings."""
-    kept = (line for line in text.splitlines() if _RAISED.match(line) or not SURVIVED.search(line))
-    return "\n".join([line for line in kept if line.strip()][-count:])
+    """Without the warnings, and without all that came before its last sign of work."""
+    kept: list[str] = []
+    for line in text.splitlines():
+        if PROGRESS.search(line):
+            kept = []
+        elif _RAISED.search(line) or (line.strip() and not SURVIVED.search(line)):
+            kept.append(line)
+    return "\n".join(kept[-count:])
 
 
 def last_chain(text: str) -> list[str]:
     """The last traceback and those that led to it, innermost first."""
     parts = text.split(TRACEBACK)[1:]
+    if not parts and (bare := _WITHOUT_HEADER.search(text)):
+        return [f"\n{bare[0]}"]
+    if len(parts) > 1 and "ChildFailedError" in parts[-1]:  # torchrun's, after that of its child
+        parts.pop()
     chain = parts[-1:]
     for part in reversed(parts[:-1]):
-        # One exception can also quote another's traceback, as those of a DataLoader and Ray do.
-        if not _CHAINED.search(part) and not re.search(r"(Original |Error.*: )$", part):
+        if not _CHAINED.search(part) and not _QUOTING.search(part):
             break
         chain.insert(0, part)
     return chain
+
+
+def is_outlived(traceback: str) -> bool:
+    """Whether the rank went on working after it."""
+    return any(map(PROGRESS.search, traceback.splitlines()))
 
 
 def headline(traceback: str) -> str:

@@ -5,13 +5,14 @@ import signal
 from dataclasses import dataclass
 
 from clustersession.diagnosis import rules, tracebacks
-from clustersession.diagnosis.rules import Rule, Weight
+from clustersession.diagnosis.rules import Match, Rule, Weight
 from clustersession.model.stacks import Stack
 from clustersession.model.status import WorkerStatus
 from clustersession.model.vitals import Vitals
 from clustersession.model.words import signal_name
 
 _FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
+_OF_THOSE_LEFT = (signal.SIGTERM, signal.SIGABRT, signal.SIGPIPE)  # how victims end, too
 _LAST_LINES = 12
 _NO_ROOM = 16 << 20
 
@@ -58,8 +59,8 @@ def signal_of(status: WorkerStatus) -> int | None:
     return status.exit - 128 if 128 < status.exit < 128 + signal.NSIG else None  # from a shell
 
 
-def _how_it_ended(status: WorkerStatus) -> tuple[int | None, bool, bool, str | None, Vitals]:
-    return status.exit, status.watched, status.frozen, status.refusal, status.vitals or Vitals()
+def _how_it_ended(status: WorkerStatus) -> tuple[int | None, bool, str | None, Vitals]:
+    return status.exit, status.frozen, status.refusal, status.vitals or Vitals()
 
 
 @functools.lru_cache(maxsize=1024)  # the machine asks again at every turn
@@ -67,7 +68,6 @@ def _finding(
     raised: str | None,
     tail: str,
     exit: int | None,
-    watched: bool,
     frozen: bool,
     refusal: str | None,
     vitals: Vitals,
@@ -77,24 +77,22 @@ def _finding(
     if frozen:
         what = "was frozen by a stop signal, and so was ended"
         return Finding("hang", Weight.CAUSE, what, "Look for a debugger, or for job control.")
-    tail = tracebacks.plain(tail)
-    words = tracebacks.last_words(tail, _LAST_LINES)
-    number = signal_of(WorkerStatus(0, exit=exit, raised=raised))
-    chain = tracebacks.last_chain(tracebacks.plain(raised or tail))
-    if chain and not number and (raised or _is_the_end(chain[-1], exit, watched)):
-        found = _of_exception(chain, tail)
+    tail, number = tracebacks.plain(tail), signal_of(WorkerStatus(0, exit=exit, raised=raised))
+    recent = "" if vitals.stderr_is_stale else tail
+    words = tracebacks.last_words(recent, _LAST_LINES)
+    chain = tracebacks.last_chain(tracebacks.plain(raised) if raised else recent)
+    may_follow_error = number in (None, signal.SIGABRT, signal.SIGTERM)
+    if raised or (chain and may_follow_error and not tracebacks.is_outlived(chain[-1])):
+        found = _of_exception(chain or [f"\n{raised}"], recent)
     elif number in (None, signal.SIGABRT) and (match := rules.rule_for(words)):
         found = _of_rule(*match)
     elif number:
         found = _of_signal(number, words, vitals)
     else:
-        found = Finding("exit", Weight.BARE, f"exited with status {exit}")
-    return _with_facts(found, words if not chain or number else "", vitals)
-
-
-def _is_the_end(traceback: str, exit: int | None, watched: bool) -> bool:
-    """A script may print the traceback of an error that it handles, and exit later for another."""
-    return not watched or (exit == 1 and "\n" not in tracebacks.headline(traceback))
+        last = words.rpartition("\n")[2].strip()[:200]
+        saying = f", after writing {last!r}" if last else ""
+        found = Finding("exit", Weight.BARE, f"exited with status {exit}{saying}")
+    return _with_facts(found, tracebacks.last_words(tail, 5 * _LAST_LINES), vitals)
 
 
 def _of_exception(chain: list[str], tail: str) -> Finding:
@@ -102,17 +100,32 @@ def _of_exception(chain: list[str], tail: str) -> Finding:
     headlines = [tracebacks.headline(part) for part in chain]
     matches = [rules.rule_for(*pair) for pair in zip(headlines, chain, strict=True)]
     # A fallback that follows a failed import may fail for a reason of its own.
-    telling = (m for m in matches[:-1] if m and m[0].kind != "import_error")
+    telling = (
+        m
+        for m, part in zip(matches[:-1], chain, strict=False)
+        if m and (m[0].kind != "import_error" or "During handling" not in part)
+    )
     match = next(telling, matches[-1])
     if match and match[0].weight > Weight.BARE and match is not matches[0]:
         match = None
-    is_vague = match[0].weight > Weight.BARE if match else rules.VAGUE.search(headlines[-1])
-    before = tracebacks.last_words(tail.rpartition(tracebacks.TRACEBACK)[0], _LAST_LINES)
-    earlier = rules.rule_for(before) if is_vague else None
-    if earlier and (match is None or Weight.NETWORK <= earlier[0].weight < match[0].weight):
-        match = earlier
-    raised = f"raised {headlines[-1].splitlines()[0][:300].rstrip('.')}"
+    if (match and match[0].weight > Weight.BARE) or rules.VAGUE.search(headlines[-1]):
+        match = _clearer(match, tail)
+    raised = f"raised {headlines[-1].splitlines()[0][:300].rstrip('.: ')}"
     return _of_rule(*match, raised) if match else Finding("exception", Weight.CAUSE, raised)
+
+
+def _clearer(match: Match | None, tail: str) -> Match | None:
+    """What the lines before the traceback say, where that is more."""
+    before = tracebacks.last_words(tail.rpartition(tracebacks.TRACEBACK)[0], _LAST_LINES)
+    earlier = rules.rule_for(before)
+    if earlier is None:
+        return match
+    weight = earlier[0].weight
+    if match is None:
+        return earlier if weight <= Weight.CAUSE else None
+    if match[0].weight == Weight.DOUBTFUL:
+        return earlier
+    return earlier if Weight.NETWORK <= weight < match[0].weight else match
 
 
 def _of_rule(rule: Rule, sign: str, otherwise: str = "") -> Finding:
@@ -129,8 +142,7 @@ def _of_signal(number: int, words: str, vitals: Vitals) -> Finding:
         return Finding("segfault", Weight.CAUSE, died, rules.SEGFAULT.advice)
     if number == signal.SIGKILL and vitals.oom_killed:
         return _of_rule(rules.HOST_OOM, "")
-    # A SIGTERM is what launchers and schedulers send to those that are left.
-    weight = Weight.BARE if number == signal.SIGTERM else Weight.CAUSE
+    weight = Weight.BARE if number in _OF_THOSE_LEFT else Weight.CAUSE
     return Finding("killed", weight, died, "" if number == signal.SIGABRT else rules.KILLED.advice)
 
 

@@ -56,7 +56,10 @@ def registered(state: State) -> list[Worker]:
 
 
 def is_draining_on(state: State, node: Node) -> bool:
-    return not state.stopping and any(worker.node == node.name for worker in registered(state))
+    """At the session's end the driver goes first, or it would complain of each node."""
+    job = state.current_job
+    is_needed = not state.stopping or bool(job and job.spec.runtime == "ray" and state.workers)
+    return is_needed and any(worker.node == node.name for worker in registered(state))
 
 
 def has_let_go_of(state: State, job: Job) -> bool:

@@ -27,6 +27,7 @@ class Stack:
     role: str = ""
     frames: tuple[Frame, ...] = ()  # the outermost first
     collectives: int | None = None  # that it has begun
+    handling: str = ""  # the exception that it is on its way out with
     absence: str = ""  # why there are no frames
     node: str = ""
     pid: int = 0

@@ -63,7 +63,6 @@ class WorkerStatus:
     id: int
     pid: int | None = None
     warm: bool = False
-    watched: bool = False  # it runs under our entry point, which reports an uncaught exception
     raised: str | None = None  # an uncaught exception's traceback, before the process ends
     refusal: str | None = None  # why it could not be started
     returned: bool = False  # its function's result is on its way

@@ -34,4 +34,5 @@ class Vitals:
     oom_killed: bool = False  # the kernel has just killed a process of this host for memory
     disk_free: int | None = None  # in the job's folder
     shm_free: int | None = None
+    stderr_is_stale: bool = False  # it lived on well after its last words there
     crash: str = ""  # its Python stack at a fatal signal

@@ -77,6 +77,7 @@ class Whereabouts:
     pid: int
     frames: tuple[Frame, ...]
     collectives: int | None
+    handling: str
 
 
 _OfCells = Listening | Show | CellNews | Departed

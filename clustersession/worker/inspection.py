@@ -34,10 +34,18 @@ def _answer(agent: socket.socket, main: int) -> None:
         while agent.recv(1):
             walk = traceback.walk_stack(sys._current_frames().get(main))
             stack = [Frame(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in walk]
-            whereabouts = rank.Whereabouts(
-                os.getpid(), tuple(stack[:_DEEPEST][::-1]), _collectives()
+            inward = tuple(stack[:_DEEPEST][::-1])
+            agent.sendall(
+                frames.pack(rank.Whereabouts(os.getpid(), inward, _collectives(), _handling(main)))
             )
-            agent.sendall(frames.pack(whereabouts))
+
+
+def _handling(thread: int) -> str:
+    held: Any = sys._current_exceptions().get(thread)
+    error = held[1] if isinstance(held, tuple) else held  # a tuple before Python 3.12
+    if not isinstance(error, Exception):
+        return ""
+    return traceback.format_exception_only(error)[-1].splitlines()[0][:200]
 
 
 def _collectives() -> int | None:

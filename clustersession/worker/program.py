@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import pickle
 import runpy
+import signal
 import sys
 import traceback
 import types
@@ -36,6 +37,8 @@ def run() -> None:
     except SystemExit:
         raise
     except BaseException as error:
+        # A DataLoader's handler would raise again, over this report, for each worker that ends.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         error = error.with_traceback(_without_our_frames(error.__traceback__))
         # Told before any clean-up, which can block for ever.
         if os.getpid() == pid:

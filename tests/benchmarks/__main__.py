@@ -22,7 +22,9 @@ with tempfile.TemporaryDirectory() as folder:
     if "TESTBED_DIR" in os.environ:
         for benchmark in chosen((*cluster.BENCHMARKS, *rays.BENCHMARKS)):
             benchmark()
-    elif wanted := chosen((*local.BENCHMARKS, *cells.BENCHMARKS, *pages.BENCHMARKS, *why.BENCHMARKS)):
+    elif wanted := chosen(
+        (*local.BENCHMARKS, *cells.BENCHMARKS, *pages.BENCHMARKS, *why.BENCHMARKS)
+    ):
         leave_the_network()
         with cs.start(cs.Local(gpus=0), nodes=3, env={"OMP_NUM_THREADS": 1}) as session:
             for benchmark in wanted:

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -95,6 +96,11 @@ def test_a_rank_that_lets_the_others_time_out_is_named_with_its_line(trio):
     assert "is at train.py:8" in found.summary
 
 
+def test_a_syntax_error_is_an_exception(stage):
+    found = failure_of(stage.run(write("typo.py", "def oops(:"), nodes=1))
+    assert (found.kind, "raised SyntaxError" in found.summary) == ("exception", True)
+
+
 def test_unused_parameters_are_a_bug_that_is_not_retried(trio):
     def train():
         import torch
@@ -168,6 +174,25 @@ def test_a_hang_is_reported_and_left_alone_until_it_passes(trio):
     Path("go").touch()
     job.wait(PATIENCE)
     assert (job.why(), job.attempt) == (None, 1)
+
+
+def test_an_exception_behind_a_barrier_is_shown(trio):
+    fault = "exec('try: 1 / 0\\nfinally: dist.barrier()')"
+    found = failure_of(run_with(trio, fault, hang_timeout=8, max_restarts=0))
+    assert (found.rank, "handles ZeroDivisionError" in found.summary) == (1, True)
+
+
+def test_a_running_cell_has_stacks(trio):
+    code = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.05)"
+    with ThreadPoolExecutor() as pool:
+        cell = pool.submit(trio.execute, code)
+        try:
+            until(lambda: set(trio.ranks().state) == {"running"})
+            until(lambda: "all 3 ranks are at" in verb("why", "--session", trio.name))
+            assert "line 2, in <module>" in verb("stacks", "--session", trio.name)
+        finally:
+            Path("go").touch()
+        cell.result()
 
 
 def test_a_rank_blocked_in_c_with_the_interpreters_lock_shows_its_stack(trio):

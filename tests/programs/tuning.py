@@ -27,7 +27,7 @@ def ddp_worker(config):
         optimizer.step()
     place = {"host": socket.gethostname(), "weight": model.module.weight.item(), **config}
     print("trained", json.dumps(place))
-    while not Path("go").exists():
+    while not Path(config["storage"]).with_name("go").exists():
         time.sleep(0.05)
     train.report({"loss": loss.item()})
 

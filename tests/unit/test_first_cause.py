@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import pytest
 
 from clustersession.diagnosis.first_cause import (
@@ -55,9 +58,12 @@ def test_a_rank_that_finished_early_is_named():
 
 
 def test_a_handled_error_is_not_blamed_for_a_later_exit():
-    status = WorkerStatus(1, watched=True, exit=1, tail=BUG + "the loss diverged\n")
+    status = WorkerStatus(1, exit=1, tail=BUG + "step 7\nthe loss diverged\n")
     diagnosis = first_cause([Witness(0, "node-0", status)])
-    assert diagnosis.summary == "Rank 0 on node-0 exited with status 1."
+    assert (
+        diagnosis.summary
+        == "Rank 0 on node-0 exited with status 1, after writing 'the loss diverged'."
+    )
     assert diagnosis.evidence.endswith("the loss diverged")
 
 
@@ -93,6 +99,8 @@ SIGNS = [
         "segfault",
         "RuntimeError: DataLoader worker (pid 7) is killed by signal: Segmentation fault.",
     ),
+    ("segfault", "run.sh: line 2: 7 Illegal instruction"),
+    ("exception", "BrokenPipeError: [Errno 32] Broken pipe"),
     ("killed", "RuntimeError: DataLoader worker (pid 7) is killed by signal: Killed."),
     ("network", "RuntimeError: [gloo] connect: Network is unreachable"),
     ("collective_timeout", "torch.distributed.DistStoreError: wait timeout after 600000ms"),
@@ -107,7 +115,7 @@ def test_each_rule_knows_its_kind(kind, sign):
 
 
 def test_every_rule_has_a_sign_here():
-    assert {rule_for(sign)[0] for _, sign in SIGNS} == set(RULES)
+    assert {rule_for(sign, context=sign)[0] for _, sign in SIGNS} == set(RULES)
 
 
 @pytest.mark.parametrize(
@@ -167,3 +175,20 @@ def test_memory_is_blamed_only_on_the_kernels_word():
 )
 def test_a_lost_node_has_the_providers_kind(reason, kind):
     assert of_lost_node("node-1", 1, f"node-1 was lost: {reason}.", 2).kind == kind
+
+
+# Synthetic and model-labelled, in the format of failures.json.
+TRICKY = json.loads(Path(__file__).with_name("tricky_failures.json").read_text())
+
+
+@pytest.mark.parametrize("case", TRICKY, ids=[case["id"] for case in TRICKY])
+def test_a_tricky_case_has_its_label(case):
+    witnesses = ranks(*((part["exit"], part["stderr"]) for part in case["ranks"]))
+    witnesses.sort(key=lambda witness: case["ranks"][witness.rank]["delay"])
+    found = first_cause(witnesses) or last_resort(witnesses)
+    assert (found.kind, found.rank) == (case["kind"], case["first_rank"])
+
+
+def test_words_from_long_before_an_exit_are_not_its_cause():
+    status = WorkerStatus(1, exit=-15, tail=BUG, vitals=Vitals(stderr_is_stale=True))
+    assert first_cause([Witness(0, "node-0", status)]).kind == "killed"

@@ -25,12 +25,12 @@ def at(rank, line):
     return Stack(rank, "", (Frame("/w/data.py", line, "load"),), 4, node="node-1")
 
 
-def first_alarm(stacks, line=lambda _: None, busy=(), timeout=None):
+def first_alarm(stacks, line=lambda _: None, busy=(), timeout=None, printer=1):
     """Its second and its diagnosis, within ten minutes. `stacks` and `line` take the second."""
     watch = HangWatch(0, timeout)
     for now in range(600):
         if text := line(now):
-            watch.heard(text, now)
+            watch.heard(printer, text.split("\n"), now)
         if watch.wants_stacks(now) and (hang := watch.saw(stacks(now), set(busy), now)):
             return now, hang
     return None
@@ -50,9 +50,11 @@ def test_the_rank_that_the_others_wait_for_is_named_with_its_line():
         {"stacks": lambda _: [at(0, 1), at(1, 1)], "busy": (0, 1)},
         {"stacks": lambda _: [waiting(0), at(1, 1)], "line": lambda now: f"image {now}"},
         {"stacks": lambda _: [at(0, 1)], "line": lambda now: f"step {now} wait 0.1"},
+        {"stacks": lambda now: [at(0, now)], "timeout": 5},
+        {"stacks": lambda _: [at(0, 1)], "line": lambda now: f"shard {now}/900, please wait"},
         {"stacks": lambda _: [at(0, 1)], "line": lambda now: now % 50 == 0 and f"part {now}"},
     ],
-    ids=["collectives", "moving", "computing", "printing", "steps", "slow"],
+    ids=["collectives", "moving", "computing", "printing", "steps", "lines", "shards", "slow"],
 )
 def test_a_job_that_gets_on_in_any_way_has_no_hang(healthy):
     assert first_alarm(**healthy) is None
@@ -61,6 +63,15 @@ def test_a_job_that_gets_on_in_any_way_has_no_hang(healthy):
 def test_one_waiting_message_for_ever_is_a_hang():
     _, hang = first_alarm(lambda _: [at(0, 1)], lambda now: f"12:00:07 waiting {now} s for a peer")
     assert "It only repeats" in hang.summary
+
+
+def test_a_thread_that_prints_hides_no_hang():
+    _, hang = first_alarm(lambda _: [waiting(0), at(1, 1)], lambda now: f"{now} MB", printer=0)
+    assert (hang.rank, "repeats" in hang.summary) == (1, False)
+
+
+def test_a_rank_that_computes_while_the_others_wait_gets_more_time():
+    assert first_alarm(lambda _: [waiting(0), at(1, 1)], busy=[1])[0] == 60
 
 
 def test_a_timeout_counts_even_for_a_busy_job():
@@ -115,7 +126,9 @@ def test_a_flood_is_one_line_with_its_count_in_each_view():
     assert [line.text for line in shown] == ["begin", FLOOD[1].text, f"{latest}  [499 such lines]"]
 
 
-@pytest.mark.parametrize("text", ["step {} has a loss of 0.3", "[{}, 2, 3]", "line {}"])
+@pytest.mark.parametrize(
+    "text", ["step {} has a loss of 0.3", "[{}, 2, 3]", "line {}", "iter {} wait 0.1"]
+)
 def test_progress_and_figures_are_never_folded(text):
     assert len(folded(lines(*map(text.format, range(500))))) == 500
 
@@ -125,6 +138,9 @@ def test_progress_and_figures_are_never_folded(text):
     [
         "logged in with s3cr3t-from-env",
         "HF_TOKEN=s3cr3t",
+        "SECRET_KEY_BASE=s3cr3t",
+        "Authorization: token s3cr3t",
+        'password: "open s3cr3t"',
         "{'db_password': 's3cr3t'}",
         "train.py --wandb-api-key s3cr3t --epochs 3",
         "Authorization: Bearer s3cr3t0123456789",

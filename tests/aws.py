@@ -40,7 +40,8 @@ class Aws:
     """`hooks[action](arguments, proceed)` answers in moto's place, and `calls` has each call."""
 
     def __init__(self, moto):
-        self._moto, self._lock, self._ended = moto, threading.Lock(), set()
+        self._moto, self._lock = moto, threading.Lock()
+        self._ended, self._shut_down = set(), set()
         self.calls, self.hooks, self.subnets = [], {}, []
         self.own_address = "203.0.113.7"
         policy = (Path(__file__).parents[1] / "docs/ec2.md").read_text().split("```json")[1]
@@ -66,7 +67,7 @@ class Aws:
                 response = Response.from_app(self._moto, fresh, buffered=True)
                 if response.status_code == 200:
                     if action == "TerminateInstances":
-                        self._ended.add(arguments["InstanceId.1"])
+                        self._note_end(arguments["InstanceId.1"])
                     self.after(action, arguments, response.get_data(as_text=True))
                 return response
 
@@ -80,6 +81,15 @@ class Aws:
 
     def after(self, action, arguments, answer):
         """Called once moto has done it, and before the caller hears so."""
+
+    def _note_end(self, instance):
+        from moto.core import DEFAULT_ACCOUNT_ID
+        from moto.ec2 import ec2_backends
+
+        self._ended.add(instance)
+        if instance in self._shut_down:
+            reason = ec2_backends[DEFAULT_ACCOUNT_ID][REGION].get_instance(instance).state_reason
+            reason.code = reason.message = "Client.InstanceInitiatedShutdown"
 
     def set_up(self):
         """Our private subnets become the default ones, since moto's give out real addresses."""
@@ -113,6 +123,11 @@ class Aws:
     def terminate(self, instance):
         self.ec2.terminate_instances(InstanceIds=[instance])
 
+    def shut_down(self, instance):
+        """From inside, for which AWS gives another reason."""
+        self._shut_down.add(instance)
+        self.terminate(instance)
+
 
 def error(code, status=400, message="As the test wishes."):
     body = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>"
@@ -127,6 +142,13 @@ def price_list(*prices):
 
 def tags(resource):
     return {tag["Key"]: tag["Value"] for tag in resource["Tags"]}
+
+
+def marks(kind, session, owner):
+    """The tagging of a session that is not stored here."""
+    marks = {"session": f"id-of-{session}", "name": session, "owner": owner}
+    listed = [{"Key": f"clustersession:{key}", "Value": value} for key, value in marks.items()]
+    return [{"ResourceType": kind, "Tags": listed}]
 
 
 def rules(group):

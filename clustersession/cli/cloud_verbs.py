@@ -12,7 +12,9 @@ from rich.console import Console
 
 from clustersession.cli import render
 from clustersession.cli.common import json_option, print_json
+from clustersession.client.connection import Connection
 from clustersession.client.portal import run_blocking
+from clustersession.client.session import Session
 from clustersession.history import sessions as stored
 from clustersession.host.folders import runtime_folder
 from clustersession.model.durations import seconds
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 
 _PAUSE_SECONDS = 3.0
 _IN_USE, _FOREIGN = "its session is live", "another's; see --everyone"
+_DEAD = "its controller is dead; `status` would revive it"
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,8 @@ def gc(
     _show(finds, as_json)
     doomed = [find for find in finds if not find.kept]
     if doomed and (yes or (not as_json and _is_confirmed(len(doomed)))):
+        dead = {find.what.session_id for find in doomed if find.standing == _DEAD}
+        failures += run_blocking(_stop(dead, patience))
         failures += run_blocking(_remove(doomed, patience))
     if failures:
         raise ClusterError("\n".join(failures))
@@ -135,7 +140,7 @@ def _standing(what: "Leftover", known: dict[str, stored.SessionFolder], everyone
         return "its session has ended"
     if (owner := folder.owner()) and not owner.is_here:
         return f"its session was run from {owner.host}" if everyone else _FOREIGN
-    return "its controller is dead; `status` would revive it"
+    return _DEAD
 
 
 def _show(finds: list[_Find], as_json: bool) -> None:
@@ -162,6 +167,19 @@ def _is_confirmed(count: int) -> bool:
         return True
     click.echo("Nothing was removed.")
     return False
+
+
+async def _stop(session_ids: set[str], patience: float) -> list[str]:
+    """Left as they are, the next `ls` would revive them, and they would replace their nodes."""
+    failures = []
+    for folder in (each for each in _sessions() if each.charter().id in session_ids):
+        session = Session(Connection(folder))
+        click.echo(f"Stopping the session {session.name}.", err=True)
+        try:
+            await session.stop(timeout=patience)
+        except ClusterError as error:
+            failures.append(f"Cannot stop the session {session.name}: {error}")
+    return failures
 
 
 async def _remove(doomed: list[_Find], patience: float) -> list[str]:

@@ -54,11 +54,17 @@ def _too_dear(turn: Turn) -> str | None:
     return f"The session is stopping, having spent {spent}." if turn.passed(stop_at) else None
 
 
+def _is_stranded(state: State) -> bool:
+    """A job that waits for nodes that nobody is bringing would hold the others for ever."""
+    job = state.current_job
+    if job is None or not job.waiting:
+        return False
+    return bool(state.unreplaced) or 0 < state.wanted < (job.spec.size or (1,))[0]
+
+
 def _idle(turn: Turn) -> str | None:
     state, limit = turn.state, turn.state.spec.idle_timeout
-    # A job that waits for nodes that we have given up on would hold the others for ever.
-    stranded = state.unreplaced and (job := state.current_job) and job.waiting
-    if limit is None or (state.is_busy and not stranded) or not state.started:
+    if limit is None or (state.is_busy and not _is_stranded(state)) or not state.started:
         state.idle_since = None
         return None
     if state.idle_since is None:

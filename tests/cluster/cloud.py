@@ -76,7 +76,7 @@ class Cloud(aws.Aws):
         while not over.wait(0.1):
             for instance in self._terminating & set(self.hosts):
                 if (_folder(instance) / "off").exists():
-                    self.terminate(instance)
+                    self.shut_down(instance)
 
 
 @contextlib.contextmanager
@@ -92,6 +92,7 @@ def moto_with_hosts(monkeypatch, folder):
             watcher.join()
             for instance in list(cloud.hosts):
                 cloud.terminate(instance)
+            assert not cloud.hosts, "the next test's instances will have their addresses"
 
 
 def _folder(instance):

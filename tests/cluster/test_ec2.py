@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -222,14 +221,14 @@ def test_a_new_controller_uses_the_instance_that_a_dead_one_never_heard_of(cloud
     assert (host_of(s, "node-0"), len(cloud.asked("RunInstances"))) == (instance, 1)
 
 
-def test_a_termination_that_fails_is_told_of_and_tried_again_and_so_is_the_group(cloud):
+def test_with_expired_credentials_ssh_ends_an_instance_and_a_busy_group_goes_later(cloud):
     s = start(nodes=2)
     cloud.hooks["TerminateInstances"] = lambda *_: aws.error("RequestExpired")
     doomed = host_of(s, "node-1")
     s.kill("node-1", timeout=PATIENCE)
     assert f"{doomed} may still run: AWS refused your" in messages(s, "release_failed")[0]
-    cloud.hooks = {"DeleteSecurityGroup": lambda *_: aws.error("DependencyViolation")}
     until(lambda: doomed not in cloud.running())
+    cloud.hooks = {"DeleteSecurityGroup": lambda *_: aws.error("DependencyViolation")}
     s.stop()
     assert (cloud.running(), len(cloud.groups())) == ({}, 1)
     cloud.hooks.clear()
@@ -254,7 +253,7 @@ def test_on_a_spot_notice_the_node_leaves_gracefully_and_is_replaced_at_once(clo
         assert messages(s, "node_lost") == messages(s, "rank_failed") == []
 
 
-def test_an_instance_ends_itself_once_its_agent_has_gone(cloud):
+def test_an_instance_ends_itself_once_its_agent_has_gone_and_a_look_does_not_renew_it(cloud):
     s = start()
     instance, agent = host_of(s, "node-0"), s.nodes().pid[0]
     kill_controller(s)
@@ -268,6 +267,10 @@ def test_an_instance_ends_itself_once_its_agent_has_gone(cloud):
     assert cloud.pass_time(instance, 1200)
     assert not cloud.pass_time(instance, 601)
     until(lambda: not cloud.running())
+    assert "not paid for again unasked" in until(lambda: messages(s, "node_failed"))[0]
+    assert len(cloud.asked("RunInstances")) == 1
+    s.scale(1, timeout=PATIENCE)
+    assert len(cloud.running()) == 1
 
 
 def test_with_max_cost_an_instance_has_a_deadline_that_needs_no_agent_or_controller(cloud):
@@ -322,9 +325,7 @@ def test_gc_removes_on_confirmation_what_no_live_session_of_ours_uses(cloud):
     live, dead = (start(session={"name": name}) for name in ("live", "dead"))
     kept, abandoned = host_of(live, "node-0"), host_of(dead, "node-0")
     kill_controller(dead)
-    marks = {"session": "0123456789", "name": "theirs", "owner": "colleague@elsewhere"}
-    marks = [{"Key": f"clustersession:{key}", "Value": value} for key, value in marks.items()]
-    for tagging in ([], [{"ResourceType": "volume", "Tags": marks}]):
+    for tagging in ([], aws.marks("volume", "theirs", "colleague@elsewhere")):
         cloud.ec2.create_volume(AvailabilityZone=aws.ZONES[0], Size=7, TagSpecifications=tagging)
     before = cloud.owned()
     for typed in ("", "n\n"):
@@ -333,12 +334,10 @@ def test_gc_removes_on_confirmation_what_no_live_session_of_ours_uses(cloud):
     assert all(
         part in said for part in ("Kept: live", "Kept: theirs", "To remove: dead", abandoned)
     )
-    shutil.rmtree(dead._async._connection.folder.path.parent)
     listed = json.loads(cli("gc", "--json")[1])
     assert [each["kind"] for each in listed if not each["kept"]] == ["instance", "security group"]
-    busy = iter([aws.error("DependencyViolation")])
-    cloud.hooks["DeleteSecurityGroup"] = lambda _, proceed: next(busy, None) or proceed()
     assert cli("gc", typed="y\n")[1].endswith("Removed 2 resources.")
+    assert messages(dead, "stopped"), "or it would replace its node"
     assert cli("gc", "--yes", "--everyone")[1].endswith("Removed 1 resource.")
     assert (list(cloud.running()), len(cloud.groups())) == ([kept], 1)
     assert [volume["Size"] for volume in cloud.ec2.describe_volumes()["Volumes"]].count(7) == 1

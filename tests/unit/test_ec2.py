@@ -5,17 +5,22 @@ import base64
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from botocore.stub import Stubber
+from click.testing import CliRunner
+from werkzeug.wrappers import Response
 
 import clustersession as cs
+from clustersession.cli import cloud_verbs
 from clustersession.jupyter.views import forms
 from clustersession.model.errors import Hopeless
 from clustersession.model.specs import SessionSpec
 from clustersession.providers import Desk
-from clustersession.providers.ec2 import api, sweeping
+from clustersession.providers.ec2 import api, launcher, sweeping
+from clustersession.providers.ec2.request import this_owner
 from tests import aws
 from tests.aws import ZONES, error
 
@@ -23,7 +28,8 @@ FULL = error("InsufficientInstanceCapacity", 500)
 
 
 @pytest.fixture(autouse=True)
-def _nowhere(monkeypatch):
+def _nowhere(monkeypatch, tmp_path):
+    monkeypatch.setenv("CLUSTERSESSION_HOME", str(tmp_path / ".home"))
     aws.keep_from_aws(monkeypatch, "http://127.0.0.1:0")
     monkeypatch.setattr(api, "_BACKOFF_SECONDS", 0)
 
@@ -48,15 +54,35 @@ def told():
 
 
 @pytest.fixture
-def connect(moto, tmp_path, told):
+def leaving():
+    return set()
+
+
+@pytest.fixture
+def connect(moto, tmp_path, told, leaving):
     """A provider that is never asked for a link, so it tries no address."""
 
     def tell(*words):
         told.append(words[1])
 
-    def connect(**settings):
+    def lose(node, reason):
+        leaving.add(node)
+        tell(node, reason)
+
+    def connect(held=None, **settings):
         spec = cs.EC2(**{"instance_type": "g5.xlarge", "capacity_timeout": 0, **settings})
-        desk = Desk("id", {}, None, tell, tell, tell, lambda _: False, tell, tmp_path, lambda: None)
+        desk = Desk(
+            "id",
+            held or {},
+            None,
+            tell,
+            lose,
+            tell,
+            leaving.__contains__,
+            tell,
+            tmp_path,
+            lambda: None,
+        )
         return spec.connect(SessionSpec("test", "ec2", {}, 1, "python"), desk)
 
     return connect
@@ -79,6 +105,16 @@ def tries(moto):
         )
         for asked in moto.asked("RunInstances")
     ]
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.02)
+
+
+def long_held(allocations):
+    """As a controller finds them that starts days later."""
+    return {f"node-{n}": replace(each, handle="0") for n, each in enumerate(allocations)}
 
 
 def refuse(moto, *answers):
@@ -158,6 +194,22 @@ def test_each_refusal_has_its_sentence_and_is_not_repeated(stubbed, code, status
         asyncio.run(client.call("run_instances", MinCount=1, MaxCount=1))
 
 
+def test_a_proxys_page_and_stale_credentials_have_their_sentences_too(moto):
+    client = api.Api(aws.REGION, None)
+    moto.hooks["DescribeInstances"] = lambda *_: Response("<p>Blocked<br></p>", 403)
+    with pytest.raises(api.Passing, match="AWS does not answer"):
+        asyncio.run(client.instances({}))
+
+    def refresh(**_):
+        raise RuntimeError("Credentials were refreshed, but they are still expired.")
+
+    client.client("ec2").meta.events.register("before-sign", refresh)
+    with pytest.raises(api.BadCredentials, match="still expired"):
+        asyncio.run(client.instances({}))
+    moto.hooks.clear()
+    assert asyncio.run(client.instances({})) == [], "they are read anew"
+
+
 def test_a_throttled_call_is_repeated_with_its_token(stubbed):
     client, stubber = stubbed
     arguments = {"MinCount": 1, "MaxCount": 1, "ClientToken": "once"}
@@ -221,6 +273,15 @@ def test_zones_are_tried_in_turn_and_the_next_node_joins_the_first(moto, allocat
     ]
 
 
+def test_a_zone_that_lacks_the_type_is_passed_over_and_a_quota_is_not_hidden(moto, allocate):
+    lacking = error(
+        "Unsupported", message="It is not supported in your requested Availability Zone"
+    )
+    refuse(moto, lacking, FULL, error("VcpuLimitExceeded"))
+    with pytest.raises(Hopeless, match=r"no capacity .*Unsupported.*, and your quota in"):
+        allocate(spot=True, fallback=True)
+
+
 def test_on_demand_comes_after_every_zone_and_only_if_allowed(moto, allocate):
     refuse(moto, *[FULL] * 4)
     with pytest.raises(Hopeless, match=r"no capacity for a spot g5.xlarge .* fallback=True"):
@@ -256,6 +317,81 @@ def test_an_unknown_price_is_told_of_and_with_max_cost_nothing_is_launched(moto,
     assert "so it is not counted" in told[0]
 
 
+def test_a_price_that_was_known_outlasts_a_failed_lookup(moto, allocate, monkeypatch):
+    monkeypatch.setattr(launcher, "_PRICE_SECONDS", -1)
+    answers = iter([aws.price_list(3)])
+    moto.hooks["GetProducts"] = lambda *_: next(answers, None) or error("Unavailable", 503)
+    assert [each.hourly_price for each in allocate(2, max_cost=5)] == [3, 3]
+    assert len(moto.asked("GetProducts")) > 1
+
+
+def test_a_termination_that_fails_is_told_of_and_tried_again(moto, connect, leaving):
+    async def release():
+        provider = connect()
+        await provider.allocate("node-0")
+        moto.hooks["TerminateInstances"] = lambda *_: error("RequestExpired")
+        leaving.add("node-0")
+        assert "ends itself within 30 min" in await provider.release("node-0", True)
+        assert moto.running()
+        moto.hooks.clear()
+        await until(lambda: not moto.running())
+
+    asyncio.run(release())
+
+
+@pytest.mark.parametrize("survivors", [0, 1])
+def test_an_instance_that_is_long_gone_is_replaced_only_if_others_work_on(
+    moto, allocate, connect, leaving, survivors
+):
+    held = long_held(allocate(1 + survivors))
+    moto.terminate(held["node-0"].host)
+    held["node-0"] = replace(held["node-0"], host="i-00000000")  # which is listed no more
+
+    async def come_back():
+        provider = connect(held)
+        await until(lambda: "node-0" in leaving)
+        if not survivors:
+            with pytest.raises(Hopeless, match="not paid for again unasked"):
+                await provider.allocate("node-2")
+        await provider.allocate("node-3")
+
+    asyncio.run(come_back())
+    assert len(moto.running()) == 1 + survivors
+
+
+def test_another_accounts_credentials_do_not_make_instances_seem_gone(
+    moto, allocate, connect, told, leaving
+):
+    held = long_held(allocate())
+    for action in ("DescribeInstances", "DescribeVpcs"):
+        moto.hooks[action] = lambda *_: Response("<Nothing/>")
+    moto.hooks["TerminateInstances"] = lambda *_: error("InvalidInstanceID.NotFound")
+
+    async def come_back():
+        provider = connect(held)
+        await until(lambda: told)
+        assert ("another account" in told[0], leaving) == (True, set())
+        with pytest.raises(Hopeless, match="another account"):
+            await provider.allocate("node-1")
+        assert "may still run" in await provider.release("node-0", True)
+
+    asyncio.run(come_back())
+
+
+def test_gc_removes_what_a_forgotten_session_of_ours_left_once_it_can(moto, monkeypatch):
+    monkeypatch.setattr(cloud_verbs, "_PAUSE_SECONDS", 0)
+    tagging = aws.marks("security-group", "forgotten", this_owner())
+    moto.ec2.create_security_group(
+        GroupName="left", Description="left", VpcId=moto.vpc, TagSpecifications=tagging
+    )
+    busy = iter([error("DependencyViolation")] * 2)
+    moto.hooks["DeleteSecurityGroup"] = lambda _, proceed: next(busy, None) or proceed()
+    hasty = CliRunner().invoke(cloud_verbs.gc, ["--yes", "--timeout", "0"])
+    assert "is still in use" in str(hasty.exception)
+    assert "Removed 1 resource." in CliRunner().invoke(cloud_verbs.gc, ["--yes"]).output
+    assert moto.owned() == []
+
+
 def test_a_range_that_is_given_is_the_only_one_and_nobody_is_asked(moto, allocate):
     allocate(public_ip=True, ssh_from="198.51.100.9/24")
     assert {source for _, port, source in aws.rules(*moto.groups()) if port} == {"198.51.100.0/24"}
@@ -272,7 +408,6 @@ def test_public_instances_admit_this_machine_wherever_it_moves(moto, connect):
         assert admitted() == {"203.0.113.7/32"}
         moto.own_address = "203.0.113.8"
         provider.doubt()
-        while "203.0.113.8/32" not in admitted():
-            await asyncio.sleep(0.02)
+        await until(lambda: "203.0.113.8/32" in admitted())
 
     asyncio.run(move())

@@ -123,6 +123,18 @@ def test_a_job_that_waits_for_a_node_in_vain_does_not_keep_the_others_for_ever()
     assert (world.job.state, world.view.state) == ("cancelled", "stopped")
 
 
+@pytest.mark.parametrize("kind", ["ordinary", "elastic"])
+def test_nor_does_one_that_needs_more_nodes_than_the_session_is_to_have(kind):
+    world = running(None, idle_timeout=1000)
+    world.run(kind, size=(2, 2))
+    world.settle(5000)
+    world.command(Kill("node-0", False))
+    world.settle(999)
+    assert (world.job.state, world.view.state) == ("waiting", "ready")
+    world.settle(1000)
+    assert (world.job.state, world.view.state) == ("cancelled", "stopped")
+
+
 @pytest.mark.parametrize("kind", ["ordinary", "elastic", "checkpointing"])
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_a_recalled_node_is_replaced_at_once_and_left_without_force(kind, nodes):

@@ -108,7 +108,8 @@ class EC2:
         from clustersession.providers.ec2.provider import EC2Provider
         from clustersession.providers.ec2.request import Request
 
-        return EC2Provider(Request(session=session.name, id=desk.session_id, **vars(self)), desk)
+        request = Request(session.name, desk.session_id, session.auto_replace, **vars(self))
+        return EC2Provider(request, desk)
 
     def _check_switches(self) -> None:
         for name in ("spot", "fallback", *["public_ip"] * (self.public_ip is not None)):

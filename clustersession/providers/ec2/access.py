@@ -39,7 +39,11 @@ class Access:
         path = self._folder / "image"
         return path.read_text() if path.exists() else None
 
-    async def prepare(self, image: str, user: str) -> Keys:
+    @property
+    def vpc(self) -> str:
+        return (self._folder / "vpc").read_text()
+
+    async def prepare(self, image: str, user: str, vpc: str) -> Keys:
         folder = self._folder
         if self.image is None:
             shutil.rmtree(folder, ignore_errors=True)
@@ -48,6 +52,7 @@ class Access:
                 await _make_key(folder / name)
             (folder / "known_hosts").write_text(f"{_ALIAS} {(folder / 'host.pub').read_text()}")
             (folder / "ssh_config").write_text(self._config(user))
+            (folder / "vpc").write_text(vpc)
             _write_whole(folder / "image", image)
         public = ((folder / f"{name}.pub").read_text().strip() for name in ("client", "host"))
         return Keys(next(public), next(public), (folder / "host").read_text())

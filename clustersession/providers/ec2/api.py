@@ -10,11 +10,13 @@ from typing import Any
 import boto3
 from botocore import exceptions
 from botocore.config import Config
+from botocore.parsers import ResponseParserError
 
 from clustersession.model.errors import BadInput, ClusterError, Hopeless
 
 _THREADS = 32  # enough that a call to terminate never waits behind the launches
 _TRIES = 4
+_MOST_QUOTED = 200
 _BACKOFF_SECONDS = 0.25
 _PRICING_REGION = "us-east-1"  # it has the prices of the others too
 # botocore's own retries would hide a lack of capacity, which is an HTTP 500, and try it again.
@@ -29,6 +31,11 @@ _NO_ROOM = (
     *("InsufficientInstanceCapacity", "InsufficientCapacity", "InsufficientHostCapacity"),
     *("InsufficientFreeAddressesInSubnet", "InsufficientVolumeCapacity", "SpotMaxPriceTooLow"),
     "UnfulfillableCapacity",
+)
+_NOT_IN_ZONE = "in your requested Availability Zone"  # its code, Unsupported, has other causes too
+_NO_ANSWER = (
+    *(exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError),
+    ResponseParserError,  # a proxy's own page, say
 )
 _BAD_CREDENTIALS = (
     *("AuthFailure", "ExpiredToken", "ExpiredTokenException", "RequestExpired"),
@@ -112,11 +119,12 @@ class Api:
             answer: dict[str, Any] = getattr(self.client(service), action)(**arguments)
         except exceptions.ClientError as error:
             failure = _refusal(error, service, self.region)
-        except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
-            failure = Passing(f"AWS does not answer ({_plain(error)})")
+        except _NO_ANSWER as error:
+            failure = Passing(f"AWS does not answer ({_plain(error)[:_MOST_QUOTED]})")
         except exceptions.ParamValidationError as error:
             failure = Refused(f"boto3 refused the call ({_plain(error)}). Check launch=")
-        except exceptions.BotoCoreError as error:
+        # The second is what botocore raises if renewed credentials have expired too.
+        except (exceptions.BotoCoreError, RuntimeError) as error:
             failure = BadCredentials(f"there are no AWS credentials ({_plain(error)}). {_SIGN_IN}")
         else:
             return answer
@@ -139,7 +147,7 @@ def _refusal(error: Any, service: str, region: str) -> ClusterError:
     code = details.get("Code") or "no code"
     # What follows that is a long blob, which only an administrator can decode.
     said = _plain(details.get("Message") or "").partition(" Encoded authorization")[0].rstrip(".")
-    if code in _NO_ROOM:
+    if code in _NO_ROOM or _NOT_IN_ZONE in said:
         return NoRoom(said, code)
     status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
     if code in _THROTTLED or status >= 500:

@@ -45,6 +45,7 @@ class Launcher:
         self._ground: asyncio.Task[Ground] | None = None
         self._calls: dict[str, asyncio.Task[str]] = {}  # each node's last
         self._prices: dict[str | None, tuple[float, asyncio.Task[float | None]]] = {}
+        self._last_prices: dict[str | None, float] = {}
         self._turns = asyncio.Semaphore(_AT_ONCE)
         self.zone: str | None = None  # where the others are; traffic between zones is paid for
 
@@ -76,7 +77,10 @@ class Launcher:
                     message = f"{node} is an on-demand instance, since no spot one could be had."
                     self._desk.note("on_demand", message)
                 return Launched(instance, price)
-        raise NoRoom(self._no_room(full)) if full else list(over_quota.values())[-1]
+        quotas = list(over_quota.values())[-1:]
+        if not full:
+            raise quotas[0]
+        raise NoRoom(", and ".join([self._no_room(full), *map(str, quotas)]))
 
     async def outcome(self, node: str) -> str | None:
         """The instance of the node's last call, which goes on even if the launch is cancelled."""
@@ -105,20 +109,26 @@ class Launcher:
 
     async def _prepare(self) -> Ground:
         api, request = self._api, self._request
+        if self._access.image:
+            await lookup.check_account(api, self._access.vpc)
         image = await lookup.find_image(api, request, self._access.image or request.image)
         subnets = await lookup.find_subnets(api, request)
-        keys = await self._access.prepare(image.id, image.user)
+        keys = await self._access.prepare(image.id, image.user, subnets[0].vpc)
         firewall = Firewall(api, request, subnets)
         await firewall.build()
         return Ground(image, subnets, firewall, keys)
 
     async def _look_up_price(self, spot_zone: str | None) -> float | None:
-        kind = self._request.instance_type
+        api, kind = self._api, self._request.instance_type
         try:
             if spot_zone:
-                return await lookup.spot_price(self._api, kind, spot_zone)
-            return await lookup.on_demand_price(self._api, kind)
+                self._last_prices[spot_zone] = await lookup.spot_price(api, kind, spot_zone)
+            else:
+                self._last_prices[None] = await lookup.on_demand_price(api, kind)
+            return self._last_prices[spot_zone]
         except ClusterError as error:
+            if spot_zone in self._last_prices:  # better than a node refused, or not counted
+                return self._last_prices[spot_zone]
             unknown, advice = f"price of {kind} is unknown ({error})", "Pass it as hourly_price="
             if self._request.max_cost:
                 raise Hopeless(f"max_cost cannot be kept, since the {unknown}. {advice}") from None

@@ -8,7 +8,7 @@ from datetime import datetime, timezone
 from typing import Any
 
 from clustersession.model.errors import Hopeless
-from clustersession.providers.ec2.api import Api, Refused
+from clustersession.providers.ec2.api import Api, BadCredentials, Refused
 from clustersession.providers.ec2.request import Request
 
 # The names for x86 and for Arm have these words in common.
@@ -97,6 +97,15 @@ async def find_subnets(api: Api, request: Request) -> list[Subnet]:
     if request.subnet and not request.zones:
         return sorted(usable, key=lambda subnet: request.subnet.index(subnet.id))
     return sorted(usable, key=lambda subnet: zones.index(subnet.zone))
+
+
+async def check_account(api: Api, vpc: str) -> None:
+    """A later controller may have other credentials, and to those every instance seems gone."""
+    if not await api.find("describe_vpcs", "Vpcs", {"vpc-id": [vpc]}):
+        raise BadCredentials(
+            f"the controller's AWS credentials do not see the session's {vpc}, so they are of "
+            "another account. It has those of the shell that last started it"
+        )
 
 
 async def spot_price(api: Api, instance_type: str, zone: str) -> float:

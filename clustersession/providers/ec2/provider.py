@@ -16,7 +16,7 @@ from clustersession.model.errors import ClusterError, Hopeless
 from clustersession.model.specs import Allocation
 from clustersession.model.words import length_in_words
 from clustersession.providers import Desk, Link
-from clustersession.providers.ec2 import errands, scripts, sweeping
+from clustersession.providers.ec2 import errands, lookup, scripts, sweeping
 from clustersession.providers.ec2.access import Access
 from clustersession.providers.ec2.api import Api, NoRoom, OverQuota, Passing
 from clustersession.providers.ec2.launcher import Launched, Launcher
@@ -28,6 +28,8 @@ _RETRY_SECONDS = 1.0
 _UNLISTED_SECONDS = 300.0  # for which a new instance may be missing from the listing
 _OVERRUN_SECONDS = 300.0  # past max_cost, so that the last checkpoint is not cut short
 _DRIFT_SECONDS = 10.0  # a deadline that has moved by less is left alone
+_SSH_SECONDS = 15.0
+_ENDED_ITSELF = "Client.InstanceInitiatedShutdown"
 _ALIVE, _ENDED = ("pending", "running"), ("shutting-down", "terminated")
 _log = logging.getLogger(__name__)
 
@@ -40,6 +42,10 @@ class _Instance:
     address: str | None = None
     tasks: list[asyncio.Task[None]] = field(default_factory=list)
 
+    @property
+    def may_be_unlisted(self) -> bool:
+        return time.time() - self.launched < _UNLISTED_SECONDS
+
 
 class EC2Provider:
     def __init__(self, request: Request, desk: Desk) -> None:
@@ -49,6 +55,7 @@ class EC2Provider:
         self._held = {n: _Instance(a.host, float(a.handle)) for n, a in desk.held.items()}
         self._asking: set[str] = set()
         self._ending: set[str] = set()  # released instances, which fill a quota until they end
+        self._forgone = 0  # replacements that the session is about to ask for, and will not get
         self._problem: str | None = None  # of the last round
         self._wake = asyncio.Event()
         self._hurry()
@@ -56,6 +63,12 @@ class EC2Provider:
         self._following: asyncio.Task[None] | None = None
 
     async def allocate(self, node: str) -> Allocation:
+        if self._forgone:
+            self._forgone -= 1
+            raise Hopeless(
+                "an instance that ended itself, or went while the session was abandoned, is not "
+                "paid for again unasked"
+            )
         self._asking.add(node)
         try:
             launched, now = await self._insist(node), time.time()
@@ -94,23 +107,21 @@ class EC2Provider:
             self._following = _watched(self._follow_the_user())
 
     async def release(self, node: str, clean: bool) -> str | None:
-        held, launched = self._held.pop(node, None), await self._launcher.outcome(node)
-        for task in held.tasks if held else ():
-            task.cancel()
-        if (instance := held.id if held else launched) is None:
+        instance = self._held.pop(node, None)
+        if instance is None and (launched := await self._launcher.outcome(node)):
+            instance = _Instance(launched, time.time())
+        if instance is None:
             self._hurry()  # a listing may yet show one
             return None
-        self._ending.add(instance)
+        for task in instance.tasks:
+            task.cancel()
+        self._ending.add(instance.id)
         try:
-            if not (held and held.state in _ENDED):
-                old = held and time.time() - held.launched > _UNLISTED_SECONDS
-                await sweeping.terminate(self._api, instance, may_be_new=not old)
+            if instance.state not in _ENDED:
+                await self._terminate(instance)
         except ClusterError as error:
-            return (
-                f"{instance} may still run: {error}. It ends itself within "
-                f"{length_in_words(scripts.ABANDONED_SECONDS)} of its agent, and "
-                "`clustersession gc` shows what is left"
-            )
+            fate = await self._end_from_inside(instance)
+            return f"{instance.id} may still run: {error}. {fate}; check with `clustersession gc`"
         finally:
             self._hurry()
         return None
@@ -123,6 +134,21 @@ class EC2Provider:
         if self._access.image:
             await sweeping.sweep_or_hand_over(self._api, self._request.id)
         await self._access.close()
+
+    async def _terminate(self, instance: _Instance) -> None:
+        if not await sweeping.terminate(self._api, instance.id, instance.may_be_unlisted):
+            await lookup.check_account(self._api, self._access.vpc)
+
+    async def _end_from_inside(self, instance: _Instance) -> str:
+        """Credentials often expire before a long job ends, and our SSH key does not."""
+        if self._access.has_answered(instance.id):
+            with contextlib.suppress(ClusterError, asyncio.TimeoutError):
+                await asyncio.wait_for(self._move_deadline(instance, 0), _SSH_SECONDS)
+                return "It was told over SSH to end itself now"
+        return f"It ends itself within {length_in_words(scripts.ABANDONED_SECONDS)} of its agent"
+
+    async def _move_deadline(self, instance: _Instance, deadline: float) -> None:
+        await errands.move_deadline(await self._access.open(instance.id), deadline)
 
     async def _insist(self, node: str) -> Launched:
         """Not for ever, since the nodes that did start are paid for meanwhile."""
@@ -215,7 +241,7 @@ class EC2Provider:
             deadline = self._deadline()
             if deadline and abs(deadline - known) > _DRIFT_SECONDS:
                 with contextlib.suppress(ClusterError):
-                    await errands.move_deadline(await self._access.open(instance.id), deadline)
+                    await self._move_deadline(instance, deadline)
                     known = deadline
             await asyncio.sleep(_RETRY_SECONDS)
 
@@ -243,14 +269,23 @@ class EC2Provider:
                 self._problem = None
             except ClusterError as error:  # what we cannot see is unknown, and no reason to stop
                 if self._problem is None:
-                    self._desk.note("aws_silent", f"The instances cannot be listed: {error}.")
+                    self._desk.note("aws_silent", f"AWS cannot be asked about the nodes: {error}.")
                 self._problem = str(error)
 
     async def _look(self) -> None:
         listed = await self._api.instances({f"tag:{SESSION_TAG}": [self._request.id]})
         by_id = {each["InstanceId"]: each for each in listed}
-        for node, instance in list(self._held.items()):
-            self._review(node, instance, by_id.get(instance.id))
+        held = dict(self._held)
+        if gone := [n for n, i in held.items() if i.id not in by_id and not i.may_be_unlisted]:
+            await lookup.check_account(self._api, self._access.vpc)
+        # AWS lists an ended instance for an hour, so nobody has looked for that long.
+        abandoned = not any(_state(each) in _ALIVE for each in listed)
+        for node, instance in held.items():
+            if node in gone:
+                instance.state = "terminated"
+                self._lose(node, "its instance no longer exists", for_good=abandoned)
+            elif instance.id in by_id:
+                self._review(node, instance, by_id[instance.id])
         self._ending &= {name for name, each in by_id.items() if _state(each) != "terminated"}
         for name, found in by_id.items():
             if _state(found) not in _ENDED and self._is_stray(found):
@@ -262,16 +297,15 @@ class EC2Provider:
             return bool(found["InstanceId"] != self._held[node].id)
         return self._desk.is_leaving(node)
 
-    def _review(self, node: str, instance: _Instance, found: dict[str, Any] | None) -> None:
-        if found is None:
-            if time.time() - instance.launched > _UNLISTED_SECONDS:
-                instance.state = "terminated"
-                self._desk.lose(node, "its instance no longer exists")
-            return
+    def _review(self, node: str, instance: _Instance, found: dict[str, Any]) -> None:
         instance.state = _state(found)
         if instance.state not in _ALIVE:
-            why = found.get("StateReason", {}).get("Message") or "AWS gives no reason"
-            self._desk.lose(node, f"its instance is {instance.state} ({why})")
+            reason = found.get("StateReason", {})
+            why, itself = (
+                reason.get("Message") or "no reason given",
+                reason.get("Code") == _ENDED_ITSELF,
+            )
+            self._lose(node, f"its instance is {instance.state} ({why})", for_good=itself)
         elif instance.state == "running":
             self._launcher.zone = self._launcher.zone or _zone(found)
             public = None if self._request.jump else found.get("PublicIpAddress")
@@ -279,6 +313,12 @@ class EC2Provider:
             if address != instance.address:
                 self._access.locate(instance.id, address)
                 instance.address = address
+
+    def _lose(self, node: str, reason: str, for_good: bool) -> None:
+        """A mere `ls` revives a forgotten session, and must not begin its bill anew."""
+        if for_good and self._request.auto_replace and not self._desk.is_leaving(node):
+            self._forgone += 1
+        self._desk.lose(node, reason)
 
 
 def _state(instance: dict[str, Any]) -> str:

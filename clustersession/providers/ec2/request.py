@@ -13,6 +13,7 @@ NODE_TAG, OWNER_TAG = "clustersession:node", "clustersession:owner"
 class Request:
     session: str
     id: str
+    auto_replace: bool
     instance_type: str
     region: str
     image: str | None

@@ -71,18 +71,19 @@ async def remove(api: Api, leftover: Leftover) -> bool:
     return True
 
 
-async def terminate(api: Api, instance: str, may_be_new: bool) -> None:
-    """A new instance can be NotFound for a while, so only for an old one does that mean gone."""
+async def terminate(api: Api, instance: str, may_be_new: bool) -> bool:
+    """Whether AWS knew of it. A new instance can be NotFound for a while, and is waited for."""
     for pause in _NOT_FOUND_PAUSES:
         try:
             await api.call("terminate_instances", InstanceIds=[instance])
         except Refused as error:
             if error.code != "InvalidInstanceID.NotFound":
                 raise
-            if may_be_new:
-                await asyncio.sleep(pause)
-                continue
-        return
+            if not may_be_new:
+                return False
+            await asyncio.sleep(pause)
+        else:
+            return True
     raise Passing("AWS does not know of it yet")
 
 

@@ -21,7 +21,7 @@ from clustersession.model.durations import seconds
 from clustersession.model.errors import BadInput, ClusterError
 from clustersession.model.words import counted
 from clustersession.providers import ec2
-from clustersession.providers.ec2.request import this_owner
+from clustersession.providers.ec2.request import VPC_FILE, this_owner
 
 if TYPE_CHECKING:
     from clustersession.providers.ec2.api import Api
@@ -71,6 +71,8 @@ def gc(
     places = _places(regions, aws_profile)
     finds, failures = run_blocking(_search(places, all_regions, everyone))
     _show(finds, as_json)
+    if not (finds or failures or as_json):
+        click.echo("Nothing with our tags was found.")
     doomed = [find for find in finds if not find.kept]
     if doomed and (yes or (not as_json and _is_confirmed(len(doomed)))):
         dead = {find.what.session_id for find in doomed if find.standing == _DEAD}
@@ -84,8 +86,8 @@ def _places(regions: tuple[str, ...], profile: str | None) -> set[tuple[str, str
     """Each is a region and a profile."""
     if regions:
         return {(ec2.checked("region", region), profile) for region in regions}
-    specs = (folder.charter().spec for folder in _sessions())
-    used = (spec.settings for spec in specs if spec.provider == ec2.EC2.name)
+    # Not those of a session that made nothing, or a mistyped region would fail every later run.
+    used = (each.charter().spec.settings for each in _sessions() if (each.path / VPC_FILE).exists())
     places = {(settings["region"], profile or settings["aws_profile"]) for settings in used}
     if usual := ec2.default_region(profile):
         places.add((usual, profile))
@@ -121,7 +123,9 @@ async def _search(
             for what in await sweeping.find(api):
                 finds[what.id] = _Find(api, what, _standing(what, known, everyone))
         except ClusterError as error:
-            failures.append(f"Cannot look in {region}: {error}.")
+            failures.append(
+                f"Cannot look in {region}{f' as {profile}' if profile else ''}: {error}."
+            )
 
     if all_regions:
         places = {(region, p) for p, region in {p: region for region, p in places}.items()}
@@ -146,10 +150,9 @@ def _standing(what: "Leftover", known: dict[str, stored.SessionFolder], everyone
 def _show(finds: list[_Find], as_json: bool) -> None:
     if as_json:
         print_json([{**vars(f.what), "standing": f.standing, "kept": f.kept} for f in finds])
-    elif not finds:
-        click.echo("Nothing with our tags was found.")
+        return
     groups: dict[tuple[str, str], list[_Find]] = {}
-    for find in () if as_json else finds:
+    for find in finds:
         groups.setdefault((find.what.region, find.what.session_id), []).append(find)
     for group in groups.values():
         first, what = group[0], group[0].what

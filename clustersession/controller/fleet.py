@@ -126,6 +126,9 @@ class Fleet:
                 dialer.strays[node.name], why = node.allocation, _reason(error)
                 problems.append(f"any process left there ends only when it answers ({why})")
                 self._in_background(self._fence(node.name, node.allocation))
+            elif job and job.spec.outputs:
+                message = f"Job {job.id}'s outputs on {node.name} are lost: {_reason(error)}."
+                self._board.post(Noted("output_stranded", message, node.name, job.id, warning=True))
         self._courier.forget(node)
         await dialer.forget(node.name)
         try:

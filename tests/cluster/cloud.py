@@ -26,10 +26,11 @@ class Cloud(aws.Aws):
     def after(self, action, arguments, answer):
         if action == "RunInstances":
             (instance,) = aws.instance_ids(answer)
-            self.user_data[instance] = base64.b64decode(arguments["UserData"]).decode()
             self._addresses[instance] = answer.split("<privateIpAddress>")[1].partition("<")[0]
             if arguments.get("InstanceInitiatedShutdownBehavior") == "terminate":
                 self._terminating.add(instance)
+            # Last, since a test that waits for it may boot the instance at once.
+            self.user_data[instance] = base64.b64decode(arguments["UserData"]).decode()
             if self.boots:
                 self.boot(instance)
         elif action == "TerminateInstances":

@@ -171,10 +171,11 @@ def test_each_state_says_what_is_happening_and_can_be_killed(cloud):
     Path("set-up").touch()
     await_node(s, "node-3", "ready")
     assert s.nodes().detail[0] == ""
-    s.run(FOREVER)
+    s.run(FOREVER, outputs=["/run/local/result"])
     ranks_when(s, 1)
     bed("cut", cloud.hosts[host_of(s, "node-3")])
     kill("node-3")
+    assert "outputs on node-3 are lost" in messages(s, "output_stranded")[0]
     assert messages(s, "release_failed") == messages(s, "node_failed") == []
 
 

@@ -15,12 +15,13 @@ from werkzeug.wrappers import Response
 
 import clustersession as cs
 from clustersession.cli import cloud_verbs
+from clustersession.history import sessions as stored
 from clustersession.jupyter.views import forms
 from clustersession.model.errors import Hopeless
 from clustersession.model.specs import SessionSpec
 from clustersession.providers import Desk
 from clustersession.providers.ec2 import api, launcher, sweeping
-from clustersession.providers.ec2.request import this_owner
+from clustersession.providers.ec2.request import VPC_FILE, this_owner
 from tests import aws
 from tests.aws import ZONES, error
 
@@ -390,6 +391,16 @@ def test_gc_removes_what_a_forgotten_session_of_ours_left_once_it_can(moto, monk
     assert "is still in use" in str(hasty.exception)
     assert "Removed 1 resource." in CliRunner().invoke(cloud_verbs.gc, ["--yes"]).output
     assert moto.owned() == []
+
+
+def test_gc_looks_where_a_session_made_something_and_says_when_it_cannot(moto):
+    spec = cs.EC2(instance_type="g5.xlarge", region="eu-west-1", aws_profile="unknown")
+    folder = stored.create(SessionSpec("old", "ec2", vars(spec), 1, "python"), None, None)
+    assert CliRunner().invoke(cloud_verbs.gc).output == "Nothing with our tags was found.\n"
+    (folder.path / VPC_FILE).touch()
+    blind = CliRunner().invoke(cloud_verbs.gc)
+    assert "Cannot look in eu-west-1 as unknown" in str(blind.exception)
+    assert "Nothing" not in blind.output
 
 
 def test_a_range_that_is_given_is_the_only_one_and_nobody_is_asked(moto, allocate):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from clustersession.model.errors import Hopeless
 from clustersession.providers import Desk, Link
-from clustersession.providers.ec2.request import Request
+from clustersession.providers.ec2.request import VPC_FILE, Request
 from clustersession.providers.ssh.connections import Connections
 from clustersession.providers.subprocess_link import run_to_end
 
@@ -30,7 +30,7 @@ class Access:
 
     def __init__(self, request: Request, desk: Desk) -> None:
         self._request, self._folder = request, desk.folder / "ec2"
-        self._hosts = self._folder / "hosts"
+        self._hosts, self._vpc = self._folder / "hosts", desk.folder / VPC_FILE
         self._connections = Connections(request.id, str(self._folder / "ssh_config"), desk.ask)
 
     @property
@@ -41,7 +41,7 @@ class Access:
 
     @property
     def vpc(self) -> str:
-        return (self._folder / "vpc").read_text()
+        return self._vpc.read_text()
 
     async def prepare(self, image: str, user: str, vpc: str) -> Keys:
         folder = self._folder
@@ -52,7 +52,7 @@ class Access:
                 await _make_key(folder / name)
             (folder / "known_hosts").write_text(f"{_ALIAS} {(folder / 'host.pub').read_text()}")
             (folder / "ssh_config").write_text(self._config(user))
-            (folder / "vpc").write_text(vpc)
+            self._vpc.write_text(vpc)
             _write_whole(folder / "image", image)
         public = ((folder / f"{name}.pub").read_text().strip() for name in ("client", "host"))
         return Keys(next(public), next(public), (folder / "host").read_text())

@@ -7,6 +7,8 @@ from typing import Any
 
 SESSION_TAG, NAME_TAG = "clustersession:session", "clustersession:name"
 NODE_TAG, OWNER_TAG = "clustersession:node", "clustersession:owner"
+# In the session's folder, from just before anything is made. It outlasts the session, for `gc`.
+VPC_FILE = "ec2-vpc"
 
 
 @dataclass(frozen=True)

@@ -37,11 +37,13 @@ from clustersession.wire.link import AskStacks, Brief, JobCode, Shutdown
 
 ABANDONED_SECONDS = 3600.0  # with neither a controller nor a worker at work
 _NVML_SECONDS = 60.0
+_STALLED = ("waiting", "broken", "paused", "stopping", "stuck", "left")
 
 
 class Agent:
     def __init__(self, config: AgentConfig, facts: Facts, gpus: list[Gpu], keeper: Process) -> None:
         self._facts, self._ready = facts, False
+        self._is_rented = config.allocation.disposable
         self._uplink = Uplink(facts.folder, self._status, self._obey)
         self._family = Family(facts.folder, keeper)
         threads = max(1, facts.cpus // (facts.ranks * config.allocation.neighbours))
@@ -65,9 +67,14 @@ class Agent:
             running = [w for w in self._workers.values() if w.root and not w.root.exit.done()]
             if running:
                 self._sample(running)
-            if self._uplink.linked or any(worker.is_busy for worker in running):
+            if self._uplink.linked or any(map(self._is_worth_its_keep, running)):
                 needed_at = time.monotonic()
             self._uplink.heartbeat()
+
+    def _is_worth_its_keep(self, worker: Worker) -> bool:
+        """A loop that only the controller could set going again would run up a bill for ever."""
+        loop = worker.status.loop
+        return worker.is_busy and not (self._is_rented and loop and loop.phase in _STALLED)
 
     def _status(self) -> NodeStatus:
         facts, problem = self._facts, None

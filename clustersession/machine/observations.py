@@ -42,11 +42,8 @@ def observe(turn: Turn, event: Event) -> None:
             _saved(turn, turn.state.jobs[job - 1], steps)
         case Collected(job):
             turn.state.jobs[job - 1].files = "home"
-        case Released(name, problem):
-            if released := turn.state.nodes.pop(name, None):
-                spending.settle(turn, released)
-                message = f"{name} is released{f', but {problem}' if problem else ''}."
-                turn.note("release_failed" if problem else "node_released", message, name)
+        case Released(name, problem) if name in turn.state.nodes:
+            _released(turn, turn.state.nodes.pop(name), problem)
         case CellsWanted() | Primed() | Reseat() | Promoted():
             cells.observe(turn, event)
         case Calmed() | Alarmed() | Inspected():
@@ -55,6 +52,14 @@ def observe(turn: Turn, event: Event) -> None:
             node = turn.state.nodes.get(event.node)
             if node and node.phase != "releasing":
                 _about_node(turn, node, event)
+
+
+def _released(turn: Turn, node: Node, problem: str | None) -> None:
+    spending.settle(turn, node)
+    message = f"{node.name} is released{f', but {problem}' if problem else ''}."
+    turn.note("release_failed" if problem else "node_released", message, node.name)
+    if problem and turn.state.stopping and node.allocation and node.allocation.disposable:
+        turn.state.problem = message  # it may still cost money, which `down` must say
 
 
 def _about_node(turn: Turn, node: Node, event: NodeEvent) -> None:

@@ -95,28 +95,24 @@ class _Aide(AssistedWorker):
         self._announce(mpi_version=openmpi.version_in(answer, self._mpirun))
         await super()._prepare(leftovers)
 
-    def _running(self, *argv: str) -> WorkerOrder:
+    def _running(self, *argv: str, starts_stubs: bool) -> WorkerOrder:
         order, given = self.order, self._environment()
-        ours = openmpi.aide_settings(
-            self.status.prepared.mpi_version, self._folder, order.interface
-        )
+        place = (self.status.prepared.mpi_version, self._folder, order.interface)
         env = {
             **order.env,
-            **openmpi.unless_chosen(ours, given),
+            **openmpi.unless_chosen(openmpi.aide_settings(*place), given),
             "PATH": os.pathsep.join([os.path.dirname(self._mpirun), given.get("PATH", os.defpath)]),
         }
+        if starts_stubs:
+            env["CLUSTERSESSION_STUB"] = shlex.join([sys.executable, "-I", "-S", str(_STUB)])
+            env[_SETTINGS] = json.dumps(openmpi.unless_chosen(openmpi.rank_settings(*place), given))
         program = replace(order.program, kind="argv", target=argv[0], args=argv[1:], warm=False)
         return replace(order, program=program, env=env)
 
 
 class MpiDaemon(_Aide):
     def _launch_order(self) -> WorkerOrder:
-        order = self._running("/bin/sh", "-c", *self.order.program.args)
-        stub = shlex.join([sys.executable, "-I", "-S", str(_STUB)])
-        version = self.status.prepared.mpi_version
-        settings = openmpi.rank_settings(version, self._folder, order.interface)
-        chosen = json.dumps(openmpi.unless_chosen(settings, self._environment()))
-        return replace(order, env={**order.env, "CLUSTERSESSION_STUB": stub, _SETTINGS: chosen})
+        return self._running("/bin/sh", "-c", *self.order.program.args, starts_stubs=True)
 
 
 class Mpirun(_Aide):
@@ -139,10 +135,12 @@ class Mpirun(_Aide):
         rsh = f"/bin/sh {self._folder}/rsh"
         options = openmpi.mpirun_options(self.status.prepared.mpi_version, rsh)
         stub = ("/bin/sh", "-c", 'eval "exec $CLUSTERSESSION_STUB"')  # each node has its own paths
-        return self._running(self._mpirun, *options, *self.order.program.args, *stub)
+        argv = (self._mpirun, *options, *self.order.program.args, *stub)
+        return self._running(*argv, starts_stubs=not self._wanted.hosts)
 
     async def _announce_commands(self) -> None:
-        files = {node: Path(self._folder, f"{node}.command") for node in self._wanted.versions}
+        hosts = self._wanted.hosts
+        files = {node: Path(self._folder, f"{host}.command") for node, host in hosts.items()}
         while not all(file.exists() for file in files.values()):
             await asyncio.sleep(0.01)
         self._announce(commands={node: file.read_text() for node, file in files.items()})

@@ -67,7 +67,7 @@ def _should_move(state: State, job: Job, crew: list[Worker]) -> bool:
     own = {worker.node for worker in crew}
     if any(worker.alive and not state.nodes[worker.node].usable for worker in crew):
         return True
-    if not all(worker.alive for worker in crew):  # it is finishing
+    if not all(w.alive for w in crew if w.place.duty == "rank"):  # it is finishing
         return False
     nodes = attempts.candidates(state, job)
     if len(nodes) == len(own) or not _is_whole(state, job, nodes):

@@ -34,6 +34,7 @@ class ForMpirun:
     needed: bool  # a rank is still there, and may be using MPI to write a last checkpoint
     launched: bool = False  # every rank has been started
     versions: dict[str, str] = field(default_factory=dict)  # of Open MPI, by node
+    hosts: dict[str, str] = field(default_factory=dict)  # its name for each node with a daemon
 
 
 @dataclass(frozen=True)

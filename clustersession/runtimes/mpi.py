@@ -12,6 +12,7 @@ from clustersession.model.specs import JobSpec
 from clustersession.runtimes import Context, Member, Part, Plan, one_in_each_slot, rank_variables
 
 MPIRUN, DAEMON = "mpirun", "mpi-daemon"
+_YIELD = "OMPI_MCA_mpi_yield_when_idle"
 
 
 class Mpi:
@@ -21,33 +22,57 @@ class Mpi:
 
     def plan(self, job: JobSpec, me: Member, context: Context) -> Plan:
         if me.place.duty != "aide":
-            # Open MPI's ranks spin while they wait, unless it knows that they share their CPUs.
-            env = {"OMPI_MCA_mpi_yield_when_idle": "1"} if me.place.crowded else {}
-            env = {name: job.program.env.get(name, value) for name, value in env.items()}
-            return Plan(job.program, {**rank_variables(me.place), **env}, preparation=ForMpiRank())
+            return _rank(job, me)
         ranks = [member for member in context.members if member.place.duty != "aide"]
         needed = not all(rank.status.gone for rank in ranks)
         if me.place.role == MPIRUN:
-            return _mpirun(job, ranks, context, needed)
-        mpirun = context.members[-1]
-        command = mpirun.status.prepared.commands.get(me.node, "")
-        env = {
-            f"CLUSTERSESSION_RANK_{rank.place.seat.rank}": rank.folder
-            for rank in ranks
-            if rank.node == me.node
-        }
-        program = replace(job.program, args=(command,))
-        return Plan(program, env, "" if command else MPIRUN, ForMpiDaemon(needed))
+            return _mpirun(job, me, ranks, context, needed)
+        asked = context.members[-1].status.prepared.commands.get(me.node, "")
+        command = "true" if _has_no_daemons(me) else asked
+        return Plan(
+            replace(job.program, args=(command,)),
+            _folders([rank for rank in ranks if rank.node == me.node]),
+            "" if command else MPIRUN,
+            ForMpiDaemon(needed),
+        )
 
 
-def _mpirun(job: JobSpec, ranks: list[Member], context: Context, needed: bool) -> Plan:
+def _rank(job: JobSpec, me: Member) -> Plan:
+    env = {
+        **rank_variables(me.place),
+        "OMPI_COMM_WORLD_LOCAL_RANK": str(me.place.local_rank),  # programs choose their GPU by it
+        "OMPI_COMM_WORLD_LOCAL_SIZE": str(me.place.local_world_size),
+    }
+    if me.place.crowded:  # ranks spin while they wait, unless they know that they share CPUs
+        env[_YIELD] = job.program.env.get(_YIELD, "1")
+    return Plan(job.program, env, preparation=ForMpiRank())
+
+
+def _mpirun(job: JobSpec, me: Member, ranks: list[Member], context: Context, needed: bool) -> Plan:
     daemons = (member for member in context.members if member.place.role == DAEMON)
     versions = {daemon.node: daemon.status.prepared.mpi_version for daemon in daemons}
-    slots = {rank.node: rank.place.local_world_size for rank in ranks}
-    hosts = ",".join(f"{node}:{count}" for node, count in slots.items())
+    if _has_no_daemons(me):
+        hosts, slots, env = {}, {"localhost": len(ranks)}, _folders(ranks)
+    else:
+        # No host's name, so that mpirun takes none for its own, and asks for a daemon on each.
+        hosts, env = {rank.node: f"cs-{rank.node}" for rank in ranks}, {}
+        slots = {hosts[rank.node]: rank.place.local_world_size for rank in ranks}
+    listed = ",".join(f"{host}:{count}" for host, count in slots.items())
     return Plan(
-        replace(job.program, args=("--host", hosts, "-n", str(len(ranks)))),
-        {},
+        replace(job.program, args=("--host", listed, "-n", str(len(ranks)))),
+        env,
         next((f"{node} to find Open MPI" for node, found in versions.items() if not found), ""),
-        ForMpirun(needed, all(rank.status.pid for rank in ranks), versions),
+        ForMpirun(needed, all(rank.status.pid for rank in ranks), versions, hosts),
     )
+
+
+def _has_no_daemons(aide: Member) -> bool:
+    """Those of Open MPI 5 refuse the loopback interface. Nodes that use it are all on one host,
+    so mpirun can start their stubs itself.
+    """
+    return aide.address == "127.0.0.1" and aide.status.prepared.mpi_version.startswith("5")
+
+
+def _folders(ranks: list[Member]) -> dict[str, str]:
+    """Where the stubs find their ranks."""
+    return {f"CLUSTERSESSION_RANK_{rank.place.seat.rank}": rank.folder for rank in ranks}

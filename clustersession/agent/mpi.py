@@ -70,7 +70,8 @@ class MpiRank(AssistedWorker):
             self.root.ask_to_end(signal.SIGKILL)
 
     def _exited(self, code: int) -> None:
-        if self._killed or (self._abandoned and code == 1 and self.status.raised is None):
+        by_mpi = code == openmpi.LOST_ITS_DAEMON or (self._abandoned and code == 1)
+        if (self._killed or by_mpi) and self.status.raised is None:
             self._announce(dismissed=True)
         super()._exited(code)
         self._release_stub()

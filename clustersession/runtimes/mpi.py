@@ -28,7 +28,7 @@ class Mpi:
         if me.place.role == MPIRUN:
             return _mpirun(job, me, ranks, context, needed)
         asked = context.members[-1].status.prepared.commands.get(me.node, "")
-        command = "true" if _has_no_daemons(me) else asked
+        command = "true" if _has_no_daemons(me, me.status.prepared.mpi_version) else asked
         return Plan(
             replace(job.program, args=(command,)),
             _folders([rank for rank in ranks if rank.node == me.node]),
@@ -51,7 +51,7 @@ def _rank(job: JobSpec, me: Member) -> Plan:
 def _mpirun(job: JobSpec, me: Member, ranks: list[Member], context: Context, needed: bool) -> Plan:
     daemons = (member for member in context.members if member.place.role == DAEMON)
     versions = {daemon.node: daemon.status.prepared.mpi_version for daemon in daemons}
-    if _has_no_daemons(me):
+    if _has_no_daemons(me, versions.get(me.node, "")):
         hosts, slots, env = {}, {"localhost": len(ranks)}, _folders(ranks)
     else:
         # No host's name, so that mpirun takes none for its own, and asks for a daemon on each.
@@ -66,11 +66,11 @@ def _mpirun(job: JobSpec, me: Member, ranks: list[Member], context: Context, nee
     )
 
 
-def _has_no_daemons(aide: Member) -> bool:
+def _has_no_daemons(aide: Member, version: str) -> bool:
     """Those of Open MPI 5 refuse the loopback interface. Nodes that use it are all on one host,
     so mpirun can start their stubs itself.
     """
-    return aide.address == "127.0.0.1" and aide.status.prepared.mpi_version.startswith("5")
+    return aide.address == "127.0.0.1" and version.startswith("5")
 
 
 def _folders(ranks: list[Member]) -> dict[str, str]:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import shlex
 import signal
 import sys
@@ -15,6 +16,7 @@ from clustersession.agent.assisted import AssistedWorker, as_plain_argv
 from clustersession.agent.worker import Refusal, Workshop
 from clustersession.model.orders import WorkerOrder
 from clustersession.model.preparation import ForMpiDaemon, ForMpirun
+from clustersession.model.specs import Program
 
 _STUB = Path(__file__).parents[1] / "worker" / "mpi_stub.py"
 _SETTINGS = "CLUSTERSESSION_MPI_SETTINGS"  # from a daemon to its ranks, by way of their stubs
@@ -31,7 +33,8 @@ class MpiRank(AssistedWorker):
         super().__init__(shop, order)
         self._handed: asyncio.Future[dict[str, str]] = asyncio.get_running_loop().create_future()
         self._stub: asyncio.StreamWriter | None = None
-        self._plain = self._abandoned = self._killed = False
+        self._program = order.program
+        self._abandoned = self._killed = False
 
     def stop(self, within: float) -> None:
         super().stop(within)
@@ -41,17 +44,26 @@ class MpiRank(AssistedWorker):
         path = f"{self._folder}/{_STUB_SOCKET}"
         server = await asyncio.start_unix_server(self._meet_stub, path, limit=16 << 20)
         leftovers.callback(server.close)
-        if (python := self.order.program.python) and self.order.program.kind != "argv":
-            self._plain = (await self._ask([python, "-c", _IS_RECENT]))[0] != 0
+        self._program = await self._choose_program(self.order.program)
         await self._handed
-        await super()._prepare(leftovers)
+
+    async def _choose_program(self, program: Program) -> Program:
+        if program.python and not await self._runs(program.python, _IS_RECENT):
+            program = as_plain_argv(program)
+        # Without our entry point, a rank that raises would wait for ever in MPI_Finalize.
+        if _is_python_command(program) and await self._runs(program.target, "import mpi4py.run"):
+            return replace(program, args=("-m", "mpi4py", *program.args))
+        return program
+
+    async def _runs(self, python: str, code: str) -> bool:
+        status, _ = await self._ask([python, "-c", code])
+        return status == 0
 
     def _launch_order(self) -> WorkerOrder:
         order, handed = self.order, self._handed.result()
         env = {name: v for name, v in handed.items() if name.startswith(openmpi.HANDED_OVER)}
         ours = json.loads(handed[_SETTINGS])
-        program = as_plain_argv(order.program) if self._plain else order.program
-        return replace(order, program=program, env={**env, **ours, **order.env})
+        return replace(order, program=self._program, env={**env, **ours, **order.env})
 
     async def _meet_stub(self, source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
         self._stub = sink
@@ -70,7 +82,7 @@ class MpiRank(AssistedWorker):
             self.root.ask_to_end(signal.SIGKILL)
 
     def _exited(self, code: int) -> None:
-        by_mpi = code == openmpi.LOST_ITS_DAEMON or (self._abandoned and code == 1)
+        by_mpi = code in openmpi.VICTIMS_STATUSES or (self._abandoned and code == 1)
         if (self._killed or by_mpi) and self.status.raised is None:
             self._announce(dismissed=True)
         super()._exited(code)
@@ -80,6 +92,14 @@ class MpiRank(AssistedWorker):
         """Only after a success. Told of a failure, mpirun would add failures of its own making."""
         if self._stub and self.status.exit == 0:
             self._stub.close()
+
+
+def _is_python_command(program: Program) -> bool:
+    """One that `python -m mpi4py` can run as it is."""
+    if program.kind != "argv" or not re.fullmatch(r"python[\d.]*", Path(program.target).name):
+        return False
+    first, second = [*program.args, "-", ""][:2]
+    return not first.startswith("-") or (first in ("-m", "-c") and second != "mpi4py")
 
 
 class _Aide(AssistedWorker):

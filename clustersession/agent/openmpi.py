@@ -11,7 +11,8 @@ from clustersession.model.specs import Program
 
 # What a daemon tells a rank.
 HANDED_OVER = ("OMPI_", "OPAL_", "ORTE_", "PMIX_", "PRTE_", "HFI_", "IPATH_", "PSM2_", "FI_")
-LOST_ITS_DAEMON = 195  # a rank's exit status: PMIX_ERR_LOST_CONNECTION, as a byte
+# A rank exits with these, and often without a word, when it loses a peer (5) or its daemon.
+VICTIMS_STATUSES = (14, 195)
 _SUPPORTED = "Only Open MPI 4 and 5 are supported"
 _OTHERS = {"Intel": "Intel MPI", "MVAPICH": "MVAPICH", "HYDRA": "MPICH", "Spectrum": "Spectrum MPI"}
 

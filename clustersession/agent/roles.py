@@ -18,6 +18,7 @@ from clustersession.model.records import Output, Stream
 from clustersession.model.words import length_in_words
 
 _LOOK_SECONDS = (0.02, 1.0)
+_PARTING_SECONDS = 30.0  # a server may exit when its clients say goodbye, before they do
 _FILE_SECONDS = 0.25
 
 
@@ -81,6 +82,9 @@ class RoleWorker(AssistedWorker):
         awaited = self._wanted.ready_within is not None and not self.status.prepared.ready
         if awaited and self.status.exit == 0:
             raise Refusal(f"it exited, and did not {self._sign()} first")
+        if self._wanted.serves and self.status.exit == 0:
+            await asyncio.wait([self._stop], timeout=_PARTING_SECONDS)
+            self._announce(deserted=not self._stop.done())
 
     def _output(self, stream: Stream, data: bytes) -> None:
         super()._output(stream, data)

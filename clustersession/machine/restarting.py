@@ -4,6 +4,7 @@ from clustersession.diagnosis.first_cause import first_cause, is_plain_to_see, l
 from clustersession.machine import attempts, supporting
 from clustersession.machine.state import Job, Node, State, Worker
 from clustersession.machine.turn import Turn
+from clustersession.model.snapshot import Diagnosis
 
 
 def advance(turn: Turn, job: Job) -> None:
@@ -31,6 +32,8 @@ def review(turn: Turn, job: Job, crew: list[Worker]) -> bool:
         attempts.stop(crew, job.spec.grace)
     elif failures := [w.failed_at for w in crew if w.failed_at is not None]:
         _judge(turn, job, crew, min(failures))
+    elif desertion := supporting.desertion(crew):
+        _decide(turn, job, crew, desertion, transient=True)
     else:
         return True
     return False
@@ -56,10 +59,25 @@ def _judge(turn: Turn, job: Job, crew: list[Worker], since: float) -> None:
         is_bug = diagnosis.kind == "cannot_start" or any(w.status.exit == 0 for w in witnesses)
         transient = not is_bug and any([aides, *(w.signal for w in witnesses)])
     transient |= supporting.lost_a_server(crew, diagnosis)
+    # A program of any kind can fail in any words over a node that is about to be found dead.
+    silent = any(turn.state.nodes[worker.node].silent for worker in crew if worker.alive)
+    patience = attempts.VERDICT_SECONDS if lingering else attempts.SETTLE_SECONDS
+    settled_at = since + (attempts.ECHO_SECONDS if silent else patience)
+    _decide(turn, job, crew, diagnosis, transient, settled_at)
+
+
+def _decide(
+    turn: Turn,
+    job: Job,
+    crew: list[Worker],
+    diagnosis: Diagnosis,
+    transient: bool,
+    settled_at: float = 0.0,
+) -> None:
     if attempts.may_restart(turn, job, diagnosis, transient):
         attempts.charge(turn, job, diagnosis)
         attempts.stop(crew, job.spec.grace)
-    elif turn.passed(since + (attempts.VERDICT_SECONDS if lingering else attempts.SETTLE_SECONDS)):
+    elif turn.passed(settled_at):
         attempts.fail(turn, job, diagnosis)
 
 

@@ -1,5 +1,8 @@
 """What servers and aides mean for an ordinary job, beside the ranks that decide it."""
 
+from dataclasses import replace
+
+from clustersession.diagnosis.first_cause import first_cause, last_resort
 from clustersession.machine import attempts
 from clustersession.machine.orders import plans
 from clustersession.machine.state import Job, Worker
@@ -22,8 +25,24 @@ def explain_wait(turn: Turn, job: Job, crew: list[Worker]) -> None:
 
 
 def suspects(crew: list[Worker]) -> list[Worker]:
-    """mpirun, its daemons and the ranks that it dismisses exit over any trouble of another's."""
+    """Those whose failure may be their own."""
+    servers = (attempts.witness(w) for w in crew if w.place.duty == "server")
+    if any(server.signal for server in servers):  # its clients' errors can overtake word of that
+        return [w for w in crew if w.place.duty == "server" or attempts.witness(w).signal]
     return [worker for worker in crew if not _follows_others(worker)]
+
+
+def desertion(crew: list[Worker]) -> Diagnosis | None:
+    server = next((worker for worker in crew if worker.status.prepared.deserted), None)
+    if server is None:
+        return None
+    return Diagnosis(
+        "exit",
+        server.place.seat.rank,
+        server.node,
+        f"{server.place.role} on {server.node} exited with status 0, and the job went on.",
+        advice="If the others do not need it to the end, leave its role out of `servers`.",
+    )
 
 
 def lost_a_server(crew: list[Worker], diagnosis: Diagnosis) -> bool:
@@ -42,6 +61,9 @@ def aides_failure(crew: list[Worker]) -> Diagnosis | None:
     if any(w.status.exit == 0 for w in ranks):
         return None
     failed = [w for w in crew if w.failed_at is not None]
+    if all(worker.place.duty != "aide" for worker in failed):  # so it was their own doing after all
+        witnesses = attempts.witnesses(failed)
+        return first_cause(witnesses) or last_resort(witnesses)
     last = max(failed, key=lambda w: (w.place.duty == "aide", bool(w.status.tail), w.id))
     lines = attempts.witness(last).text.splitlines()
     evidence = "\n".join([line for line in lines if line.strip("- ")][-_LAST_WORDS:])
@@ -53,6 +75,7 @@ def aides_failure(crew: list[Worker]) -> Diagnosis | None:
 
 
 def _follows_others(worker: Worker) -> bool:
+    """mpirun, its daemons and the ranks that it dismisses exit over any trouble of another's."""
     status = worker.status
     if worker.place.duty == "aide":
         return not status.refusal and attempts.witness(worker).signal is None

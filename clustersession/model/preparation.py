@@ -22,6 +22,7 @@ class ForRole:
     ready_within: float | None = None  # where others wait for it
     logs: tuple[str, ...] = ()
     scratch: Scratch | None = None
+    serves: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Prepared:
     port: int | None = None
     scratch: str = ""
     ready: bool = False
+    deserted: bool = False  # a server has exited with 0, and the job did not end soon after
     mpi_version: str = ""
     commands: dict[str, str] = field(default_factory=dict)  # that mpirun wants run, by node
     dismissed: bool = False  # the rank ended because mpirun had given the attempt up

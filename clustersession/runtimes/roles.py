@@ -44,6 +44,7 @@ class Roles:
             roles.ready_timeout if role in order[:-1] else None,
             tuple(fill(pattern, own) for pattern in roles.logs),
             _scratch(job, roles, me, context),
+            role in roles.servers,
         )
         if me.status.pid:
             return Plan(job.program, {}, preparation=preparation)

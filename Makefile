@@ -4,8 +4,9 @@ BIN := .venv/bin
 PAGES := labextension/prebuilt/package.json
 NPM := PATH="$(CURDIR)/$(BIN):$$PATH" npm --prefix labextension
 WITH_BROWSER := tests/browser/with-chromium
+FROM_CONDA := .venv-openmpi5/installed .venv-python27/installed
 
-.PHONY: setup demo lab lint test bench
+.PHONY: setup demo lab lint engines test bench
 
 setup: $(PAGES)
 
@@ -27,6 +28,22 @@ $(PAGES): .venv/installed $(shell find labextension/src labextension/style -type
 		torchft==0.2.0 numpy opentelemetry-sdk==1.39.0
 	touch $@
 
+# What the tests of the MPI and roles runtimes run, each in an environment of its own.
+.venv-tensorflow/installed:
+	$(PYTHON) -m venv .venv-tensorflow
+	.venv-tensorflow/bin/pip install --quiet tensorflow-cpu==2.22.0
+	touch $@
+
+.venv-openmpi5/installed: PACKAGE := openmpi=5
+.venv-python27/installed: PACKAGE := python=2.7
+$(FROM_CONDA):
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge $(PACKAGE)
+	touch $@
+
+# Without micromamba, the tests that need its packages skip.
+engines: .venv-tensorflow/installed $(if $(shell command -v micromamba),$(FROM_CONDA))
+
 demo: setup
 	$(BIN)/clustersession demo
 
@@ -40,8 +57,9 @@ lint: setup
 	$(BIN)/lint-imports
 	$(NPM) run lint
 
-test: lint
+test: lint engines
 	$(NPM) test
+	tests/cluster/in-bed true # it installs Open MPI, which the local tests use too
 	$(WITH_BROWSER) $(BIN)/pytest --ignore tests/cluster
 	tests/cluster/in-bed $(BIN)/pytest tests/cluster
 

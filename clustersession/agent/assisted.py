@@ -16,6 +16,10 @@ _ANSWER_SECONDS = 60.0
 
 
 class AssistedWorker(Worker):
+    async def _prepare(self, leftovers: contextlib.ExitStack) -> None:
+        # A new controller stages again, and until then its orders lack the job's folder here.
+        await self._until(lambda: not self.order.waits_for and not self.order.staging)
+
     def _announce(self, **changes: Any) -> None:
         self._update(prepared=replace(self.status.prepared, **changes))
 

@@ -154,7 +154,7 @@ class Worker:
 
     async def _prepare(self, leftovers: contextlib.ExitStack) -> None:
         """The job's files are there. Returns when the process may start, or raises Refusal."""
-        await self._until(lambda: not self.order.waits_for and not self.order.staging)
+        await self._until(lambda: not self.order.waits_for)
 
     async def _until(self, ordered: Callable[[], object]) -> None:
         while not ordered():

@@ -84,7 +84,10 @@ class Session:
         signal: str | int = "SIGTERM",
         hang_timeout: Duration | None = None,
     ) -> Job:
-        """Start a script, a module, an argv or a function on every rank. Returns at once."""
+        """Start a script, a module, an argv or a function on every rank. Returns at once.
+
+        `runtime` is "ddp", "ray", "mpi", or roles such as `Roles(ps=2, worker=2)`.
+        """
         session = self._connection.spec
         runtime, roles = choose_runtime(runtime)
         if warm not in (True, False, "auto"):

@@ -29,15 +29,21 @@ server = tf.distribute.Server(cluster, job_name=flags.job_name, task_index=index
 if flags.job_name == "ps":
     server.join()
 
-with tf.device(tf.train.replica_device_setter(cluster=cluster, worker_device=f"/job:worker/task:{index}")):
+with tf.device(
+    tf.train.replica_device_setter(cluster=cluster, worker_device=f"/job:worker/task:{index}")
+):
     slope, offset = tf.Variable(0.0), tf.Variable(0.0)
     x = tf.placeholder(tf.float32, [None])
     loss = tf.reduce_mean((slope * x + offset - (3 * x - 1)) ** 2)
     train = tf.train.GradientDescentOptimizer(0.05).minimize(loss)
 
-manager = tf.train.SessionManager(ready_op=tf.report_uninitialized_variables(), recovery_wait_secs=0.2)
+manager = tf.train.SessionManager(
+    ready_op=tf.report_uninitialized_variables(), recovery_wait_secs=0.2
+)
 if index == 0:
-    session = manager.prepare_session(server.target, tf.global_variables_initializer(), config=config)
+    session = manager.prepare_session(
+        server.target, tf.global_variables_initializer(), config=config
+    )
 else:
     session = manager.wait_for_session(server.target, config=config)
 print("training on", slope.device, offset.device)

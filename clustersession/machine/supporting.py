@@ -1,7 +1,5 @@
 """What servers and aides mean for an ordinary job, beside the ranks that decide it."""
 
-from dataclasses import replace
-
 from clustersession.diagnosis.first_cause import first_cause, last_resort
 from clustersession.machine import attempts
 from clustersession.machine.orders import plans

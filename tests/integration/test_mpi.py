@@ -96,7 +96,7 @@ def test_why_names_a_killed_rank_and_the_job_starts_again(pair, env):
     [
         ("1 / 0", "exception", "raised ZeroDivisionError"),
         ("world.Abort(7)", "exit", "exited with status 7"),
-        ("os._exit(0)", "early_exit", "finished while other ranks still needed it"),
+        ("os._exit(0)", "collective_timeout", "finished while other ranks still needed it"),
     ],
 )
 def test_a_rank_that_gives_up_fails_the_job(pair, env, mishap, kind, words):

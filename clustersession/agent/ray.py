@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import re
 import time
@@ -17,9 +18,11 @@ from clustersession.model.orders import NO_RANK, Label, WorkerOrder
 from clustersession.model.ray import RayOrder, RayStatus, RayUsage
 from clustersession.model.records import Output, Sample, Stream
 from clustersession.model.specs import Program
+from clustersession.model.status import Load
 from clustersession.wire import frames, rank
 
 _LOOK_SECONDS = 0.1
+_WORKING_SECONDS = 5.0  # so that the status does not change with every call
 _LOG_FILE = re.compile(r"(?:worker-.*-(\d+)\.(?:out|err)|raylet\.err)")
 _MARK = re.compile(
     rb"^(?::(actor_name|task_name|job_id):(.*)|.*__ray_tqdm_magic_token__.*)\n", re.MULTILINE
@@ -39,6 +42,10 @@ class _Lodger:
     meter: Meter = field(default_factory=Meter)
     actor: str = ""
 
+    def is_in_call(self, title: str, load: Load) -> bool:
+        """An actor that merely exists shows its class. An async one never shows more."""
+        return not self.actor or "." in title or (load.cpu_percent or 0) >= 50
+
 
 class RayNode(Worker):
     def __init__(self, shop: Workshop, order: WorkerOrder) -> None:
@@ -46,12 +53,12 @@ class RayNode(Worker):
         self._line: asyncio.StreamWriter | None = None
         self._told: RayOrder | None = None
         self._logs: dict[str, _Log | None] = {}  # None once it has been read to its end
-        self._listed_at = 0
+        self._listed_at, self._worked_at = 0, -math.inf
         self._lodgers: dict[int, _Lodger] = {}
 
     @property
     def is_busy(self) -> bool:
-        return any(_title(pid) for pid in self._lodgers)
+        return self.status.working
 
     def obey(self, order: WorkerOrder) -> None:
         before = self.order
@@ -71,9 +78,14 @@ class RayNode(Worker):
             if (lodger := self._lodgers.get(process.pid)) and (title := _title(process.pid)):
                 own = [process, *processes.descendants([process.pid], tree)]
                 load = lodger.meter.measure(own, gpus.reading_for({p.pid for p in own}))
+                if lodger.is_in_call(title, load):
+                    self._worked_at = time.monotonic()
                 yield Sample(time.time(), self.label_of(process.pid, title), load)
             elif lodger:
                 lodger.meter.measure([process], None)
+        working = time.monotonic() - self._worked_at < _WORKING_SECONDS
+        if working != self.status.working:
+            self._update(working=working)
 
     def processes(self) -> dict[int, Label]:
         return {pid: self.label_of(pid) for pid in self._lodgers if _title(pid)}

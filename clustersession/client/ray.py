@@ -5,7 +5,9 @@ It does so as Ray's client. A real driver would end this process, kernel and all
 
 import asyncio
 import contextlib
+import logging
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,7 @@ from clustersession.wire.requests import OpenTunnel, RayService, RayToken, ReadR
 @dataclass
 class _Connected:
     cluster: tuple[Path, str] | None = None  # the session's folder, and the head's address
+    options: dict[str, Any] | None = None
     context: Any = None
 
 
@@ -56,6 +59,20 @@ async def connect(connection: Connection, view: RayView, options: dict[str, Any]
     return await on_callers_thread(lambda: _init(cluster, port, token, options))
 
 
+async def disconnect(connection: Connection) -> None:
+    """Before the session stops, or Ray's client would try to get it back."""
+    if _connected.cluster and _connected.cluster[0] == connection.folder.path:
+        _connected.cluster = None
+        os.environ.pop("RAY_ADDRESS", None)
+        await asyncio.to_thread(sys.modules["ray"].shutdown)
+
+
+def obstacle_in(snapshot: Snapshot) -> str | None:
+    """Why a node that is ready is not yet of use to Ray."""
+    ray = snapshot.ray
+    return ray.reason or None if ray and ray.state != "failed" and snapshot.wanted else None
+
+
 async def token_file(connection: Connection) -> Path:
     folder: SessionFolder = connection.folder
     reply: RayToken = await connection.read(ReadRayToken())
@@ -79,21 +96,28 @@ async def forward(connection: Connection, service: RayService) -> int:
 
 
 def _init(cluster: tuple[Path, str], port: int, token: Path, options: dict[str, Any]) -> Any:
-    os.environ.update(RAY_AUTH_MODE=SETTINGS["RAY_AUTH_MODE"])  # read on import
+    os.environ.update(SETTINGS)  # read on import
     import ray
     from ray.util.client import ray as client
 
-    if client.is_connected() and _connected.cluster == cluster:
+    is_same = _connected.cluster == cluster and options in ({}, _connected.options)
+    if is_same and client.is_connected():
         return _connected.context
     if _connected.cluster is None and ray.is_initialized():
         raise BadInput("This process is connected to another Ray; call ray.shutdown() first.")
     ray.shutdown()
-    os.environ.pop("RAY_AUTH_TOKEN", None)
-    os.environ["RAY_AUTH_TOKEN_PATH"] = str(token)
+    # With the address, a later ray.init() here cannot start a Ray of its own.
+    os.environ.update(RAY_AUTH_TOKEN_PATH=str(token), RAY_ADDRESS=f"ray://127.0.0.1:{port}")
+    for name in ("ray.client_builder", "ray.util.client.logsclient"):
+        logging.getLogger(name).addFilter(_is_news)
     ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
     try:
-        _connected.context = ray.init(f"ray://127.0.0.1:{port}", **options)
+        _connected.context = ray.init(os.environ["RAY_ADDRESS"], **options)
     except (ConnectionError, RuntimeError) as error:
         raise ClusterError(f"Cannot connect to the session's Ray: {error}") from None
-    _connected.cluster = cluster
+    _connected.cluster, _connected.options = cluster, options
     return _connected.context
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return not record.getMessage().startswith(("SIGTERM handler is not", "Passing the following"))

@@ -220,7 +220,7 @@ class Session:
             if view is None or view.state == "releasing":
                 raise Overtaken(f"{node} was released or lost before it had restarted.")
             done = view.restarts >= restarts and view.state == "ready"
-            return None if done else f"It is {view.state}."
+            return ray.obstacle_in(snapshot) if done else f"It is {view.state}."
 
         if wait:
             await waiting.until(self._connection, obstacle)
@@ -236,6 +236,7 @@ class Session:
     async def stop(self, *, wait: bool = True, timeout: Duration | None = None) -> None:
         """Cancel the jobs and release every node. The history stays readable."""
         waiting = Wait(f"session {self.name!r} to stop", timeout)
+        await ray.disconnect(self._connection)
         await self._connection.submit(Stop())
         if wait:
             await wait_until_stopped(self._connection, waiting)
@@ -324,7 +325,7 @@ async def wait_until_ready(connection: Connection, wait: Wait, wanted: int | Non
         if wanted not in (None, snapshot.wanted):
             now = counted(snapshot.wanted, "node")
             raise Overtaken(f"Another command has asked for {now}, in place of {wanted}.")
-        return None if snapshot.state == "ready" else unready_nodes(snapshot)
+        return ray.obstacle_in(snapshot) if snapshot.state == "ready" else unready_nodes(snapshot)
 
     await wait.until(connection, obstacle)
 

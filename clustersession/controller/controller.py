@@ -146,7 +146,7 @@ class Controller:
             )
         ranks = tuple(map(self.watchman.with_split, map(self.recorder.with_latest, view.ranks)))
         if view.ray:
-            ranks += self.recorder.ray.workers(view)
+            ranks += tuple(map(self.recorder.with_report, self.recorder.ray.workers(view)))
             view = replace(view, ray=self.recorder.ray.with_usage(view.ray))
         cells = self.state.cells  # which change without a turn
         view = replace(view, cell=cells.running, latest_is_cell=cells.latest)

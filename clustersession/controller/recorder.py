@@ -110,10 +110,13 @@ class Recorder:
 
     def with_latest(self, rank: RankView) -> RankView:
         label = Label(rank.job, rank.attempt, rank.rank)
-        load, report = self._loads.get(label, rank.load), self._reports.get(label)
+        return replace(self.with_report(rank), load=self._loads.get(label, rank.load))
+
+    def with_report(self, rank: RankView) -> RankView:
+        report = self._reports.get(label := Label(rank.job, rank.attempt, rank.rank))
         step, values = (report.step, report.values) if report else (None, {})
         pace = self._trends.step_seconds(label)
-        return replace(rank, load=load, step=step, values=values, step_seconds=pace)
+        return replace(rank, step=step, values=values, step_seconds=pace)
 
     def add_point(self, snapshot: Snapshot) -> None:
         if point := self._trends.take_point(snapshot, time.time()):

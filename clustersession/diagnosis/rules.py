@@ -178,6 +178,11 @@ RULES = (
         "Use the same environment on all nodes; `clustersession doctor` compares them.",
     ),
     Rule(
+        "exception",
+        r"When connecting to an existing cluster, .* must not be provided",
+        advice="Leave the sizes out of ray.init(): the session's nodes set them.",
+    ),
+    Rule(
         "import_error",
         r"^(ModuleNotFoundError|ImportError)\b|error while loading shared lib|: No module named",
         advice="Install it there, or choose another environment with `python=` or `setup=`.",

@@ -68,7 +68,9 @@ def odd_one(stacks: Sequence[Stack]) -> Stack | None:
     groups = places(known)
     if len(groups) > 1 and len(groups[-1].members) < len(groups[-2].members):
         return groups[-1].members[0]
-    counts = [stack.collectives for stack in known if stack.collectives is not None]
+    counts = [
+        stack.collectives for stack in known if stack.collectives is not None and not stack.role
+    ]
     if counts and 2 * counts.count(min(counts)) <= len(counts):
         return next(stack for stack in known if stack.collectives == min(counts))
     return None

@@ -101,9 +101,9 @@ def order_for(state: State, worker: Worker, token: str) -> WorkerOrder:
     if job and job.spec.runtime == "ray" and state.workers:
         label, program = replace(label, job=job.id, attempt=job.attempt), job.spec.program
     facts = attempts.facts_of(node)
-    sharing = sum(
-        bool(n.facts and n.facts.cpu_pool == facts.cpu_pool) for n in state.nodes.values()
-    )
+    staying = (n for n in state.nodes.values() if n.staying or n is node)
+    is_local = state.spec.provider == "local"  # where those that still boot will share it too
+    sharing = sum(n.facts.cpu_pool == facts.cpu_pool if n.facts else is_local for n in staying)
     order = RayOrder(
         token,
         node.name,
@@ -113,6 +113,7 @@ def order_for(state: State, worker: Worker, token: str) -> WorkerOrder:
         neighbours=sharing,
         memory=node.allocation.memory if node.allocation else None,
         head=_head_address(state, worker),
+        is_whole=ray.started,
         clients=ray.clients,
         dead=tuple(ray.dead) if worker is ray.head else (),
         drain_seconds=DRAIN_SECONDS if node.drain and not state.stopping else None,
@@ -170,7 +171,7 @@ def _check_versions(turn: Turn) -> None:
         if head and own and theirs and own.version != theirs.version:
             why = (
                 f"{worker.node} has {own.version}, and {head.node} has {theirs.version}. "
-                "Ray needs the very same on every node; choose it with `python=` or `setup=`."
+                "Ray needs the very same on every node; see start's `python=` and `setup=`."
             )
             _failed(turn, worker, why, hopeless=True)
 

@@ -226,7 +226,8 @@ class State:
     @property
     def is_busy(self) -> bool:
         said = self.ray.head.status.ray if self.ray.head else None
-        return bool(self.current_job or self.cells.running or (said and said.busy))
+        in_ray = (said and said.busy) or any(w.status.working for w in self.ray.lineup())
+        return bool(self.current_job or self.cells.running or in_ray)
 
     def worker(self, id: int) -> Worker | None:
         return self.workers.get(id) or self.cells.workers.get(id) or self.ray.workers.get(id)

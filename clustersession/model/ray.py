@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 TOKEN_FILE = "ray-token"
+BASELINE_FILE = "ray-environment.json"  # what Ray's workers start with, before any runtime_env
 # For every process of the cluster, and every driver.
 SETTINGS = {
     "RAY_AUTH_MODE": "token",
@@ -25,6 +26,7 @@ class RayOrder:
     neighbours: int  # nodes that share its host's memory
     memory: int | None
     head: str | None  # its address; empty for the head itself, and None until it may start
+    is_whole: bool = False  # all the nodes have joined
     clients: bool = False  # a notebook wants to connect
     dead: tuple[str, ...] = ()  # Ray's ids of the nodes that are gone
     drain_seconds: float | None = None

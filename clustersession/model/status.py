@@ -74,6 +74,7 @@ class WorkerStatus:
     loop: LoopStatus | None = None
     prepared: Prepared = field(default_factory=Prepared)
     ray: RayStatus | None = None
+    working: bool = False  # a worker of that Ray node has just been inside a call
     serving: int = 0  # the job that a Ray node now counts its workers' output to
 
 

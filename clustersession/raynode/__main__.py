@@ -7,6 +7,7 @@ import sys
 import time
 from dataclasses import replace
 
+from clustersession.host.folders import agents_environment
 from clustersession.model.ray import SETTINGS, TOKEN_FILE, RayOrder, RayStatus
 from clustersession.wire import frames
 from clustersession.worker import channel
@@ -14,11 +15,22 @@ from clustersession.worker import channel
 _LOOK_SECONDS = 0.1
 
 
+def _settle_environment(folder: str) -> None:
+    """Before Ray is imported, which reads it."""
+    os.environ.update(SETTINGS, RAY_AUTH_TOKEN_PATH=f"{folder}/{TOKEN_FILE}")
+    os.environ.pop("RAY_ADDRESS", None)
+    os.environ.setdefault("RAY_DASHBOARD_STARTUP_TIMEOUT_S", "600")
+    # gRPC's fork handlers now and then abort the server that is started for a client.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    if "OMP_NUM_THREADS" not in agents_environment(os.path.dirname(folder)):
+        del os.environ["OMP_NUM_THREADS"]  # Ray gives each task as many as it has CPUs
+
+
 def main() -> None:
     folder = os.environ["CLUSTERSESSION_WORKER"]
     del sys.path[0]
     os.chdir(folder)
-    os.environ.update(SETTINGS, RAY_AUTH_TOKEN_PATH=f"{folder}/{TOKEN_FILE}")  # read on import
+    _settle_environment(folder)
     import ray
 
     from clustersession.raynode.head import Head

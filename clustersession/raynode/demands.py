@@ -4,16 +4,17 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ray.core.generated.autoscaler_pb2 import NodeStatus
+
 from clustersession.model.ray import RayUsage
 from clustersession.model.sizes import size_in_words
 
 Bundle = Mapping[str, float]
-_DEAD = 3
 _MOST_UNMET = 5
 
 
 def usage_of(cluster: Any) -> RayUsage:
-    nodes = [node for node in cluster.node_states if node.status != _DEAD]
+    nodes = [node for node in cluster.node_states if node.status != NodeStatus.DEAD]
     sizes = [dict(node.total_resources) for node in nodes]
     total, free = Counter[str](), Counter[str]()
     for node in nodes:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,6 +14,7 @@ from ray._private.utils import get_dashboard_dependency_error
 from ray.core.generated import autoscaler_pb2, common_pb2, gcs_service_pb2
 from ray.exceptions import RpcError
 
+from clustersession.host.ports import hold_free_port
 from clustersession.model.ray import RayOrder, RayStatus, RayUsage
 from clustersession.raynode.demands import usage_of
 from clustersession.raynode.node import RayNode
@@ -28,10 +28,12 @@ class Head:
         self._node, self._tell = node, tell
         self._looked_at, self._dashboard = 0.0, ""
         self._client_server: object = None
-        if get_dashboard_dependency_error() is None:
-            threading.Thread(target=self._start_dashboard, daemon=True).start()
+        self._wants_dashboard = True
 
     def attend(self, order: RayOrder, status: RayStatus, now: float) -> RayStatus:
+        if order.is_whole and self._wants_dashboard:
+            self._wants_dashboard = False
+            threading.Thread(target=self._start_dashboard, daemon=True).start()
         for id in set(order.dead) - set(status.buried):
             self._bury(id)
         status = replace(status, buried=order.dead, dashboard=self._dashboard)
@@ -89,6 +91,8 @@ class Head:
     def _start_dashboard(self) -> None:
         """Last, and with what CPU is left: it takes longer than all the rest of the start."""
         os.nice(10)  # of this thread, and so of what it starts
+        if get_dashboard_dependency_error():
+            return
         # It asks the clouds' metadata addresses where it is, unless its home has this file.
         home = Path.cwd()
         (home / "ray_bootstrap_config.yaml").write_text("{}")
@@ -109,7 +113,6 @@ class Head:
 
 
 def _free_port() -> int:
-    with socket.socket() as holder:
-        holder.bind(("", 0))
+    with hold_free_port() as holder:
         port: int = holder.getsockname()[1]
     return port

@@ -1,6 +1,7 @@
 """Ray's processes on one node. `ray start` would also look for a route out, and report usage."""
 
 import contextlib
+import json
 import logging
 import os
 import resource
@@ -14,14 +15,18 @@ from typing import Any
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray.core.generated import autoscaler_pb2
+from ray.exceptions import RpcError
 
 from clustersession.host import memory
-from clustersession.model.ray import TOKEN_FILE, RayOrder
+from clustersession.host.ports import hold_free_port
+from clustersession.model.ray import BASELINE_FILE, TOKEN_FILE, RayOrder
 from clustersession.wire.rank import RAY_LOGS
 
 _STORE_SHARE, _LEAST_STORE, _MOST_STORE = 0.3, 80 << 20, 200 << 30
 _DEFAULTS = {
     "RAY_worker_niceness": "0",  # otherwise they starve on a shared machine
+    "RAY_agent_register_timeout_ms": "300000",  # imports can be slow, as over NFS
+    "RAY_worker_register_timeout_seconds": "300",
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",  # it writes each printed line to both streams
     # A worker must start after its job has, to get that job's folder and variables.
     "RAY_enable_worker_prestart": "0",
@@ -48,6 +53,7 @@ class RayNode:
             file.write(order.token)
         for name, value in _DEFAULTS.items():
             os.environ.setdefault(name, value)
+        Path(BASELINE_FILE).write_text(json.dumps(dict(os.environ)))
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
@@ -63,11 +69,16 @@ class RayNode:
         self.head: str = self.processes.gcs_address
         self.gcs: Any = self.processes.get_gcs_client()
         self._draining = self._forwarding = False
+        self._cpus = order.cpus
 
     def obey(self, order: RayOrder) -> None:
         if order.clients and not self._forwarding:
             self._forwarding = True
             self.processes.start_log_monitor()
+        if order.cpus != self._cpus:  # another node has come to its host, or left it
+            self._cpus = order.cpus
+            with contextlib.suppress(RpcError, ValueError):
+                self.gcs.resize_raylet_resource_instances(self.id, {"CPU": float(order.cpus)})
         if order.drain_seconds is not None and not self._draining:
             self._draining, deadline = True, int(1000 * (time.time() + order.drain_seconds))
             reason = autoscaler_pb2.DRAIN_NODE_REASON_PREEMPTION  # the kind that cannot be refused
@@ -93,6 +104,13 @@ def _last_complaints(log: Path) -> list[str]:
     return [line for line in lines if " E " in line[:40] or " C " in line[:40]][-5:]
 
 
+def _agents_ports() -> dict[str, int]:
+    """A raylet that must wait for its agents to choose them gives up after 15 s."""
+    names = ("metrics_agent", "metrics_export", "dashboard_agent_listen", "runtime_env_agent")
+    with contextlib.ExitStack() as held:
+        return {f"{n}_port": held.enter_context(hold_free_port()).getsockname()[1] for n in names}
+
+
 def _parameters(order: RayOrder, folder: str) -> RayParams:
     total = order.memory or memory.limit() // order.neighbours
     shared = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else _MOST_STORE
@@ -115,7 +133,7 @@ def _parameters(order: RayOrder, folder: str) -> RayParams:
         min_worker_port=0,
         max_worker_port=0,
         dashboard_host=order.address,
-        dashboard_agent_listen_port=0,
+        **_agents_ports(),
         include_log_monitor=False,
         no_monitor=True,  # the autoscaler's
     )

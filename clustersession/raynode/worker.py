@@ -1,14 +1,18 @@
 """Ray runs this file for each of its workers, which gets the job's folder, variables and code."""
 
+import json
 import os
 import runpy
 import sys
 import time
 from pathlib import Path
+from typing import Any
+
+_READ_AT_START = ("LD_", "MALLOC_", "GLIBC_", "PYTHON")
 
 
 def move_in() -> None:
-    from clustersession.host.folders import agents_environment
+    from clustersession.model.ray import BASELINE_FILE
     from clustersession.model.specs import Code, Source
     from clustersession.wire import frames, rank
     from clustersession.worker import frozen, inspection
@@ -16,15 +20,17 @@ def move_in() -> None:
     home = Path(os.environ[rank.FOLDER_VARIABLE])
     while not (home / rank.TENANT).exists():
         time.sleep(0.05)
-    inspection.open_up(str(home))
     launch: rank.Launch = frames.unpack(rank.Launch, (home / rank.TENANT).read_bytes())
-    program, usual = launch.program, agents_environment(str(home.parent))
+    program, usual = launch.program, json.loads((home / BASELINE_FILE).read_text())
     # What a runtime environment of Ray's has chosen stays as it is.
-    for name, value in program.env.items():
-        if os.environ.get(name) == usual.get(name):
-            os.environ[name] = value
+    given = {n: v for n, v in program.env.items() if v != os.environ.get(n) == usual.get(n)}
+    os.environ.update(given)
+    if any(name.startswith(_READ_AT_START) for name in given):
+        os.execv(sys.executable, sys.orig_argv)
+    inspection.open_up(str(home))
     if home.samefile(".") and os.path.isdir(program.folder):
         os.chdir(program.folder)
+        os.environ["PWD"] = program.folder
         script = [os.path.dirname(program.locate(program.target))] * (program.kind == "script")
         listed = program.env.get("PYTHONPATH", "").split(os.pathsep)
         sys.path[:0] = [*script, program.folder, *map(os.path.abspath, filter(None, listed))]
@@ -47,10 +53,26 @@ def mark_rank_in_logs() -> None:
     os.putenv = put_and_mark  # type: ignore[assignment]
 
 
+def count_tasks() -> None:
+    """They are progress. An actor's calls are not, since Train and Tune poll theirs for ever."""
+    from ray._private.worker import Worker
+
+    from clustersession.worker import inspection
+
+    begin = Worker.record_task_log_start
+
+    def count_and_begin(worker: Any, *args: Any) -> None:
+        inspection.tasks.begun += worker.actor_id.is_nil()
+        begin(worker, *args)
+
+    Worker.record_task_log_start = count_and_begin
+
+
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).parents[2])  # a runtime environment may replace PYTHONPATH
     ours = sys.path[0]
     move_in()
     sys.path.remove(ours)
     mark_rank_in_logs()
+    count_tasks()
     runpy.run_module("ray._private.workers.default_worker", run_name="__main__", alter_sys=True)

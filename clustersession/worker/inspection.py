@@ -7,6 +7,7 @@ import os
 import socket
 import sys
 import traceback
+import types
 from typing import Any
 
 from clustersession.model.stacks import Frame
@@ -14,6 +15,7 @@ from clustersession.wire import frames, rank
 from clustersession.worker import channel
 
 _DEEPEST = 200
+tasks = types.SimpleNamespace(begun=0)  # in a worker of Ray's, where they count as collectives do
 
 
 def open_up(folder: str) -> None:
@@ -53,6 +55,6 @@ def _collectives() -> int | None:
     try:
         groups = list(c10d._world.pg_names)
         backends = {group._get_backend(kind) for group in groups for kind in group._device_types}
-        return sum(backend._get_sequence_number_for_group() for backend in backends)
+        return int(tasks.begun + sum(each._get_sequence_number_for_group() for each in backends))
     except Exception:  # there is no torch, or no group just now
-        return None
+        return tasks.begun or None

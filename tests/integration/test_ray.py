@@ -110,6 +110,9 @@ def test_shrinking_lets_running_tasks_end_and_spares_the_head(s):
     assert len(job.logs(grep="working on")) == 3
     s.scale(1, timeout=PATIENCE)
     assert list(s.nodes().node) == [head]
+    until(lambda: ray_of(s).usage.resources.get("CPU") == (0, s.nodes().cpus[0]))
+    s.scale(2, timeout=PATIENCE)
+    assert ray_of(s).nodes == 2
 
 
 def test_a_function_is_the_driver_and_a_tasks_error_fails_the_job(s):
@@ -121,6 +124,28 @@ def test_a_function_is_the_driver_and_a_tasks_error_fails_the_job(s):
     assert s.run(drive, args=[2], runtime="ray").wait(PATIENCE) == [5]
     with pytest.raises(cs.JobFailed, match=r"The driver on node-\d+ raised .*ZeroDivisionError"):
         s.run(drive, args=[0], runtime="ray").wait(PATIENCE)
+
+
+def test_tasks_get_the_jobs_variables_and_count_as_progress(s):
+    def drive():
+        import os
+        import time
+
+        import ray
+
+        @ray.remote(num_cpus=0)
+        def look(seconds):
+            time.sleep(seconds)
+            return hash("a"), os.environ["GLOO_SOCKET_IFNAME"], os.environ["OMP_NUM_THREADS"]
+
+        seen = ray.get(look.remote(0))
+        for _ in range(20):
+            ray.get(look.remote(1))
+        return seen == (hash("a"), "mine", "7")
+
+    env = {"PYTHONHASHSEED": 1, "GLOO_SOCKET_IFNAME": "mine", "OMP_NUM_THREADS": 7}
+    job = s.run(drive, runtime="ray", env=env, hang_timeout=18, max_restarts=0, warm=False)
+    assert job.wait(PATIENCE) == [True]
 
 
 def test_a_demand_that_no_node_can_meet_is_shown_and_a_ddp_job_can_follow(s):
@@ -144,6 +169,7 @@ def test_a_process_connects_to_each_of_two_sessions_and_one_outlives_the_other(s
             other.ray()
             print("other has", nodes())
         cs.attach("ray").ray()
+        ray.init(address="auto", ignore_reinit_error=True)
         print("ray has", nodes())
     """
     said = subprocess.check_output([sys.executable, write("two.py", program)], text=True)

@@ -94,6 +94,7 @@ SIGNS = [
     ("collective_mismatch", "RuntimeError: DDP expects same model across all ranks"),
     ("duplicate_gpu", "RuntimeError: CUDA error: invalid device ordinal"),
     ("version_mismatch", "RuntimeError: The NVIDIA driver on your system is too old"),
+    ("exception", "ValueError: When connecting to an existing cluster, x must not be provided"),
     ("import_error", "ImportError: libcuda.so.1: cannot open shared object file"),
     (
         "segfault",

@@ -24,6 +24,7 @@ _STUB_SOCKET = "stub.sock"
 # mpirun calls this in place of ssh, with a node's name and the words of a shell command.
 _RSH = 'at=${0%/*}/$1; shift; printf %s "$*" >"$at.new" && mv "$at.new" "$at.command"\n'
 _LAUNCH_SECONDS = 120.0
+_LIBRARY_LOOKS = 150  # ever more rarely, for two minutes
 _DISMISSAL_SECONDS = 2.0
 _IS_RECENT = "import sys; sys.exit(sys.version_info < (3, 10))"
 
@@ -46,6 +47,17 @@ class MpiRank(AssistedWorker):
         leftovers.callback(server.close)
         self._program = await self._choose_program(self.order.program)
         await self._handed
+        self._alongside(leftovers, self._check_library())
+
+    async def _check_library(self) -> None:
+        await self.started
+        assert self.root is not None
+        for look in range(_LIBRARY_LOOKS):
+            await asyncio.sleep(0.01 * look)
+            if library := openmpi.library_of(self.root.pids_seen):
+                if complaint := openmpi.complaint_about(library):
+                    self._give_up(complaint)
+                return
 
     async def _choose_program(self, program: Program) -> Program:
         if program.python and not await self._runs(program.python, _IS_RECENT):

@@ -4,15 +4,17 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from clustersession.agent.worker import Refusal
+from clustersession.host.processes import proc_file
 from clustersession.model.specs import Program
 
 # What a daemon tells a rank.
 HANDED_OVER = ("OMPI_", "OPAL_", "ORTE_", "PMIX_", "PRTE_", "HFI_", "IPATH_", "PSM2_", "FI_")
 # A rank exits with these, and often without a word, when it loses a peer (5) or its daemon.
 VICTIMS_STATUSES = (14, 195)
+_LIBRARY = re.compile(rb" (/\S*/libmpi(?:ch)?\.so[.\d]*)$", re.MULTILINE)
 _SUPPORTED = "Only Open MPI 4 and 5 are supported"
 _OTHERS = {"Intel": "Intel MPI", "MVAPICH": "MVAPICH", "HYDRA": "MPICH", "Spectrum": "Spectrum MPI"}
 
@@ -42,6 +44,19 @@ def version_in(answer: str, mpirun: str) -> str:
         raise Refusal(f"{mpirun} belongs to {name}. {_SUPPORTED}")
     words = " ".join(answer.split())[:200]
     raise Refusal(f"`{mpirun} --version` says {words!r}. {_SUPPORTED}")
+
+
+def library_of(pids: Iterable[int]) -> str | None:
+    """The path of the MPI library that these processes have loaded, if any."""
+    found = (_LIBRARY.search(proc_file(pid, "maps")) for pid in pids)
+    return next((os.fsdecode(each[1]) for each in found if each), None)
+
+
+def complaint_about(library: str) -> str | None:
+    """Under our mpirun, each rank of another MPI would run alone, as rank 0 of 1."""
+    if re.match(r"libmpich|libmpi\.so\.12\b", os.path.basename(library)):
+        return f"it uses {library}, of MPICH or a relative such as Intel MPI. {_SUPPORTED}"
+    return None
 
 
 def mpirun_options(version: str, rsh: str) -> list[str]:

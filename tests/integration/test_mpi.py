@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -167,3 +168,10 @@ def test_another_mpi_is_named(pair, answer, words):
     with pytest.raises(cs.JobFailed, match=words):
         job.wait(PATIENCE)
     assert (job.why().kind, job.why().rank, printed(job)) == ("cannot_start", None, [])
+
+
+def test_a_program_that_loads_another_mpi_is_refused(pair):
+    subprocess.run(["cc", "-shared", "-o", "libmpi.so.12", write("empty.c", "")], check=True)
+    script = write("other.py", "import ctypes, time; ctypes.CDLL('./libmpi.so.12'); time.sleep(600)")
+    with pytest.raises(cs.JobFailed, match=r"libmpi\.so\.12, of MPICH"):
+        pair.run(script, runtime="mpi", env=open_mpi(4)).wait(PATIENCE)

@@ -172,6 +172,8 @@ def test_another_mpi_is_named(pair, answer, words):
 
 def test_a_program_that_loads_another_mpi_is_refused(pair):
     subprocess.run(["cc", "-shared", "-o", "libmpi.so.12", write("empty.c", "")], check=True)
-    script = write("other.py", "import ctypes, time; ctypes.CDLL('./libmpi.so.12'); time.sleep(600)")
+    script = write(
+        "other.py", "import ctypes, time; ctypes.CDLL('./libmpi.so.12'); time.sleep(600)"
+    )
     with pytest.raises(cs.JobFailed, match=r"libmpi\.so\.12, of MPICH"):
         pair.run(script, runtime="mpi", env=open_mpi(4)).wait(PATIENCE)

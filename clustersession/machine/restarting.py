@@ -59,10 +59,8 @@ def _judge(turn: Turn, job: Job, crew: list[Worker], since: float) -> None:
         is_bug = diagnosis.kind == "cannot_start" or any(w.status.exit == 0 for w in witnesses)
         transient = not is_bug and any([aides, *(w.signal for w in witnesses)])
     transient |= supporting.lost_a_server(crew, diagnosis)
-    # A program of any kind can fail in any words over a node that is about to be found dead.
-    silent = any(turn.state.nodes[worker.node].silent for worker in crew if worker.alive)
     patience = attempts.VERDICT_SECONDS if lingering else attempts.SETTLE_SECONDS
-    settled_at = since + (attempts.ECHO_SECONDS if silent else patience)
+    settled_at = since + max(patience, supporting.time_for_nodes(turn.state, crew))
     _decide(turn, job, crew, diagnosis, transient, settled_at)
 
 

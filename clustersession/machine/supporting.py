@@ -3,11 +3,12 @@
 from clustersession.diagnosis.first_cause import first_cause, last_resort
 from clustersession.machine import attempts
 from clustersession.machine.orders import plans
-from clustersession.machine.state import Job, Worker
+from clustersession.machine.state import Job, State, Worker
 from clustersession.machine.turn import Turn
 from clustersession.model.snapshot import Diagnosis
 
 _QUIET_SECONDS = 3.0  # a shorter wait is part of any start
+_PROBE_SECONDS = 3.0  # for the nodes to have probed each other once more
 _LAST_WORDS = 20
 
 
@@ -28,6 +29,14 @@ def suspects(crew: list[Worker]) -> list[Worker]:
     if any(server.signal for server in servers):  # its clients' errors can overtake word of that
         return [w for w in crew if w.place.duty == "server" or attempts.witness(w).signal]
     return [worker for worker in crew if not _follows_others(worker)]
+
+
+def time_for_nodes(state: State, crew: list[Worker]) -> float:
+    """A program can fail in any words over a node that is about to be found dead."""
+    nodes = (state.nodes[worker.node] for worker in crew if worker.alive)
+    if state.cut_since is not None or any(node.silent for node in nodes):
+        return attempts.ECHO_SECONDS
+    return _PROBE_SECONDS if any(w.alive and w.place.duty == "server" for w in crew) else 0.0
 
 
 def desertion(crew: list[Worker]) -> Diagnosis | None:

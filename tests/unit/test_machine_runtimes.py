@@ -5,7 +5,7 @@ from dataclasses import replace
 from clustersession.model.commands import Scale
 from clustersession.model.preparation import Prepared
 from clustersession.model.roles import RolesSpec
-from tests.unit.world import BUG, World
+from tests.unit.world import BUG, NETWORKS, World
 
 PS = RolesSpec({"ps": 1, "worker": 1}, servers=("ps",))
 
@@ -92,3 +92,12 @@ def test_roles_move_to_new_nodes_only_if_they_would_use_them():
         world.command(Scale(nodes))
         world.settle(5)
         assert (world.job.attempt, world.view.wanted_ranks) == (2, 2)
+
+
+def test_a_workers_error_waits_for_the_nodes_to_probe_each_other():
+    world = running(2, "roles", roles=PS, max_restarts=0)
+    report(world, "worker/0", exit=1, tail=BUG)
+    world.wait(2)
+    world.cuts = {("node-0", "node-1", network) for network in NETWORKS}
+    world.settle(8)
+    assert (world.job.state, world.job.attempt) == ("running", 2)

@@ -34,14 +34,14 @@ $(PAGES): .venv/installed $(shell find labextension/src labextension/style -type
 	.venv-tensorflow/bin/pip install --quiet tensorflow-cpu==2.22.0
 	touch $@
 
-.venv-openmpi5/installed: PACKAGE := openmpi=5
+.venv-openmpi5/installed: PACKAGE := openmpi=5.0.11
 .venv-python27/installed: PACKAGE := python=2.7
 $(FROM_CONDA):
 	rm -rf $(@D)
-	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge $(PACKAGE)
-	touch $@
+	-micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --channel conda-forge $(PACKAGE) \
+		&& touch $@
 
-# Without micromamba, the tests that need its packages skip.
+# Without micromamba or its packages, the tests that need them skip, and say so.
 engines: .venv-tensorflow/installed $(if $(shell command -v micromamba),$(FROM_CONDA))
 
 demo: setup

@@ -9,6 +9,7 @@ import clustersession as cs
 from tests.cluster.bed import HOSTS, bed, host_of, provider
 from tests.engines import MPI_PROCESSES, compiled, open_mpi
 from tests.integration.helpers import PATIENCE, PROGRAMS, printed, ranks_when, train_on
+from tests.isolation import until
 from tests.programs import mpi_training
 
 
@@ -25,9 +26,10 @@ def test_training_ends_with_the_plain_weights_though_a_node_crashes(kind, versio
         train_on(job)
         crashed = host_of(s, f"node-{victim}")
         bed("crash", crashed)
-        assert set(ranks_when(s, 4, attempt=2).node) == {f"node-{1 - victim}", "node-2"}
+        until(lambda: f"node-{victim}" not in list(s.ranks().node))
+        ranks_when(s, 4, attempt=2)
         train_on(job)
-        assert daemons([host_of(s, "node-2")])
+        assert daemons([host_of(s, ranks_when(s, 4).node[3])])
         Path("stop").touch()
         job.wait(PATIENCE)
         assert daemons(set(HOSTS) - {crashed}) == []

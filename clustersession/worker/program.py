@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import importlib
 import multiprocessing
 import os
 import pickle
@@ -34,7 +35,9 @@ def run() -> None:
             frames.unpack(Code, Path(launch.code_path).read_bytes()) if launch.code_path else Code()
         )
         _execute(launch, code)
-    except SystemExit:
+    except SystemExit as ending:
+        if "mpi4py.MPI" in sys.modules:  # or a rank that fails waits for ever in MPI_Finalize
+            importlib.import_module("mpi4py.run").set_abort_status(ending)
         raise
     except BaseException as error:
         # A DataLoader's handler would raise again, over this report, for each worker that ends.

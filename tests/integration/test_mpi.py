@@ -96,6 +96,7 @@ def test_why_names_a_killed_rank_and_the_job_starts_again(pair, env):
     ("mishap", "kind", "words"),
     [
         ("1 / 0", "exception", "raised ZeroDivisionError"),
+        ("sys.exit(3)", "exit", "exited with status 3"),
         ("world.Abort(7)", "exit", "exited with status 7"),
         ("os._exit(0)", "collective_timeout", "finished while other ranks still needed it"),
     ],

@@ -36,7 +36,7 @@ class Inspector:
     async def stack(self, pid: int, label: Label) -> Stack:
         stack, line = Stack(label.rank, label.role, pid=pid), self._lines.get(pid)
         if line is None or line.is_closing():
-            return replace(stack, absence="Only a script, module or function shows its stack.")
+            return replace(stack, absence="It runs as a plain command, which shows no stack.")
         if pid not in self._answers:
             self._answers[pid] = asyncio.get_running_loop().create_future()
             line.write(b"?")

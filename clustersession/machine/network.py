@@ -8,7 +8,8 @@ from clustersession.machine.state import Node, State
 from clustersession.machine.turn import Turn
 
 NEIGHBOURS = 4  # on each side, so that probing costs a node the same in a session of any size
-SETTLE_SECONDS = 1.5  # for the other side of a cut to report it too
+SETTLE_SECONDS = 1.5  # for all the cuts of one fault to be reported
+ONE_SIDED_SECONDS = 6.0  # a node that does not report its side may be dead, and not yet silent
 
 Ring = dict[str, list[Node]]
 
@@ -75,8 +76,12 @@ def outcasts(turn: Turn, ring: Ring) -> list[tuple[Node, str]]:
         state.cut_since = None
     elif state.cut_since is None:
         state.cut_since = turn.now
-    if lost or state.cut_since is None or not turn.passed(state.cut_since + SETTLE_SECONDS):
+    if lost or state.cut_since is None:
         return lost
+    pairs = ((state.nodes[one], state.nodes[other]) for one, other in cuts)
+    is_known = all(a.silent or b.silent or (is_cut(a, b) and is_cut(b, a)) for a, b in pairs)
+    if not turn.passed(state.cut_since + (SETTLE_SECONDS if is_known else ONE_SIDED_SECONDS)):
+        return []
     return [_least_connected(state, cuts)]
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from clustersession.machine.events import Noticed
+from clustersession.machine.events import Heard, Noticed
 from clustersession.model.specs import Term
 from tests.unit.world import NETWORKS, World
 
@@ -33,6 +33,19 @@ def test_the_node_with_the_most_cuts_goes_even_if_it_is_rank_0s():
     world = running(nodes=4, auto_replace=False)
     cut(world, "node-0", "node-1", "node-2")
     assert (world.job.state, ranks_on(world)) == ("running", ["node-1", "node-2", "node-3"])
+
+
+def test_a_dead_node_whose_link_still_stands_does_not_cost_the_living_their_place():
+    world = World(3, auto_replace=False)
+    world.run(size=(2, 2))
+    world.settle()
+    world.agents["node-0"].dead = True
+    for name in ("node-1", "node-2"):
+        world.move(name)
+    world.wait(4)
+    assert "node_lost" not in world.kinds()
+    world.event(Heard("node-0", 1, silent=True))
+    assert [h.node for h in world.happenings if h.kind == "node_lost"] == ["node-0"]
 
 
 def test_a_failed_network_is_left_without_losing_a_node():

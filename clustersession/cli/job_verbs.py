@@ -136,6 +136,7 @@ async def attach(
 )
 @click.option("--rank", "-r", type=int, multiple=True)
 @click.option("--node", multiple=True)
+@click.option("--role", help="Such as ps, ps/0, mpirun, or a Ray task's name.")
 @click.option("--grep", metavar="REGEX")
 @click.option("--tail", "-n", type=int, help="Only this many of the last lines.")
 @click.option("--follow", "-f", "following", is_flag=True, help="Go on until the job ends.")

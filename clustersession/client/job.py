@@ -162,10 +162,11 @@ class Job:
         node: Nodes = None,
         grep: Pattern | None = None,
         tail: int | None = None,
+        role: str | None = None,
         fold: bool = False,
     ) -> "pd.DataFrame":
         """The job's output, a row a line. With `fold`, a flood of one message is one row."""
-        lines = await LogReader(self._connection, self.id, rank, node, grep).read_all(tail)
+        lines = await LogReader(self._connection, self.id, rank, node, grep, role).read_all(tail)
         return tables.logs(floods.folded(lines) if fold else lines)
 
     async def history(self) -> "pd.DataFrame":

@@ -43,8 +43,9 @@ class LogReader:
         rank: Ranks = None,
         node: Nodes = None,
         grep: Pattern | None = None,
+        role: str | None = None,
     ) -> None:
-        self._connection = connection
+        self._connection, self._role = connection, role
         self._query = ReadLogs(job, rank_numbers(rank), _nodes(node))
         self._pattern = None if grep is None else checks.pattern(grep)
         self.unfinished: list[Line] = []  # as of the last read
@@ -91,7 +92,9 @@ class LogReader:
         return lines[max(0, len(lines) - tail) :]
 
     def _lines(self, chunks: Iterable[Chunk]) -> Iterator[Line]:
-        pattern = self._pattern
+        pattern, role = self._pattern, self._role
+        if role is not None:  # `ps` means all of ps/0, ps/1 and so on
+            chunks = (c for c in chunks if role in (c.label.role, c.label.role.partition("/")[0]))
         return (line for line in lines_of(chunks) if pattern is None or pattern.search(line.text))
 
 

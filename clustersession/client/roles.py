@@ -13,6 +13,7 @@ from clustersession.runtimes import find_runtime
 
 Names = str | Sequence[str]
 _MOST_PROCESSES = 10_000
+_NOT_ROLES = ("timeout", "hang_timeout", "max_restarts", "grace", "nodes", "ranks_per_node", "port")
 
 
 class Roles:
@@ -60,13 +61,19 @@ class Roles:
 def choose_runtime(runtime: object) -> tuple[str, RolesSpec | None]:
     if isinstance(runtime, Roles):
         return "roles", runtime._spec
-    if not isinstance(runtime, str) or runtime == "roles":
+    if not isinstance(runtime, str) or runtime == "roles" or "=" in runtime:
         raise BadInput(
             "runtime must be a name such as 'mpi', or roles with their counts such as "
             f"Roles(ps=2, worker=2), not {runtime!r}."
         )
     find_runtime(runtime)
     return runtime, None
+
+
+def check_target(runtime: str, target: object) -> None:
+    first = target[0] if isinstance(target, list | tuple) and target else None
+    if runtime == "mpi" and os.path.basename(str(first)) in ("mpirun", "mpiexec"):
+        raise BadInput(f"Leave out {first} and its options: the runtime starts it for you.")
 
 
 def split_arguments(args: Any, roles: RolesSpec | None) -> tuple[Any, tuple[str, ...]]:
@@ -84,6 +91,8 @@ def split_arguments(args: Any, roles: RolesSpec | None) -> tuple[Any, tuple[str,
 def _count(role: str, count: Any) -> int | None:
     if not re.fullmatch(r"[A-Za-z]\w*", role, re.ASCII):
         raise BadInput(f"{role!r} cannot be a role's name: use letters, digits and '_'.")
+    if role in _NOT_ROLES:
+        raise BadInput(f"{role!r} is not an option of Roles, and would be taken for a role.")
     if isinstance(count, str) and count == "auto":
         return None
     number = checks.whole_number(count, f"The count of the role {role!r}", 0)

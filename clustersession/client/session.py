@@ -14,7 +14,7 @@ from clustersession.client.connection import Connection
 from clustersession.client.job import Job
 from clustersession.client.logs import LogReader, Nodes, Pattern, Ranks, rank_numbers
 from clustersession.client.portal import run_blocking
-from clustersession.client.roles import Roles, choose_runtime, split_arguments
+from clustersession.client.roles import Roles, check_target, choose_runtime, split_arguments
 from clustersession.client.terminal import run_shell
 from clustersession.client.waiting import Wait, unready_nodes
 from clustersession.model import checks
@@ -90,6 +90,7 @@ class Session:
         """
         session = self._connection.spec
         runtime, roles = choose_runtime(runtime)
+        check_target(runtime, target)
         if warm not in (True, False, "auto"):
             raise BadInput(f"warm must be True, False or 'auto', not {warm!r}.")
         if python is not None and not session.setup and not session.remote:
@@ -300,10 +301,11 @@ class Session:
         node: Nodes = None,
         grep: Pattern | None = None,
         tail: int | None = None,
+        role: str | None = None,
         fold: bool = False,
     ) -> "pd.DataFrame":
         """The output of all jobs, a row a line. With `fold`, a flood of one message is one row."""
-        lines = await LogReader(self._connection, None, rank, node, grep).read_all(tail)
+        lines = await LogReader(self._connection, None, rank, node, grep, role).read_all(tail)
         return tables.logs(floods.folded(lines) if fold else lines)
 
     def _cell(self, source: str, kind: CellKind, ranks: Ranks, shows: bool) -> Cell:

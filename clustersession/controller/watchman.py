@@ -87,11 +87,13 @@ class Watchman:
         else:
             watch.concerns.review(ranks, now)
         lines, watch.lines = watch.lines, {}
-        for label, text in lines.items():
+        servers = self._servers()
+        for label, text in ((k, v) for k, v in lines.items() if k.rank not in servers):
             watch.hangs.heard(label.rank, text.decode(errors="replace").splitlines()[-3:], now)
         watch.stragglers.review({rank.rank: rank.node for rank in ranks}, now)
         if watch.hangs.wants_stacks(now) and self._is_free:
-            self._looking = asyncio.create_task(self._look(job, watch, ranks))
+            deciding = [rank for rank in ranks if rank.rank not in servers]
+            self._looking = asyncio.create_task(self._look(job, watch, deciding))
         self._tell(job, watch)
 
     def notice_failures(self) -> None:
@@ -129,6 +131,11 @@ class Watchman:
     @property
     def _is_free(self) -> bool:
         return self._looking is None or self._looking.done()
+
+    def _servers(self) -> set[int]:
+        """They wait by nature, and their chatter is no progress. A chief's workers do work."""
+        places = (worker.place for worker in self._state.crew())
+        return {p.seat.rank for p in places if p.duty == "server" and "worker" not in p.role}
 
     def _of(self, number: int) -> _Watch | None:
         job, watch = self._state.current_job, self._watch

@@ -90,7 +90,7 @@ class HangWatch:
         if before is None or not stacks:
             return None
         if quiet >= min(self._timeout, self._patience * self._doubt(stacks, busy)):
-            return self._diagnosis(stacks, quiet)
+            return self._diagnosis(stacks, busy, quiet)
         return None
 
     @property
@@ -105,7 +105,7 @@ class HangWatch:
 
     def _doubt(self, stacks: Sequence[Stack], busy: set[int]) -> float:
         """How many periods of patience such a picture gets."""
-        odd = merging.odd_one(stacks)
+        odd = merging.odd_one(stacks, busy)
         # A backward pass that uses the CPU is at work, unless a peer is seen not to be in one.
         waits = any(s.waits_in and (s.waits_in != "backward" or odd or not busy) for s in stacks)
         is_still = len(self._places) <= len(stacks)
@@ -117,8 +117,8 @@ class HangWatch:
             return 2  # they may wait in a call that Python does not show, as with MPI
         return math.inf if busy else 4
 
-    def _diagnosis(self, stacks: Sequence[Stack], quiet: float) -> Diagnosis:
-        odd = merging.odd_one(stacks)
+    def _diagnosis(self, stacks: Sequence[Stack], busy: set[int], quiet: float) -> Diagnosis:
+        odd = merging.odd_one(stacks, busy)
         summary = f"No progress for {length_in_words(quiet)}"
         if any(stack.frames for stack in stacks):
             summary += f": {merging.in_words(stacks)}"

@@ -1,6 +1,6 @@
 """Merges equal stacks, and finds the rank that differs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from clustersession.model.stacks import Frame, Stack
@@ -55,7 +55,7 @@ def places(stacks: Sequence[Stack]) -> list[Group]:
     return _grouped((stack, (stack.waits_in, stack.own_frame)) for stack in stacks)
 
 
-def odd_one(stacks: Sequence[Stack]) -> Stack | None:
+def odd_one(stacks: Sequence[Stack], busy: Collection[int] = ()) -> Stack | None:
     """Of those that the others wait for, the first; None where nothing sets any apart."""
     known = [stack for stack in stacks if stack.frames and stack.role != "driver"]
     if raising := [stack for stack in known if stack.handling and stack.waits_in]:

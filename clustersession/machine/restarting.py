@@ -56,9 +56,10 @@ def _judge(turn: Turn, job: Job, crew: list[Worker], since: float) -> None:
             return
         aides = supporting.aides_failure(crew)
         diagnosis = aides or last_resort(witnesses)
-        is_bug = diagnosis.kind == "cannot_start" or any(w.status.exit == 0 for w in witnesses)
+        is_bug = diagnosis.kind in ("cannot_start", "exit")
+        is_bug |= any(witness.status.exit == 0 for witness in witnesses)
         transient = not is_bug and any([aides, *(w.signal for w in witnesses)])
-    transient |= supporting.lost_a_server(crew, diagnosis)
+    transient |= supporting.lost_a_server(crew, diagnosis, since - job.attempt_since)
     patience = attempts.VERDICT_SECONDS if lingering else attempts.SETTLE_SECONDS
     settled_at = since + max(patience, supporting.time_for_nodes(turn.state, crew))
     _decide(turn, job, crew, diagnosis, transient, settled_at)

@@ -1,5 +1,7 @@
 """What servers and aides mean for an ordinary job, beside the ranks that decide it."""
 
+import re
+
 from clustersession.diagnosis.first_cause import first_cause, last_resort
 from clustersession.machine import attempts
 from clustersession.machine.orders import plans
@@ -10,6 +12,7 @@ from clustersession.model.snapshot import Diagnosis
 _QUIET_SECONDS = 3.0  # a shorter wait is part of any start
 _PROBE_SECONDS = 3.0  # for the nodes to have probed each other once more
 _LAST_WORDS = 20
+_SERVING_SECONDS = 30.0  # for a server that we cannot see to be ready, as on a port of its own
 
 
 def explain_wait(turn: Turn, job: Job, crew: list[Worker]) -> None:
@@ -52,12 +55,10 @@ def desertion(crew: list[Worker]) -> Diagnosis | None:
     )
 
 
-def lost_a_server(crew: list[Worker], diagnosis: Diagnosis) -> bool:
+def lost_a_server(crew: list[Worker], diagnosis: Diagnosis, lasted: float) -> bool:
     """One that fails before it has ever served would only fail again."""
-    return any(
-        w.place.duty == "server" and w.place.seat.rank == diagnosis.rank and w.status.prepared.ready
-        for w in crew
-    )
+    servers = (w for w in crew if w.place.duty == "server" and w.place.seat.rank == diagnosis.rank)
+    return any(w.status.prepared.ready or lasted > _SERVING_SECONDS for w in servers)
 
 
 def aides_failure(crew: list[Worker]) -> Diagnosis | None:
@@ -65,6 +66,14 @@ def aides_failure(crew: list[Worker]) -> Diagnosis | None:
     ranks = [worker for worker in crew if worker.place.duty != "aide"]
     if any(w.failed_at is not None for w in suspects(crew)):
         return None
+    said = "".join(worker.status.tail for worker in crew)
+    aborted = re.findall(
+        r"MPI_ABORT was invoked on rank (\d+) in communicator MPI_COMM_WORLD", said
+    )
+    if origin := next((w for w in ranks if str(w.place.seat.rank) in aborted), None):
+        culprit = attempts.witness(origin)
+        summary = f"Rank {culprit.rank} on {culprit.node} called MPI_Abort."
+        return Diagnosis("exit", culprit.rank, culprit.node, summary, culprit.text)
     if any(w.status.exit == 0 for w in ranks):
         return None
     failed = [w for w in crew if w.failed_at is not None]

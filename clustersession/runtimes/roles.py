@@ -32,6 +32,9 @@ class Roles:
         assert job.roles is not None
         roles, (role, _, index) = job.roles, me.place.role.partition("/")
         order = [name for name in roles.order if roles.counts[name] != 0]
+        last = [n for n, count in roles.counts.items() if count != 0 and n not in order] or order[
+            -1:
+        ]
         own = {
             "role": role,
             "index": index,
@@ -41,7 +44,7 @@ class Roles:
         }
         preparation = ForRole(
             roles.ready.get(role),
-            roles.ready_timeout if role in order[:-1] else None,
+            roles.ready_timeout if role in order and role not in last else None,
             tuple(fill(pattern, own) for pattern in roles.logs),
             _scratch(job, roles, me, context),
             role in roles.servers,
@@ -76,7 +79,7 @@ def _role_of(member: Member) -> str:
 def _obstacle(role: str, order: list[str], members: Sequence[Member]) -> str:
     if late := next((m for m in members if m.status.prepared.port is None), None):
         return f"{late.node} to prepare for {late.place.role}"
-    earlier = order[: order.index(role)] if role in order else []
+    earlier = order[: order.index(role)] if role in order else order
     unready = (m for m in members if _role_of(m) in earlier and not m.status.prepared.ready)
     return next((f"{m.place.role} to be ready" for m in unready), "")
 

@@ -28,7 +28,7 @@ def test_every_source_of_output_is_kept_once_and_labelled(light):
         expected = [f"python {rank}", "from C", "child", r"café \xff\xfe", "no newline"]
         assert printed(job, rank=rank) == expected
     logs = light.logs(node="node-1", grep="^err")
-    assert logs.drop(columns="time").values.tolist() == [[1, 1, "node-1", 1, "stderr", "error"]]
+    assert logs.loc[:, "job":"text"].values.tolist() == [[1, 1, "node-1", 1, "stderr", "error"]]
     assert list(job.logs(rank=2, grep="^(child|from|python)", tail=2).text) == ["from C", "child"]
     assert list(job.logs(tail=0).columns) == [
         "time",

@@ -206,3 +206,14 @@ def test_a_bad_runtime_or_argument_is_refused(s):
             s.run(FOREVER, runtime=runtime)
     with pytest.raises(cs.BadInput, match="Only strings can follow"):
         s.run(print, runtime=cs.Roles(worker=1), args=["{role}", 1])
+
+
+def test_a_chatty_server_hides_no_hang_and_logs_are_chosen_by_role(light):
+    serve = 'n=0; while [ {role} = ps ]; do echo "served $((n += 1))"; sleep 0.2; done; sleep 600'
+    roles = cs.Roles(ps=1, worker=1, order="ps", ready={"ps": "served"})
+    job = light.run(["sh", "-c", serve], runtime=roles, hang_timeout=3, max_restarts=0)
+    with pytest.raises(cs.JobFailed, match="No progress"):
+        job.wait(PATIENCE)
+    assert (
+        len(job.logs(role="ps")) == len(job.logs(role="ps/0")) > len(job.logs(role="worker")) == 0
+    )

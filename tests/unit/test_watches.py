@@ -74,6 +74,10 @@ def test_a_rank_that_computes_while_the_others_wait_gets_more_time():
     assert first_alarm(lambda _: [waiting(0), at(1, 1)], busy=[1])[0] == 60
 
 
+def test_of_two_ranks_under_mpi_the_one_that_does_not_spin_is_named():
+    assert first_alarm(lambda _: [at(0, 1), at(1, 2)], busy=[0])[1].rank == 1
+
+
 def test_a_timeout_counts_even_for_a_busy_job():
     assert first_alarm(lambda _: [at(0, 1)], busy=[0], timeout=6)[0] == 6
 

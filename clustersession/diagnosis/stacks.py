@@ -68,6 +68,9 @@ def odd_one(stacks: Sequence[Stack], busy: Collection[int] = ()) -> Stack | None
     groups = places(known)
     if len(groups) > 1 and len(groups[-1].members) < len(groups[-2].members):
         return groups[-1].members[0]
+    idle = [group for group in groups if not any(rank in busy for rank in group.ranks)]
+    if len(groups) > len(idle) == 1:  # ranks that wait in MPI spin
+        return idle[0].members[0]
     counts = [
         stack.collectives for stack in known if stack.collectives is not None and not stack.role
     ]

@@ -64,7 +64,10 @@ class Kernel:
             self.client.input(answer)
         while self._take(outcome, PATIENCE):
             pass
-        outcome.status = self.client.get_shell_msg(timeout=PATIENCE)["content"]["status"]
+        while not outcome.status:  # a kernel that starts slowly answers its greeting twice
+            reply = self.client.get_shell_msg(timeout=PATIENCE)
+            if reply["parent_header"]["msg_id"] == outcome.id:
+                outcome.status = reply["content"]["status"]
         return outcome
 
     def complete(self, code):

@@ -21,6 +21,7 @@ class Root:
         self.process = processes.look(pid)
         self.exit: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self.frozen = False
+        self.peak_rss = 0  # once it has ended
         self.pids_seen = {pid}
 
     def ask_to_end(self, number: int) -> None:
@@ -113,14 +114,15 @@ class Family:
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
-            while (child := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
-                pid, status = child
+            while (child := os.wait3(os.WNOHANG | os.WUNTRACED))[0]:
+                pid, status, usage = child
                 root = self._roots.get(pid)
                 if os.WIFSTOPPED(status):
                     if root:
                         loop = asyncio.get_running_loop()
                         loop.call_later(processes.FROZEN_SECONDS, _kill_if_frozen, root)
                 elif root:
+                    root.peak_rss = usage.ru_maxrss * (1024 if processes.LINUX else 1)
                     root.exit.set_result(os.waitstatus_to_exitcode(status))
                 elif self.expected:
                     self._early_exits[pid] = os.waitstatus_to_exitcode(status)

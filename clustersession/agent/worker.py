@@ -201,8 +201,8 @@ class Worker:
     def _circumstances(self) -> dict[str, Any]:
         tail = (self._tail + self._lines["stderr"].unfinished).decode(errors="backslashreplace")
         crash = self.inspector.crash(self.status.pid or 0)
-        folder = self.order.program.folder
-        vitals = self.status.vitals or self._nurse.vitals(folder, self._tail_at, crash)
+        folder, peak = self.order.program.folder, self.root.peak_rss if self.root else 0
+        vitals = self.status.vitals or self._nurse.vitals(folder, peak, self._tail_at, crash)
         return {"tail": tail, "vitals": vitals}
 
     def _output(self, stream: Stream, data: bytes) -> None:

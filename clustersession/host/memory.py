@@ -59,6 +59,11 @@ def kills() -> int:
     return _number(_read(Path("/proc/vmstat")), "oom_kill")
 
 
+def kills_in(groups: list[Group]) -> int:
+    """The same, in the first of these cgroups."""
+    return _number(_read(groups[0].events), "oom_kill") if groups else 0
+
+
 def _number(text: str, name: str) -> int:
     found = re.search(rf"^{name}\s+(\d+)", text, re.MULTILINE)
     return int(found[1]) if found else 0

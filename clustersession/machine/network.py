@@ -96,7 +96,9 @@ def _confirms(watcher: Node, target: Node) -> bool:
 def _only_copy_out_of_sight(state: State) -> set[str]:
     """If the whole job is silent it may be training on, and evicting it would start a second."""
     crew = state.crew()
-    members = {w.node for w in crew if w.holds} or {w.node for w in crew if w.alive}
+    is_broken = any(worker.failed_at is not None for worker in crew)  # so it cannot be
+    members = {w.node for w in crew if w.holds}
+    members = members or {w.node for w in crew if w.alive and not is_broken}
     return members if all(state.nodes[name].silent for name in members) else set()
 
 

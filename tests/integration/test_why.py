@@ -164,6 +164,17 @@ def test_a_cgroups_kill_is_foretold_and_then_explained(small_cgroup, light):
     assert "of 256 MiB, rising for" in found.summary
 
 
+def test_a_sudden_leap_is_explained_and_a_neighbours_is_not_taken_for_ours(small_cgroup, light):
+    leap = f"open({str(small_cgroup)!r}, 'w').write('0'); hoard = b'x' * 2**30"
+    job = light.run([sys.executable, "-c", leap], nodes=1, max_restarts=0)
+    assert failure_of(job).kind == "host_oom"
+    job = light.run(["sleep", "600"], nodes=1, max_restarts=0)
+    until(lambda: job.id in set(light.metrics().job))
+    assert subprocess.run([sys.executable, "-c", leap], check=False).returncode == -signal.SIGKILL
+    os.kill(int(light.ranks().pid[0]), signal.SIGKILL)
+    assert failure_of(job).kind == "killed"
+
+
 def test_a_hang_is_reported_and_left_alone_until_it_passes(trio):
     job = run_with(trio, "while not os.path.exists('go'): time.sleep(0.05)")
     found = until(job.why, PATIENCE)

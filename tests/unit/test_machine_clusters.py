@@ -1,10 +1,12 @@
 """Partitions, and allocations that end."""
 
+from dataclasses import replace
+
 import pytest
 
 from clustersession.machine.events import Heard, Noticed
 from clustersession.model.specs import Term
-from tests.unit.world import NETWORKS, World
+from tests.unit.world import ECHO, NETWORKS, World
 
 
 def running(kind="elastic", nodes=3, **settings):
@@ -46,6 +48,15 @@ def test_a_dead_node_whose_link_still_stands_does_not_cost_the_living_their_plac
     assert "node_lost" not in world.kinds()
     world.event(Heard("node-0", 1, silent=True))
     assert [h.node for h in world.happenings if h.kind == "node_lost"] == ["node-0"]
+
+
+def test_a_silent_node_is_evicted_when_all_other_ranks_have_failed_over_it():
+    world = running("ordinary", nodes=2)
+    workers = world.agents["node-0"].workers
+    workers.update({n: replace(w, exit=1, tail=ECHO) for n, w in workers.items()})
+    world.agents["node-1"].cut = True
+    world.settle(30)
+    assert (world.job.state, ranks_on(world)) == ("running", ["node-0", "node-2"])
 
 
 def test_a_failed_network_is_left_without_losing_a_node():

@@ -32,6 +32,15 @@ WORK = """
 
     ray.get(work.remote(sys.argv[1]))
 """
+# The `ray` command, without its search for a route to a public address.
+RAY = """
+import sys
+from ray._private import ray_constants, services
+from ray.scripts.scripts import main
+ray_constants.ENABLE_RAY_CLUSTER = True
+services.node_ip_address_from_perspective = lambda *_: sys.argv[-1].partition("=")[2]
+main()
+"""
 
 
 def ray_start_and_kill():
@@ -79,7 +88,7 @@ def _plain():
             hosts.callback(bed, "boot", host)
             hosts.callback(bed, "crash", host)
             role = "--head" if host == NODES[0] else "--address=10.77.0.11:6379"
-            start = [Path(sys.executable).with_name("ray"), "start", role]
+            start = [sys.executable, "-c", RAY, "start", role]
             address = f"--node-ip-address=10.77.0.{number}"
             subprocess.run(["testbed", "on", host, *start, address], check=True, **quiet)
         ready, log = time.time() - began, _new_log()

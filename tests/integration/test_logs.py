@@ -30,15 +30,7 @@ def test_every_source_of_output_is_kept_once_and_labelled(light):
     logs = light.logs(node="node-1", grep="^err")
     assert logs.loc[:, "job":"text"].values.tolist() == [[1, 1, "node-1", 1, "stderr", "error"]]
     assert list(job.logs(rank=2, grep="^(child|from|python)", tail=2).text) == ["from C", "child"]
-    assert list(job.logs(tail=0).columns) == [
-        "time",
-        "job",
-        "attempt",
-        "node",
-        "rank",
-        "stream",
-        "text",
-    ]
+    assert " ".join(job.logs(tail=0).columns) == "time job attempt node rank stream text role pid"
 
 
 def test_a_progress_bar_is_one_updating_line(light):

@@ -1,7 +1,10 @@
+import contextlib
 import os
 
+import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+import clustersession as cs
 from tests.isolation import leave_the_network
 
 settings.register_profile(
@@ -20,3 +23,16 @@ def pytest_configure():
     os.environ["HF_HUB_OFFLINE"] = "1"
     if "TESTBED_DIR" not in os.environ:  # the test bed is a closed network of its own
         leave_the_network()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """A failure among processes is hard to read without what their sessions saw."""
+    report = yield
+    if report.failed and call.when == "call" and "CLUSTERSESSION_HOME" in os.environ:
+        with contextlib.suppress(cs.ClusterError):
+            for session in cs.sessions()[-3:]:
+                events = session.events().tail(25)
+                lines = (f"{e.time:%M:%S.%f} {e.message}" for e in events.itertuples())
+                report.sections.append((f"events of {session.name}", "\n".join(lines)))
+    return report

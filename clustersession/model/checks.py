@@ -1,5 +1,6 @@
 """Checks of arguments, each with one sentence for what is wrong."""
 
+import contextlib
 import operator
 import os
 import re
@@ -32,10 +33,11 @@ def optional_number(value: Any, what: str, least: int) -> int | None:
 def rank_list(text: str, what: str) -> list[int]:
     ranks: list[int] = []
     for part in text.strip("[]() ,").split(","):
-        found = re.fullmatch(r"(\d+)(?:-(\d+))?", part.strip())
-        if not found or not int(found[1]) <= int(found[2] or found[1]) < _MOST_RANKS:
+        found = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", part.strip())
+        first, last = (int(found[1]), int(found[2] or found[1])) if found else (1, 0)
+        if not first <= last < _MOST_RANKS or len(ranks) > _MOST_RANKS:
             raise BadInput(f"{what} must be numbers and ranges such as 0,2-3, not {text!r}.")
-        ranks += range(int(found[1]), int(found[2] or found[1]) + 1)
+        ranks += range(first, last + 1)
     return ranks
 
 
@@ -62,8 +64,9 @@ def environment(env: object) -> dict[str, str]:
         raise BadInput(f"env must be a dict of names and values, not a {type(env).__name__}.")
     for name in env:
         if not isinstance(name, str) or not name or "=" in name or "\0" in name:
-            raise BadInput(f"{name!r} cannot be the name of an environment variable.")
-    return {name: _text(value, f"env[{name!r}]") for name, value in env.items()}
+            shown = re.sub(r"(?s)=.+", "=...", name) if isinstance(name, str) else name
+            raise BadInput(f"{shown!r} cannot be the name of an environment variable.")
+    return {name: _variable(name, value) for name, value in env.items()}
 
 
 def program_on_path(name: PathLike, what: str, path: str | None = None) -> str:
@@ -90,6 +93,8 @@ def read_text(path: Path, what: str) -> str:
         raise BadInput(f"Cannot read {what} {path}: {error.strerror}.") from None
     except UnicodeError:
         raise BadInput(f"Cannot read {what} {path}: save it as UTF-8.") from None
+    except ValueError:
+        raise BadInput(f"{str(path)!r} cannot be the path of {what}.") from None
 
 
 def signal_name(value: object) -> str:
@@ -106,6 +111,15 @@ def pattern(text: str | re.Pattern[str]) -> re.Pattern[str]:
         return re.compile(text)
     except (re.error, TypeError) as error:
         raise BadInput(f"{text!r} is not a regular expression: {error}.") from None
+
+
+def _variable(name: str, value: object) -> str:
+    """The value is never quoted, since it may be a secret."""
+    with contextlib.suppress(BadInput, UnicodeError):
+        return os.fsdecode(os.fsencode(_text(value, name)))
+    raise BadInput(
+        f"env[{name!r}] can hold only text, numbers and paths, not this {type(value).__name__}."
+    )
 
 
 def _text(value: object, what: str) -> str:

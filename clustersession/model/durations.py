@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from datetime import timedelta
 
 from clustersession.model.errors import BadInput
@@ -12,6 +13,7 @@ _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _PART = re.compile(
     r"(\d+(?:\.\d+)?)\s*(days?|d|hours?|hrs?|h|minutes?|mins?|m|seconds?|secs?|s)\s*"
 )
+_LONGEST_TEXT = 100
 _CLOCK = re.compile(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)")
 
 
@@ -27,8 +29,8 @@ def _read(value: object) -> float | None:
     if isinstance(value, timedelta):
         return value.total_seconds()
     if isinstance(value, int | float) and not isinstance(value, bool):
-        return float(value)
-    if not isinstance(value, str):
+        return float(value) if abs(value) <= sys.float_info.max else None
+    if not isinstance(value, str) or len(value) > _LONGEST_TEXT:
         return None
     text = value.strip().lower()
     if re.fullmatch(r"\d+(\.\d+)?", text):

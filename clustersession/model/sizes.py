@@ -5,7 +5,7 @@ import re
 from clustersession.model.errors import BadInput
 
 MIB = 1 << 20
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])i?b?)?")
+_SIZE = re.compile(r"(\d{1,30}(?:\.\d+)?)\s*(?:([kmgt])i?b?)?")
 
 
 def size_in_bytes(value: object, what: str, bare_unit: int = 1) -> int:

@@ -39,8 +39,10 @@ def to_json(value: Any, blobs: list[bytes]) -> str:
 def decode(kind: Any, data: Any, blobs: Sequence[bytes] = ()) -> Any:
     try:
         return _decoder(kind)(data, blobs)
-    except (TypeError, ValueError, LookupError, AttributeError) as error:
-        raise ProtocolError(f"A message is damaged or from another version: {error!r}.") from None
+    except (TypeError, ValueError, LookupError, AttributeError, OverflowError) as error:
+        raise ProtocolError(
+            f"A message is damaged or from another version: {error!r:.200}."
+        ) from None
 
 
 def to_line(value: object) -> bytes:
@@ -54,7 +56,7 @@ def _decoder(kind: Any) -> _Decoder:
     if kind is Any:
         return lambda data, _: data
     if kind is bytes:
-        return lambda data, blobs: blobs[data]
+        return _blob
     if kind is float:
         return lambda data, _: float(_checked(data, (int, float)))
     if kind in _SCALARS:
@@ -71,7 +73,9 @@ def _decoder(kind: Any) -> _Decoder:
         return lambda data, blobs: origin(item(v, blobs) for v in _checked(data, list))
     if origin is tuple:
         items = [_decoder(arg) for arg in args]
-        return lambda data, blobs: tuple(f(v, blobs) for f, v in zip(items, data, strict=True))
+        return lambda data, blobs: tuple(
+            f(v, blobs) for f, v in zip(items, _checked(data, list), strict=True)
+        )
     return _dataclass(kind)
 
 
@@ -79,6 +83,12 @@ def _checked(data: T, kind: type | tuple[type, ...]) -> T:
     if not isinstance(data, kind):
         raise TypeError(f"expected {kind}, got {type(data).__name__}")
     return data
+
+
+def _blob(index: Any, blobs: Sequence[bytes]) -> bytes:
+    if type(index) is not int or index < 0:
+        raise TypeError("expected the index of some bytes")
+    return blobs[index]
 
 
 def _union(members: tuple[Any, ...]) -> _Decoder:

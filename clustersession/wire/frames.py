@@ -72,13 +72,17 @@ def sizes_in(header: bytes) -> tuple[int, int]:
 def message_of(kind: Any, sizes: tuple[int, int], body: bytes) -> Any:
     position = sizes[0]
     try:
-        (data, blob_sizes), _ = _JSON.raw_decode(body[:position].decode())
+        text = body[:position].decode()
+        (data, blob_sizes), end = _JSON.raw_decode(text)
         blobs = []
         for size in blob_sizes:
+            if size < 0:
+                raise ValueError("a part has a negative size")
             blobs.append(body[position : position + size])
             position += size
     except (ValueError, TypeError, RecursionError) as error:
-        raise ProtocolError(f"A message is damaged: {error!r}.") from None
-    if position != len(body):
+        # Not its repr, which can hold the whole message, with its secrets.
+        raise ProtocolError(f"A message is damaged: {error}.") from None
+    if position != len(body) or end != len(text):
         raise ProtocolError("A message is damaged: its parts do not add up.")
     return codec.decode(kind, data, blobs)

@@ -18,7 +18,9 @@ _PASSING = re.compile(
     "Socket timed out|Unable to contact slurm controller|temporarily unavailable|Zero Bytes were"
 )
 _JOB_ID = re.compile(r"^(\d+)(?:;(\S+))?$|Submitted batch job (\d+)(?: on cluster (\S+))?", re.M)
-_TIME = re.compile(r"(?:(\d+)-)?(\d+(?:\.\d+)?)(?::(\d+))?(?::(\d+))?")
+_TIME = re.compile(r"(?:(\d{1,9})-)?(\d{1,12}(?:\.\d+)?)(?::(\d{1,9}))?(?::(\d{1,9}))?")
+_NUMBER = re.compile(r"[0-9]{1,18}")
+_GPUS = re.compile(r"\bgpu(?::[^:(,\s]+|:\(null\)){0,3}?:(\d{1,9})(?=[(,\s]|$)")
 _OUTER = ("SLURM_", "SRUN_", "SQUEUE_", "SINFO_", "SCANCEL_", "PMI")
 _OUTER_EXACTLY = ("CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ROCR_VISIBLE_DEVICES", "TMPDIR")
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
@@ -103,16 +105,16 @@ def read_jobs(output: str, cluster: str, now: float) -> list[Job]:
     jobs = []
     for line in output.splitlines():
         fields = line.strip().split("|")
-        if len(fields) >= _FORMAT.count("%") and fields[0].isdigit():
+        if len(fields) >= _FORMAT.count("%") and _NUMBER.fullmatch(fields[0]):
             number, *name, state, nodes, left, limit, start, hosts, reason = fields
-            remaining, size = slurm_seconds(left), re.match(r"\d*", nodes)
+            remaining, size = slurm_seconds(left), _NUMBER.match(nodes)
             jobs.append(
                 Job(
                     number,
                     cluster,
                     "|".join(name),
                     state.partition(" ")[0],
-                    int(size.group() or 0) if size else 0,
+                    int(size.group()) if size else 0,
                     None if remaining is None else now + remaining,
                     slurm_seconds(limit),
                     "" if start in ("N/A", "Unknown") else start.replace("T", " "),
@@ -137,12 +139,13 @@ async def shares(job: Job) -> dict[str, Share]:
 
 def read_shares(details: str, hosts_with_gpus: set[str]) -> dict[str, Share]:
     found = {}
-    for hosts, ids, rest in re.findall(r"^\s*Nodes=(\S+) CPU_IDs=(\S+)(.*)", details, re.M):
-        gpus = sum(map(int, re.findall(r"\bgpu(?::[^:(,\s]+|:\(null\))*?:(\d+)(?=[(,\s]|$)", rest)))
-        memory = sum(int(size) << 20 for size in re.findall(r"\bMem=(\d+)", rest)) or None
+    for hosts, ids, rest in re.findall(r"^[ \t]*Nodes=(\S+) CPU_IDs=(\S+)(.*)", details, re.M):
+        gpus = sum(map(int, _GPUS.findall(rest)))
+        memory = sum(int(size) << 20 for size in re.findall(r"\bMem=(\d{1,18})\b", rest)) or None
+        cpus = len(expand(f"[{ids}]"))
         for host in expand(hosts):
             managed = gpus or host in hosts_with_gpus
-            found[host] = Share(len(expand(f"[{ids}]")), gpus if managed else None, memory)
+            found[host] = Share(cpus, gpus if managed else None, memory)
     return found
 
 
@@ -182,11 +185,12 @@ async def cancel(job: Job) -> None:
 
 
 async def open_step(handle: str, host: str, cpus: int | None) -> SubprocessLink:
+    """Not in /tmp, from where an empty entry in PYTHONPATH would import anybody's files."""
     job, _, cluster = handle.partition(";")
     argv = [
         *("srun", *_at(cluster), f"--jobid={job}", f"--nodelist={host}", "--nodes=1", "--ntasks=1"),
         *("--overlap", "--export=ALL", f"--cpus-per-task={cpus or 1}", "--cpu-bind=none"),
-        *("--unbuffered", "--quiet", "--mpi=none", "--chdir=/tmp", "--job-name=clustersession"),
+        *("--unbuffered", "--quiet", "--mpi=none", "--chdir=/", "--job-name=clustersession"),
     ]
     return await SubprocessLink.start([*argv, "sh"], clean_environment())
 

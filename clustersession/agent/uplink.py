@@ -17,6 +17,7 @@ from clustersession.wire.link import (
     Heartbeat,
     Hello,
     JobCode,
+    Misheard,
     Shutdown,
     Superseded,
     ToAgent,
@@ -25,6 +26,8 @@ from clustersession.wire.link import (
 
 Instruction = JobCode | NodeOrders | Brief | AskStacks | Shutdown
 _BACKLOG_BYTES = 256 << 10  # the most output that a status has to wait behind
+
+_MISHEARINGS = 3  # in a row; more mean that only a new agent could understand the controller
 
 
 class Uplink:
@@ -35,7 +38,7 @@ class Uplink:
         self._status, self._obey = status, obey
         self._loop = asyncio.get_running_loop()
         self._sink: asyncio.StreamWriter | None = None
-        self._epoch = self._sent = 0
+        self._epoch = self._sent = self._misheard = 0
         self._status_changed = self._flush_due = self._spoke = False
         self._backlog: asyncio.Task[None] | None = None
 
@@ -68,13 +71,27 @@ class Uplink:
 
     async def serve(self, source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
         # The relay takes a closed socket for our death, so only the far end closes it.
-        with contextlib.closing(sink), contextlib.suppress(EOFError, OSError, ProtocolError):
-            try:
-                while True:
-                    self._hear(await frames.receive(ToAgent, source), sink)
-            finally:
-                if self._sink is sink:
-                    self._sink = None
+        with contextlib.closing(sink), contextlib.suppress(EOFError, OSError):
+            with contextlib.suppress(ProtocolError):
+                await self._listen(source, sink)
+            if self._misheard <= _MISHEARINGS:
+                sink.write(frames.pack(Misheard()))
+                while await source.read(65536):
+                    pass
+
+    async def _listen(self, source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
+        try:
+            while True:
+                message = await frames.receive(ToAgent, source)
+                self._hear(message, sink)
+                if isinstance(message, NodeOrders | Ack):
+                    self._misheard = 0
+        except ProtocolError:
+            self._misheard += self._sink is sink
+            raise
+        finally:
+            if self._sink is sink:
+                self._sink = None
 
     def _hear(self, message: ToAgent, sink: asyncio.StreamWriter) -> None:
         if isinstance(message, Hello):

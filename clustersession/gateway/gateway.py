@@ -10,7 +10,7 @@ from clustersession.history.sessions import SessionFolder
 from clustersession.history.writer import Writer
 from clustersession.links.answering import Caller, Questions, attend, splice
 from clustersession.model.commands import Run
-from clustersession.model.errors import ClusterError
+from clustersession.model.errors import ClusterError, ProtocolError
 from clustersession.model.snapshot import Snapshot
 from clustersession.wire import frames
 from clustersession.wire.gateway import Ended
@@ -59,7 +59,7 @@ class Gateway:
         await self._line.close()
 
     async def serve(self, source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
-        with contextlib.closing(sink), contextlib.suppress(EOFError, OSError, _Over):
+        with contextlib.closing(sink), contextlib.suppress(EOFError, OSError, ProtocolError, _Over):
             while not self._ended.is_set() and await self._serve_one(Caller(source, sink)):
                 pass
 

@@ -70,5 +70,10 @@ class Superseded:
     """The agent has heard from a newer controller."""
 
 
+@dataclass(frozen=True)
+class Misheard:
+    """The agent got a damaged message, and hears no more on this link."""
+
+
 ToAgent = Hello | JobCode | NodeOrders | Brief | AskStacks | Ack | Shutdown
-FromAgent = Batch | Update | Heartbeat | Superseded
+FromAgent = Batch | Update | Heartbeat | Superseded | Misheard

@@ -23,6 +23,7 @@ from clustersession.wire.link import (
     FromAgent,
     Hello,
     JobCode,
+    Misheard,
     Shutdown,
     Superseded,
     ToAgent,
@@ -160,6 +161,8 @@ class Conversation:
                 board.post(Observed(self._node, self._boot, status))
             case Superseded():
                 board.step_down()
+            case Misheard():
+                raise ClusterError("its agent got a damaged message")
 
     def _send_orders(self) -> None:
         if self._orders is None or self._link is None:

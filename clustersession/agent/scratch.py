@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 from clustersession.agent.worker import Refusal
+from clustersession.host.folders import make_folders
 from clustersession.model.preparation import Scratch
 from clustersession.model.specs import Program
 
@@ -62,7 +63,7 @@ def _make(wanted: Scratch, parent: str) -> str:
     # A node that was lost has left its marks, and so an earlier folder.
     for stale in glob.glob(glob.escape(os.path.join(parent, wanted.stale)) + "*"):
         shutil.rmtree(stale, ignore_errors=True)
-    os.makedirs(parent, exist_ok=True)
+    make_folders(Path(parent))
     path = os.path.join(tempfile.mkdtemp(prefix=wanted.name, dir=parent), _NAME)
     os.mkdir(path)
     return path

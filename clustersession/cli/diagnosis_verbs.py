@@ -12,6 +12,7 @@ from clustersession.cli.report import Report
 from clustersession.client import starting
 from clustersession.diagnosis.health import job_in_focus
 from clustersession.diagnosis.stacks import in_words, merge
+from clustersession.host.folders import open_privately
 from clustersession.model.cells import CELLS_JOB
 from clustersession.model.errors import BadInput
 from clustersession.model.snapshot import ENDED
@@ -66,7 +67,8 @@ async def report(
         path /= f"{session.name}{f'-job-{job.id}' if job else ''}-report.html"
     page = await Report(session._connection, snapshot, job).write()
     try:
-        path.write_text(page, encoding="utf-8")
+        with open(path, "w", encoding="utf-8", opener=open_privately) as file:
+            file.write(page)
     except OSError as error:
         raise BadInput(f"Cannot write the report to {path}: {error.strerror}.") from None
     show({"path": str(path)}, Text(f"Wrote {path}. Read it before you send it."), as_json)

@@ -8,6 +8,7 @@ from typing import Any
 
 import tomllib
 
+from clustersession.host.folders import is_planted
 from clustersession.model.checks import read_text
 from clustersession.model.errors import BadInput
 from clustersession.model.words import suggestion
@@ -66,10 +67,16 @@ def profile_files(folder: Path) -> list[Path]:
     """The project's, in this folder or the nearest above it, and then the user's."""
     import platformdirs
 
-    project = next((p for p in (folder, *folder.parents) if (p / FILE).is_file()), None)
+    project = next((p for p in (folder, *folder.parents) if _has_profiles(p)), None)
     own = os.environ.get("CLUSTERSESSION_HOME")
     folders = (project, own, platformdirs.user_config_path("clustersession"))
-    return [path for each in folders if each and (path := Path(each, FILE).expanduser()).is_file()]
+    paths = (Path(each).expanduser() for each in folders if each)
+    return [path / FILE for path in paths if _has_profiles(path)]
+
+
+def _has_profiles(folder: Path) -> bool:
+    """A profile's `setup` runs as this user, so not one that a stranger has left in /tmp."""
+    return (folder / FILE).is_file() and not is_planted(folder / FILE)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -104,7 +111,8 @@ def _build(
     session = {key: keys.pop(key) for key in SESSION_KEYS if key in keys}
     for key, value in session.items():
         if not isinstance(value, SESSION_KEYS[key]):
-            raise BadInput(f"{key} must be {_KINDS[SESSION_KEYS[key][0]]}, not {value!r}.")
+            shown = f"a {type(value).__name__}" if key == "env" else repr(value)
+            raise BadInput(f"{key} must be {_KINDS[SESSION_KEYS[key][0]]}, not {shown}.")
     keys.update(settings)
     if unknown := next((key for key in keys if key not in parameters), None):
         hint = suggestion(unknown.lower(), [*parameters, *SESSION_KEYS])

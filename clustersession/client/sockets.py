@@ -4,8 +4,10 @@ import asyncio
 import os
 import socket
 import weakref
+from pathlib import Path
 from typing import Any
 
+from clustersession.host.folders import is_private
 from clustersession.wire import frames
 
 _READ_BYTES = 1 << 20
@@ -20,6 +22,9 @@ class Wire:
         self.close = weakref.finalize(self, self.socket.close)
 
     async def connect(self) -> None:
+        # After /tmp has been emptied, anybody can take the name of a dead controller's folder.
+        if not is_private(Path(self.key[1]).parent):
+            raise FileNotFoundError(self.key[1])
         await asyncio.get_running_loop().sock_connect(self.socket, self.key[1])
 
     async def send(self, message: object) -> None:

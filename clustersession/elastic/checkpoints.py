@@ -16,6 +16,7 @@ from typing import Any, Literal
 import torch
 
 from clustersession.elastic.state import Parts, TrainingState, first_difference
+from clustersession.host.folders import is_planted
 from clustersession.model.checkpoint_names import KEPT, PATTERN, CheckpointName, read_name
 from clustersession.model.durations import seconds
 from clustersession.model.errors import BadInput, CheckpointError
@@ -132,8 +133,8 @@ class Checkpoints:
         state.restore(content)
 
     def _files(self) -> list[CheckpointName]:
-        """Newest first."""
-        names = (read_name(path.name) for path in self.folder.glob(PATTERN))
+        """Newest first. To load one is to run its code, so none that a stranger has left."""
+        names = (read_name(path.name) for path in self.folder.glob(PATTERN) if not is_planted(path))
         return sorted(filter(None, names), reverse=True)
 
     def _path(self, file: CheckpointName) -> Path:

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Collection
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,7 @@ import torch.distributed as dist
 from clustersession.elastic import sockets, torch_private
 from clustersession.model.orders import Seat
 from clustersession.wire import codec
+from clustersession.worker import seals
 
 T = TypeVar("T")
 _TRANSPORT_ERROR = re.compile(r"gloo[/\\](transport|common)|Gloo connect|NCCL (error|communicator)")
@@ -57,8 +58,12 @@ class Group:
         """Every rank's value. It goes through the store, so it needs no process group."""
         self._round, self._asked = self._round + 1, False
         keys = [f"exchange/{self._round}/{rank}" for rank in range(self.seat.world_size)]
-        self.store.set(keys[self.seat.rank], codec.to_json(value, []))
-        return [codec.decode(type(value), json.loads(raw)) for raw in self.store.multi_get(keys)]
+        # It can hold an edit's code.
+        places = [f"{key} of attempt {self.seat.attempt} at port {self.seat.port}" for key in keys]
+        own: Any = seals.sealed(codec.to_line(value), places[self.seat.rank])
+        self.store.set(keys[self.seat.rank], own)
+        texts = map(seals.opened, self.store.multi_get(keys), places)
+        return [codec.decode(type(value), json.loads(text)) for text in texts]
 
     def connect(self, device: torch.device) -> None:
         """Call it after an exchange. A death in gloo's own start cannot be interrupted, so that

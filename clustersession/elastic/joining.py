@@ -3,7 +3,6 @@
 import hashlib
 import weakref
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,7 +11,7 @@ from torch import nn
 from clustersession.elastic.batches import to_device
 from clustersession.elastic.checkpoints import Checkpoints
 from clustersession.elastic.state import Position, TrainingState, first_difference
-from clustersession.elastic.transfer import hand_over
+from clustersession.elastic.transfer import broadcast, hand_over
 from clustersession.model.errors import CheckpointError, ClusterError
 from clustersession.model.orders import Directive
 
@@ -58,13 +57,13 @@ def pass_on_earlier_model(cards: list[Card], models: "list[weakref.ref[nn.Module
     """A rank that skips a finished loop gets the model that came of it, such as a teacher."""
     behind = min(card.passes for card in cards)
     source = max(range(len(cards)), key=lambda rank: (cards[rank].passes, cards[rank].veteran))
-    parcel: list[Any] = [None]
+    weights = None
     model = models[behind - 1]()
     if dist.get_rank() == source and model is not None and model is not models[behind]():
-        parcel = [to_device(model.state_dict(), torch.device("cpu"))]
-    dist.broadcast_object_list(parcel, source, device=torch.device("cpu"))
-    if len(models) == behind and parcel[0] is not None and model is not None:
-        model.load_state_dict(parcel[0])
+        weights = to_device(model.state_dict(), torch.device("cpu"))
+    weights = broadcast(weights, source)
+    if len(models) == behind and weights is not None and model is not None:
+        model.load_state_dict(weights)
 
 
 def load_or_begin(

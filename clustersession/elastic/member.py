@@ -16,7 +16,7 @@ from clustersession.elastic.joining import Card
 from clustersession.elastic.replica import Replica, have_drifted
 from clustersession.elastic.state import Parts, TrainingState
 from clustersession.elastic.supervision import supervisor
-from clustersession.elastic.transfer import hand_over
+from clustersession.elastic.transfer import gather, hand_over
 from clustersession.model.errors import BadInput
 from clustersession.model.orders import Directive, Edit
 from clustersession.model.records import edit_parcel
@@ -226,7 +226,7 @@ class Member:
             channel.deliver(edit_parcel(channel.job_id(), edit.id), outcomes)
             self._supervisor.call_regroup(self.group)
             self.group.check()
-        dist.gather_object(outcome, outcomes if seat.rank == 0 else None)
+        outcomes = gather(outcome)
         if seat.rank == 0:
             channel.deliver(edit_parcel(channel.job_id(), edit.id), outcomes)
         hand_over(self.state, 0, range(1, seat.world_size))

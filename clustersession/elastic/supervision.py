@@ -24,7 +24,7 @@ from clustersession.wire import frames
 from clustersession.wire.rank import OURS_VARIABLE
 from clustersession.worker import channel
 from clustersession.worker.reporting import reporter
-from clustersession.worker.stores import wait_for_store
+from clustersession.worker.stores import host_store, wait_for_store
 
 STUCK_SECONDS = 10.0
 _STORE_SECONDS = 3600.0  # rank 0 may still be loading its data
@@ -238,13 +238,14 @@ def _open_store(group: Group) -> dist.Store:
         seat.address, seat.port, _STORE_SECONDS, lambda: group.severed
     ):
         raise Interrupted(f"Rank 0's store at {seat.address}:{seat.port} did not open.")
-    store = dist.TCPStore(
-        seat.address,
-        seat.port,
-        is_master=seat.rank == 0,
-        timeout=timedelta(seconds=2),  # it retries for this long if rank 0 has died just now
-        wait_for_workers=False,
-    )
+    timeout = timedelta(seconds=2)  # it retries for this long if rank 0 has died just now
+    if seat.rank != 0:
+        store = dist.TCPStore(seat.address, seat.port, timeout=timeout, wait_for_workers=False)
+    else:
+        try:
+            store = host_store(seat.address, seat.port, timeout=timeout)
+        except OSError as error:
+            raise Interrupted(f"Rank 0's store cannot open: {error}.") from None
     store.set_timeout(_PATIENCE)
     return store
 

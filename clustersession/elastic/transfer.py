@@ -1,12 +1,16 @@
-"""Sends the state from one rank to those that lack it."""
+"""Sends the state from one rank to those that lack it. No pickle is loaded without its seal."""
 
 import pickle
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from clustersession.elastic.state import Parts, TrainingState
+from clustersession.worker import seals
+
+_PLACE = "transfer"
 
 
 def hand_over(state: TrainingState, source: int, receivers: Sequence[int]) -> None:
@@ -14,21 +18,54 @@ def hand_over(state: TrainingState, source: int, receivers: Sequence[int]) -> No
     rank = dist.get_rank()
     if rank == source and receivers:
         parts = state.take_apart(copy=False)
-        layout = pickle.dumps((parts.skeleton, [(t.shape, t.dtype) for t in parts.tensors]))
-        header = [
-            torch.tensor([len(layout)]),
-            torch.frombuffer(bytearray(layout), dtype=torch.uint8),
-        ]
+        header = _header((parts.skeleton, [(t.shape, t.dtype) for t in parts.tensors]))
         _move([*header, *(t.contiguous() for t in parts.tensors)], source, receivers)
     elif rank in receivers:
-        size = torch.zeros(1, dtype=torch.int64)
-        _move([size], source, receivers)
-        received = bytearray(int(size))
-        _move([torch.frombuffer(received, dtype=torch.uint8)], source, receivers)
-        skeleton, layouts = pickle.loads(received)
+        skeleton, layouts = _receive(source, receivers)
         tensors = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in layouts]
         _move(tensors, source, receivers)
         state.restore(Parts(skeleton, tensors).assemble())
+
+
+def broadcast(value: object, source: int) -> Any:
+    receivers = [rank for rank in range(dist.get_world_size()) if rank != source]
+    if dist.get_rank() != source:
+        return _receive(source, receivers)
+    _move(_header(value), source, receivers)
+    return value
+
+
+def gather(value: object) -> list[Any]:
+    """Every rank's value on rank 0, and nothing on the others."""
+    size, own = _header(value)
+    sizes = [torch.zeros_like(size) for _ in range(dist.get_world_size())]
+    dist.all_gather(sizes, size)
+    room = max(map(int, sizes))
+    parcels = [bytearray(room) for _ in sizes] if dist.get_rank() == 0 else []
+    padded = torch.cat([own, own.new_zeros(room - len(own))])
+    dist.gather(padded, [_tensor(parcel) for parcel in parcels] or None)
+    return [_load(parcel[: int(size)]) for parcel, size in zip(parcels, sizes, strict=False)]
+
+
+def _header(value: object) -> list[torch.Tensor]:
+    parcel = bytearray(seals.sealed(pickle.dumps(value), _PLACE))
+    return [torch.tensor([len(parcel)], device="cpu"), _tensor(parcel)]
+
+
+def _receive(source: int, receivers: Sequence[int]) -> Any:
+    size = torch.zeros(1, dtype=torch.int64, device="cpu")
+    _move([size], source, receivers)
+    parcel = bytearray(int(size))
+    _move([_tensor(parcel)], source, receivers)
+    return _load(parcel)
+
+
+def _load(parcel: bytearray) -> Any:
+    return pickle.loads(seals.opened(parcel, _PLACE))
+
+
+def _tensor(parcel: bytearray) -> torch.Tensor:
+    return torch.frombuffer(parcel, dtype=torch.uint8)
 
 
 def _move(tensors: Sequence[torch.Tensor], source: int, receivers: Sequence[int]) -> None:

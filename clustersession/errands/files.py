@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from clustersession.host.folders import open_privately
 from clustersession.wire.errands import (
     Digest,
     Digests,
@@ -137,7 +138,7 @@ def _write_piece(piece: Piece, path: Path, draft: Path) -> None:
         if entry.kind == "link":
             draft.symlink_to(entry.target)
         else:
-            with draft.open("ab" if piece.offset else "wb") as file:
+            with open(draft, "ab" if piece.offset else "wb", opener=open_privately) as file:
                 file.write(piece.data)
             if piece.last:
                 draft.chmod(entry.mode)

@@ -13,6 +13,7 @@ from pathlib import Path
 from clustersession.client.connection import Connection
 from clustersession.history import sessions
 from clustersession.history.sessions import Charter, SessionFolder
+from clustersession.host.folders import is_private, private_folder
 from clustersession.model.errors import ClusterError
 from clustersession.wire import frames
 from clustersession.wire.gateway import Carried, Dismiss, Ended, Hosted
@@ -26,7 +27,7 @@ def serve() -> None:
         os.environ.get("CLUSTERSESSION_HOME") or Path.home() / ".local/state/clustersession"
     )
     folder = sessions.host(home, _for_here(frames.read(Charter, sys.stdin.buffer)))
-    _send(Hosted(str(folder.path), str(home / "copies")))
+    _send(Hosted(str(folder.path), str(private_folder(home / "copies"))))
     channels: dict[int, socket.socket | None] = {}
     with contextlib.suppress(EOFError):
         while not isinstance(carried := frames.read(Carried | Dismiss, sys.stdin.buffer), Dismiss):
@@ -62,7 +63,8 @@ def _open(folder: SessionFolder, channel: int) -> socket.socket | None:
 
 def _connect(folder: SessionFolder) -> socket.socket | None:
     owner, controller = folder.owner(), socket.socket(socket.AF_UNIX)
-    if owner and owner.is_here and controller.connect_ex(owner.socket) == 0:
+    is_ours = owner and owner.is_here and is_private(Path(owner.socket).parent)
+    if owner and is_ours and controller.connect_ex(owner.socket) == 0:
         return controller
     controller.close()
     return None

@@ -25,4 +25,5 @@ async def open_for_clients(handler: Handler, address: Path) -> None:
     """Standard output is closed then, which tells the client that started us."""
     address.unlink(missing_ok=True)
     await asyncio.start_unix_server(handler, address, backlog=1024)
+    address.chmod(0o600)
     os.dup2(2, 1)

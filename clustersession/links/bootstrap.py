@@ -57,7 +57,7 @@ def attend(base: str, bundle: str, request: dict[str, Any]) -> None:
         for stray in request["strays"]:
             end(base, stray, spare=None, keep_files=False)
         end(base, request["node"], spare=name, keep_files=True)
-        keeper = start(bundle, folder, request["config"])
+        keeper = start(bundle, folder, request["config"], request["key"])
     if request["task"] == "link":
         relay(folder, request["marker"])
     answer(request["marker"], "holding")
@@ -70,13 +70,49 @@ def answer(marker: str, word: str) -> None:
 
 
 def private_base(chosen: str | None) -> str:
-    above = chosen or os.environ.get("CLUSTERSESSION_TMP", "/tmp")
-    base = os.path.join(above, f"clustersession-{os.getuid()}")
-    os.makedirs(base, mode=0o700, exist_ok=True)
-    found = os.lstat(base)
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
-        sys.exit(f"{base} is not a folder of this user's alone, so it is not safe to use")
+    """The same folder as `host/folders.py` chooses, which cannot be imported before it is here."""
+    above = os.path.abspath(chosen or os.environ.get("CLUSTERSESSION_TMP") or "/tmp")
+    usual = os.path.join(above, f"clustersession-{os.getuid()}")
+    umask = os.umask(0o077)
+    try:
+        base = usual if is_private(usual) else spare_base(usual)
+        os.chmod(base, 0o700)
+    except OSError as error:
+        sys.exit(
+            f"it cannot make a private folder in {above} ({error.strerror}). "
+            "Name another with env={'CLUSTERSESSION_TMP': FOLDER}"
+        )
+    finally:
+        os.umask(umask)  # the ranks' files follow the user's own
     return base
+
+
+def spare_base(usual: str) -> str:
+    import glob
+    import itertools
+
+    if earlier := min(filter(is_private, glob.glob(f"{glob.escape(usual)}-*")), default=None):
+        return earlier
+    for number in itertools.count():
+        base = f"{usual}-{number}" if number else usual
+        try:
+            os.makedirs(base, 0o700)
+        except FileExistsError:
+            if not is_private(base):
+                continue
+        if not is_private(base):
+            os.rmdir(base)
+            raise PermissionError(0, "its file system does not keep owners and modes")
+        break
+    return base
+
+
+def is_private(path: str) -> bool:
+    try:
+        found = os.lstat(path)
+    except OSError:
+        return False
+    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o022
 
 
 def install(bundle: str, archive: bytes) -> None:
@@ -110,12 +146,14 @@ def end(base: str, node: str, spare: str | None, keep_files: bool) -> None:
         shutil.rmtree(os.path.join(base, "work-" + node), ignore_errors=True)
 
 
-def start(bundle: str, folder: str, config: dict[str, Any]) -> Any:
+def start(bundle: str, folder: str, config: dict[str, Any], key: str) -> Any:
     import subprocess
 
     os.mkdir(folder, 0o700)
     with open(os.path.join(folder, "config.json"), "w") as file:
         json.dump(config, file)
+    with open(os.path.join(folder, "key"), "w") as file:
+        file.write(key)
     env = {k: v for k, v in os.environ.items() if not k.startswith(_TASK_VARIABLES)}
     env.update(config["env"])
     path, own = env.get("PATH", os.defpath), os.path.dirname(sys.executable)

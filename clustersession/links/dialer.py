@@ -6,8 +6,10 @@ import secrets
 import time
 from collections.abc import AsyncIterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from clustersession.host.folders import open_privately
 from clustersession.links import opening
 from clustersession.links.handshake import Outside, closed_on_failure
 from clustersession.links.places import FarHand
@@ -24,6 +26,7 @@ _RETRY_SECONDS = 1.0
 class Dialer:
     def __init__(self, spec: SessionSpec, provider: Provider, desk: Desk) -> None:
         self._spec, self._provider, self._desk = spec, provider, desk
+        self._key = _ranks_key(desk.folder)
         self._arrivals: dict[str, opening.Arrival] = {}
         self._holders: dict[str, Link] = {}
         self._touched = set(desk.held)  # nodes that may have processes
@@ -75,6 +78,7 @@ class Dialer:
             "task": "hold" if allocation.needs_holder else "link",
             "boot": boot,
             "config": codec.encode(config, []),
+            "key": self._key,
             "strays": [self._name(stray) for stray in self.strays],
         }
         while True:
@@ -125,3 +129,13 @@ class Dialer:
 
     def _name(self, node: str) -> str:
         return f"{self._desk.session_id}-{node}"
+
+
+def _ranks_key(folder: Path) -> str:
+    """What ranks seal their messages with. It is kept, for the nodes of a later controller."""
+    path, draft = folder / "ranks-key", folder / "ranks-key.new"
+    if not path.exists():
+        with open(draft, "w", opener=open_privately) as file:
+            file.write(secrets.token_hex(32))
+        draft.replace(path)
+    return path.read_text()

@@ -58,7 +58,7 @@ def for_mark(spec: SessionSpec, marker: str, mark: str) -> bytes:
     folder = shlex.quote(chosen) if chosen else '"${CLUSTERSESSION_TMP:-/tmp}"'
     script = (
         f"if rmdir {folder}/{mark} 2>/dev/null; then echo {marker} found; "
-        f"else mkdir -p {folder}/{mark}; echo {marker} left; fi"
+        f"else umask 077; mkdir -p {folder}/{mark}; echo {marker} left; fi"
     )
     return _line(spec.wrapper, marker, script)
 

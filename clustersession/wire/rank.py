@@ -11,6 +11,7 @@ from clustersession.model.status import LoopStatus
 
 SOCKET = "agent.sock"
 LAUNCH = "launch"
+KEY = "key"  # in the node's folder, above its workers'
 REPORTS = "reports"
 DUMP = "stack-"  # and a pid
 DUMP_SIGNAL = signal.SIGURG  # which does nothing to a process without a handler

@@ -3,10 +3,11 @@
 import os
 import sys
 
-from clustersession.worker import forkserver, program
+from clustersession.worker import forkserver, program, stores
 
 if sys.path[0] == os.getcwd():
     del sys.path[0]
 if "--serve" in sys.argv:
     forkserver.serve()
+stores.keep_store_on_loopback()
 program.run()

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from clustersession.host import processes
-from clustersession.host.folders import private_folder, runtime_folder
+from clustersession.host.folders import check_ours, private_folder, runtime_folder
 from clustersession.model.errors import ClusterError
 from clustersession.model.ray import TOKEN_FILE
 from clustersession.model.snapshot import Snapshot
@@ -62,6 +62,7 @@ class SessionFolder:
         self.controller_log = path / "controller.log"
 
     def charter(self) -> Charter:
+        check_ours(self.path)
         data = _read_json(self.path / "session.json")
         if data["format"] > FORMAT:
             raise ClusterError(f"{self.path} was written by a newer clustersession; upgrade it.")

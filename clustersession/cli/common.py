@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import math
+import os
 import shlex
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, ParamSpec
@@ -36,7 +37,11 @@ wait_option = click.option(
     "--wait/--no-wait", default=True, help="Whether to wait until it is done."
 )
 env_option = click.option(
-    "--env", "-e", multiple=True, metavar="NAME=VALUE", help="May be repeated."
+    "--env",
+    "-e",
+    multiple=True,
+    metavar="NAME[=VALUE]",
+    help="May be repeated. A name alone takes this shell's value, which keeps it out of `ps`.",
 )
 
 
@@ -51,9 +56,9 @@ def blocking(verb: Callable[P, Coroutine[Any, Any, None]]) -> Callable[P, None]:
 def variables(pairs: Iterable[str]) -> dict[str, str]:
     split = [pair.partition("=") for pair in pairs]
     for name, equals, _ in split:
-        if not equals:
+        if not equals and name not in os.environ:
             raise BadInput(f"--env takes NAME=VALUE, and {name!r} has no value.")
-    return {name: value for name, _, value in split}
+    return {name: value if equals else os.environ[name] for name, equals, value in split}
 
 
 def words(text: str) -> list[str]:

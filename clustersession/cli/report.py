@@ -27,6 +27,7 @@ from clustersession.wire.requests import Doctor, ReadState, ReadTable, ReadTrend
 
 _EVENTS, _POINTS, _CHARTS = 500, 200, 12
 _READ_LINES, _TAIL_LINES, _TAILS = 5000, 40, 16
+_LINE = 2000
 _DOCTOR_SECONDS = 30.0
 _TITLES = {
     "cpu_percent": "CPU, %",
@@ -133,11 +134,15 @@ class Report:
             lines = own + [line for line in lines if line.rank != found.rank]
         by_author: dict[str, list[str]] = {}
         for line in floods.folded(lines):
-            by_author.setdefault(render.label(line), []).append(line.text[:2000])
+            by_author.setdefault(render.label(line), []).append(self._cut(line.text))
         return [
             f"<h3>{self._text(label)}</h3><pre>{self._tail(texts)}</pre>"
             for label, texts in list(by_author.items())[:_TAILS]
         ]
+
+    def _cut(self, line: str) -> str:
+        """Not in the middle of a secret."""
+        return line if len(line) <= _LINE else self._hide(line[: 2 * _LINE])[:_LINE]
 
     def _tail(self, texts: list[str]) -> str:
         """Hidden before it is cut, since a key can span lines."""

@@ -93,7 +93,7 @@ class WorkerOrder:
     id: int
     label: Label
     program: Program
-    env: dict[str, str]  # the runtime's variables
+    env: dict[str, str] = field(repr=False)  # the runtime's variables
     local_rank: int
     threads: int
     stop_within: float | None = None  # seconds from `signal` to SIGKILL
@@ -130,7 +130,7 @@ class AgentConfig:
     """What an agent is started with."""
 
     ranks_per_node: int | None
-    env: dict[str, str]
+    env: dict[str, str] = field(repr=False)
     warm: bool
     allocation: Allocation
     network: str | None

@@ -18,7 +18,7 @@ SETTINGS = {
 
 @dataclass(frozen=True)
 class RayOrder:
-    token: str
+    token: str = field(repr=False)
     name: str
     address: str
     cpus: int

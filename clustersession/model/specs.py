@@ -18,7 +18,7 @@ class SessionSpec:
     ranks_per_node: int | None = None
     setup: str | None = None
     wrapper: tuple[str, ...] = ()
-    env: dict[str, str] = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict, repr=False)  # it can hold secrets
     workdir: str | None = None
     idle_timeout: float | None = None
     auto_replace: bool = True
@@ -78,7 +78,7 @@ class Program:
     args: tuple[str, ...] = ()
     folder: str = "/"
     python: str | None = None
-    env: dict[str, str] = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict, repr=False)
     warm: bool = False
     home: str = "/"  # where the client has `folder`; paths under it move with the folder
 

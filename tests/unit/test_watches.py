@@ -157,6 +157,21 @@ def test_secrets_are_hidden(text):
     assert "s3cr3t" not in Redactor({"ANY": "s3cr3t-from-env"}, {})(text)
 
 
+@pytest.mark.parametrize(
+    ("value", "printed"),
+    [
+        ("s3cr3t99", "s3cr3t99"),
+        ("/s3cr3tAbCdEfGh0123456789", "/s3cr3tAbCdEfGh0123456789"),
+        ("back\\s3cr3t", "KeyError: 'back\\\\s3cr3t'"),
+        ("p@ss/s3cr3t", "GET /?p=p%40ss%2Fs3cr3t"),
+        ("first line\nthe s3cr3t line", "the s3cr3t line"),
+        ("0123456789-s3cr3t-and-more", "0123456789-s3cr3t-a..."),
+    ],
+)
+def test_a_given_value_is_hidden_in_the_forms_that_programs_print(value, printed):
+    assert "s3cr3t" not in Redactor({"ANY": value}, {})(printed)
+
+
 def test_what_is_no_secret_stays():
     text = "KeyError: 'caption' after 512 tokens: /data/train"
     assert Redactor({"DATA": "/data/train", "SEED": "512"}, {})(text) == text

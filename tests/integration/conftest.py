@@ -27,7 +27,8 @@ def home():
             process.kill()
     left = [p.name for p in (folder / f"clustersession-{os.getuid()}").glob("*")]
     assert [name for name in left if not name.startswith("bundle-")] == []
-    assert set(Path("/dev/shm").glob("*")) <= shared_memory
+    # The OpenMP of conda's torch leaves a file there for each process that is killed.
+    assert {p for p in Path("/dev/shm").glob("*") if "__KMP_" not in p.name} <= shared_memory
     assert "".join(log.read_text() for log in folder.glob("home/**/controller.log")) == ""
     shutil.rmtree(folder)
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from clustersession.model.checkup import NodeReport, Surroundings
 from clustersession.model.sizes import MIB, size_in_words
+from clustersession.model.versions import OLDEST, is_too_old
 from clustersession.model.words import counted
 
 _CLOCK_SECONDS = 2.0
@@ -65,6 +66,11 @@ def _faults(report: NodeReport) -> Iterator[str]:
         yield (
             f"has no `torch` in {seen.interpreter}. "
             "Pass `python=` or `setup=` to choose another environment."
+        )
+    elif is_too_old("torch", seen.packages["torch"]):
+        yield (
+            f"has torch {seen.packages['torch']} in {seen.interpreter}, and cells and the elastic "
+            f"loop need {OLDEST['torch']} or newer."
         )
     if 0 < seen.shared_memory < _LEAST_SHARED_MEMORY:
         size = size_in_words(seen.shared_memory)

@@ -27,8 +27,7 @@ class ElasticDDP(DistributedDataParallel):
     def __init__(self, module: nn.Module, options: dict[str, Any]) -> None:
         nn.Module.__init__(self)
         self.module = module
-        # Our own transfer has already made the ranks equal.
-        self._options = {"gradient_as_bucket_view": True, **options, "init_sync": False}
+        self._options = {"gradient_as_bucket_view": True, **options}
         self._hook: tuple[object, Callable[..., Any]] | None = None
         self.stopwatch = Stopwatch()
         self._unbound = set(vars(self)) | {"_unbound", "bound", "synchronising", "retired"}
@@ -37,7 +36,8 @@ class ElasticDDP(DistributedDataParallel):
 
     def bind(self) -> None:
         own = {name: vars(self)[name] for name in self._unbound}  # hooks and mode among them
-        DistributedDataParallel.__init__(self, self.module, **self._options)
+        # Our own transfer has already made the ranks equal.
+        torch_private.build_unsynchronised(self, self.module, self._options)
         vars(self).update(own)
         self.bound = True
         if self._hook:

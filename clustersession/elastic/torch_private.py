@@ -2,14 +2,38 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.autograd import Variable
 from torch.distributed import distributed_c10d as c10d
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parallel import distributed as ddp
+
+from clustersession.model import versions
+
+versions.require("torch", torch.__version__, "cells and the elastic loop")
+_HAS_INIT_SYNC = "init_sync" in inspect.signature(DistributedDataParallel).parameters  # from 2.7
+_INIT_SYNC = ("_verify_param_shape_across_processes", "_sync_module_states")
+
+
+def build_unsynchronised(
+    model: DistributedDataParallel, module: torch.nn.Module, options: dict[str, Any]
+) -> None:
+    """Run DDP's constructor without its comparing and copying of the ranks' weights."""
+    if _HAS_INIT_SYNC:
+        DistributedDataParallel.__init__(model, module, init_sync=False, **options)
+        return
+    real = {name: vars(ddp)[name] for name in _INIT_SYNC}
+    vars(ddp).update(dict.fromkeys(real, lambda *_, **__: None))
+    try:
+        DistributedDataParallel.__init__(model, module, **options)
+    finally:
+        vars(ddp).update(real)
 
 
 def detach_reducer(model: DistributedDataParallel) -> None:

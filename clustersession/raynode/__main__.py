@@ -8,6 +8,7 @@ import time
 from dataclasses import replace
 
 from clustersession.host.folders import agents_environment
+from clustersession.model import versions
 from clustersession.model.ray import SETTINGS, TOKEN_FILE, RayOrder, RayStatus
 from clustersession.wire import frames
 from clustersession.worker import channel
@@ -33,6 +34,7 @@ def main() -> None:
     _settle_environment(folder)
     import ray
 
+    versions.require("ray", ray.__version__, "our Ray nodes")
     from clustersession.raynode.head import Head
     from clustersession.raynode.node import RayNode
 

@@ -66,3 +66,8 @@ test: lint engines
 bench: setup .venv-torchft/installed
 	$(WITH_BROWSER) $(BIN)/python -m tests.benchmarks $(ONLY)
 	tests/cluster/in-bed $(BIN)/python -m tests.benchmarks $(ONLY)
+
+# Not part of `test`, since it downloads three environments. ONLY=wheel, git or conda picks one.
+.PHONY: test-install
+test-install: .venv/installed
+	$(WITH_BROWSER) $(BIN)/python -m tests.install $(ONLY)

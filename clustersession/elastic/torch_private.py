@@ -68,8 +68,7 @@ def name_of(group: Any) -> str | None:
 
 def operation_counter(group: Any) -> Callable[[], int]:
     """With gloo it counts sends and receives as well as collectives."""
-    backends = {group._get_backend(device) for device in group._device_types}
-    counters = [backend._get_sequence_number_for_group for backend in backends]
+    counters = [backend._get_sequence_number_for_group for backend in _backends(group)]
     return lambda: sum([count() for count in counters])
 
 
@@ -101,7 +100,11 @@ def set_timeout(timeout: timedelta) -> None:
 def forget_groups() -> None:
     """Group names come from a counter, which a failed start leaves ahead of a fresh process's."""
     if dist.is_initialized():
+        # In torch 2.6, a group that dies with its backend holds the interpreter's lock while it
+        # joins gloo's threads, which may need that lock. A backend that dies alone lets go of it.
+        backends = [_backends(group) for group in c10d._world.pg_names]
         dist.destroy_process_group()
+        backends.clear()
     c10d._world.group_count = 0
 
 
@@ -114,3 +117,7 @@ def abort_nccl() -> None:
 def forget_unscaling(scaler: Any) -> None:
     """A scaler refuses to unscale twice in a step, and a step that is redone would do so."""
     getattr(scaler, "_per_optimizer_states", {}).clear()
+
+
+def _backends(group: Any) -> set[Any]:
+    return {group._get_backend(device) for device in group._device_types}

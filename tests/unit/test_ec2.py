@@ -173,7 +173,7 @@ def test_without_boto3_only_ec2_is_missing_and_says_what_to_install():
     )
     root = Path(__file__).parents[2]
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, cwd=root, check=False)
-    assert done.stderr.endswith(b"pip install 'clustersession[aws]'\n")
+    assert done.stderr.endswith(b"pip install boto3\n")
 
 
 @pytest.mark.parametrize(

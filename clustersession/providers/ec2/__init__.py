@@ -126,7 +126,7 @@ class EC2:
 
 def need_boto3() -> None:
     if importlib.util.find_spec("boto3") is None:
-        raise BadInput("EC2 needs boto3. Install it with: pip install 'clustersession[aws]'")
+        raise BadInput("EC2 needs boto3. Install it with: pip install boto3")
 
 
 def default_region(aws_profile: str | None) -> str | None:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from clustersession.elastic import sockets, torch_private
+from clustersession.elastic import sockets, torch_private, waiting
 from clustersession.model.orders import Seat
 from clustersession.wire import codec
 from clustersession.worker import seals
@@ -107,7 +107,10 @@ class Group:
         return arrived == self.seat.world_size
 
     def barrier(self) -> None:
-        dist.all_reduce(torch.zeros(1))  # on the CPU, where returning means finished
+        self.add_up(torch.zeros(1, device="cpu"))  # where returning means finished
+
+    def add_up(self, on_cpu: torch.Tensor) -> None:
+        waiting.for_collectives([dist.all_reduce(on_cpu, async_op=True)], self.check)
 
     def check(self) -> None:
         if self.severed:

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from clustersession.elastic import torch_private
+from clustersession.elastic.averaging import Averager, broadcast_buffers
 from clustersession.elastic.stopwatch import Stopwatch
 from clustersession.model.errors import BadInput
 
@@ -42,6 +43,8 @@ class ElasticDDP(DistributedDataParallel):
         self.bound = True
         if self._hook:
             super().register_comm_hook(*self._hook)
+        elif self.device_type == "cpu":
+            super().register_comm_hook(Averager(self.stopwatch), Averager.average)
 
     def unbind(self) -> None:
         if self.bound:
@@ -65,8 +68,17 @@ class ElasticDDP(DistributedDataParallel):
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
         self._hook = (state, hook)
-        if self.bound:
-            super().register_comm_hook(state, hook)
+        if self.bound:  # a reducer takes only one hook
+            self.unbind()
+            self.bind()
+
+    def _distributed_broadcast_coalesced(
+        self, tensors: list[torch.Tensor], buffer_size: int, authoritative_rank: int = 0
+    ) -> None:
+        if self.device_type == "cpu":
+            broadcast_buffers(tensors, authoritative_rank)
+        else:
+            dist._broadcast_coalesced(self.process_group, tensors, buffer_size, authoritative_rank)
 
 
 class Replica:

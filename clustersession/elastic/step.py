@@ -6,7 +6,6 @@ from types import TracebackType
 from typing import Any, SupportsFloat
 
 import torch
-import torch.distributed as dist
 
 from clustersession.elastic import batches
 from clustersession.elastic.member import Member
@@ -158,7 +157,7 @@ class Step:
     def _total_weight(self) -> float:
         total = torch.tensor([sum(self._weights)], dtype=torch.float64, device="cpu")
         with self._member.replica.stopwatch.waiting():
-            dist.all_reduce(total)
+            self._member.group.add_up(total)
         return total.item()
 
     def _default_update(self) -> None:

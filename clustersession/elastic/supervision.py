@@ -263,3 +263,9 @@ def supervisor() -> Supervisor:
         is_ddp = channel.worker_folder() and "TORCHELASTIC_ERROR_FILE" in os.environ
         appoint(SessionSupervisor() if is_ddp else Supervisor())
     return _appointed[0]
+
+
+def check_group() -> None:
+    """Raises if the present attempt has lost a member."""
+    if group := supervisor().group:
+        group.check()

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from clustersession.elastic import waiting
 from clustersession.elastic.state import Parts, TrainingState
+from clustersession.elastic.supervision import check_group
 from clustersession.worker import seals
 
 _PLACE = "transfer"
@@ -77,6 +79,8 @@ def _move(tensors: Sequence[torch.Tensor], source: int, receivers: Sequence[int]
         works = [dist.isend(piece, receiver) for piece in pieces for receiver in receivers]
     else:
         works = [dist.irecv(piece, source) for piece in pieces]
-    for work in works:
-        assert work is not None
-        work.wait()
+    if any(piece.is_cuda for piece in pieces):
+        for work in filter(None, works):
+            work.wait()
+    else:
+        waiting.for_any(works, check_group)

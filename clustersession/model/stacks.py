@@ -8,6 +8,7 @@ _LIBRARY = re.compile(
     r"|/clustersession/(elastic|worker|cells|raynode)/"
 )
 _COMMUNICATING = re.compile(r"/torch/(distributed|nn/parallel)/|/clustersession/elastic/group")
+_IN_TORCHS_PLACE = re.compile(r"/clustersession/elastic/(waiting|averaging|replica)")
 _INNER = re.compile(r"_.*|wrapper|inner|decorate_context")
 
 
@@ -41,7 +42,7 @@ class Stack:
     @property
     def waits_in(self) -> str:
         """The collective that it is in, if any."""
-        inward = self.frames[::-1]
+        inward = [frame for frame in self.frames[::-1] if not _IN_TORCHS_PLACE.search(frame.file)]
         if inward and "/torch/autograd/" in inward[0].file:
             return "backward"
         if not inward or not _COMMUNICATING.search(inward[0].file):

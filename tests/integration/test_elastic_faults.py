@@ -144,6 +144,36 @@ def test_an_ordinary_exception_fails_the_job_with_its_traceback(trio):
     assert job.attempt == 1
 
 
+def test_a_rank_whose_send_was_on_the_wire_gets_out_and_keeps_its_process(trio):
+    script = write(
+        "sending.py",
+        """
+        import os, signal, time, torch
+        from clustersession import elastic
+        from clustersession.elastic import waiting
+        model = torch.nn.Linear(1, 1)
+        model.register_buffer("more_than_sockets_hold", torch.zeros(10**7))
+        loop = elastic.Loop(model, torch.optim.SGD(model.parameters()))
+
+        def freeze(*_):  # its receive has been posted
+            open("frozen", "w").close()
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+        for step in loop.steps(4):
+            with step:
+                if step.index == 2 and step.rank == 1 and not os.path.exists("frozen"):
+                    waiting.for_any = freeze
+                while step.index == 2 and step.rank == 0 and not os.path.exists("frozen"):
+                    time.sleep(0.001)
+                loop.model(torch.ones(1)).backward()
+                step.update()
+        """,
+    )
+    job = trio.run(script, nodes=2)
+    job.wait(PATIENCE)
+    assert (job.attempt > 1, messages(trio, "rank_stuck", job)) == (True, [])
+
+
 def test_a_stuck_rank_is_replaced_and_a_busy_one_is_waited_for(trio):
     script = write(
         "blocking.py",

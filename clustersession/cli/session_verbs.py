@@ -205,6 +205,16 @@ async def down(named: str | None, name: str | None, as_json: bool, **options: An
     await _show_briefly(session, as_json)
 
 
+@click.command()
+@click.argument("named", metavar="[NAME]", required=False)
+@session_option
+@json_option
+@blocking
+async def takeover(named: str | None, name: str | None, as_json: bool) -> None:
+    """Move a session's controller here, from another host that shares this home."""
+    await _show_briefly(await starting.attach(named or name, takeover=True), as_json)
+
+
 async def _ask_nobody(prompt: str) -> None:
     return None
 
@@ -229,4 +239,4 @@ async def _show_briefly(session: Session, as_json: bool) -> None:
     show(snapshot, render.headline(snapshot), as_json)
 
 
-VERBS = (up, ls, status, events, kill, restart, scale, down)
+VERBS = (up, ls, status, events, kill, restart, scale, down, takeover)

@@ -10,12 +10,13 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
 
+from clustersession.client import strangers
 from clustersession.client.prompts import ask_person
 from clustersession.client.sockets import Wires
 from clustersession.history import database, reader
 from clustersession.history.sessions import Owner, SessionFolder
 from clustersession.model.commands import Cancel, Command, Kill, Stop
-from clustersession.model.errors import BadInput, ClusterError, Timeout, Unreachable
+from clustersession.model.errors import BadInput, ClusterError, ProtocolError, Timeout, Unreachable
 from clustersession.model.snapshot import Snapshot
 from clustersession.wire.requests import (
     Accepted,
@@ -42,7 +43,8 @@ _POLL_SECONDS = 0.01
 class Connection:
     def __init__(self, folder: SessionFolder) -> None:
         self.folder = folder
-        self.spec = folder.charter().spec
+        self._charter = folder.charter()
+        self.spec = self._charter.spec
         self.name = self.spec.name
         self._owner: Owner | None = None
         self._wires = Wires()
@@ -57,6 +59,15 @@ class Connection:
 
     async def read(self, request: Request) -> Any:
         return await self._ask(request)
+
+    async def take_over(self) -> None:
+        """From another host. With `login=`, it is the login host that may now be another."""
+        owner = self.folder.owner()
+        if owner and not self.folder.has_ended and (not owner.is_here or self.spec.login):
+            strangers.check_protocol(self._charter, owner)
+            self.folder.login_host.unlink(missing_ok=True)
+            await asyncio.to_thread(self._start_controller, owner.epoch + 1)
+            self._owner = None
 
     async def controller_gone(self) -> None:
         while (owner := self.folder.owner()) and owner.is_alive:
@@ -87,24 +98,22 @@ class Connection:
         while True:
             if self._owner:
                 with contextlib.suppress(EOFError, ConnectionError, FileNotFoundError):
-                    return await self._exchange(self._owner.socket, request, keep)
+                    return await self._exchange(self._owner, request, keep)
             # In this order, since a controller records the end before it exits.
-            self._owner = owner = self.folder.owner()
+            self._owner, owner = None, self.folder.owner()
             alive = owner is not None and owner.is_alive
             if final := self.folder.final_snapshot():
-                self._owner = None
                 return self._from_history(request, final)
-            if owner and not owner.is_here:
-                raise ClusterError(f"Session {self.name!r} is run from {owner.host}; use it there.")
+            self._check_within_reach(owner)
             if alive:
+                self._owner = owner
                 polls += 1
                 if polls * _POLL_SECONDS > _ANSWER_SECONDS:
                     raise asyncio.TimeoutError
-                await asyncio.sleep(_POLL_SECONDS)
+                await asyncio.sleep(_POLL_SECONDS * (polls > 1))
             elif revivals < _REVIVALS:
                 revivals += 1
                 await asyncio.to_thread(self._start_controller, owner.epoch + 1 if owner else 1)
-                self._owner = self.folder.owner()
             else:
                 log = self.folder.controller_log
                 last = log.read_text(errors="replace").strip().rpartition("\n")[2]
@@ -112,8 +121,13 @@ class Connection:
                     f"The controller of {self.name!r} keeps dying: {last} (in {log})."
                 )
 
-    async def _exchange(self, address: str, request: Request, keep: _Keeper | None) -> Reply:
-        wire = await self._wires.take(address)
+    def _check_within_reach(self, owner: Owner | None) -> None:
+        strangers.check_protocol(self._charter, owner)
+        if owner and not owner.is_here:
+            raise strangers.run_elsewhere(self.name, owner)
+
+    async def _exchange(self, owner: Owner, request: Request, keep: _Keeper | None) -> Reply:
+        wire = await self._wires.take(owner.socket)
         try:
             await wire.send(request)
             while True:
@@ -123,6 +137,11 @@ class Connection:
                     await wire.send(Answer(await ask_person(said.prompt)))
                 elif not isinstance(said, Working):
                     break
+            if isinstance(said, Refused) and said.misheard:
+                raise ProtocolError(said.message)
+        except ProtocolError as error:
+            wire.close()
+            raise ProtocolError(strangers.misunderstood(self.name, owner, str(error))) from None
         except BaseException:
             wire.close()
             raise

@@ -39,6 +39,7 @@ async def start(
     idle_timeout: Duration | None = None,
     auto_replace: bool | None = None,
     warm: bool | None = None,
+    takeover: bool = False,
     wait: bool = True,
     timeout: Duration | None = None,
 ) -> Session:
@@ -51,6 +52,8 @@ async def start(
     chosen, profile = _provider(provider)
     spec = session_spec(chosen, name, with_given(profile, given))
     waiting = Wait(f"session {spec.name!r}", timeout)
+    if takeover and (last := stored.newest(spec.name)):
+        await Connection(last).take_over()
     connection, created = await _create_or_find(spec, chosen, waiting)
     session = Session(connection, created)
     try:
@@ -68,12 +71,15 @@ async def start(
     return session
 
 
-async def attach(name: str | None = None) -> Session:
+async def attach(name: str | None = None, *, takeover: bool = False) -> Session:
     """The newest session of that name; one that has ended opens read-only.
 
-    Without a name: the only live session or, if there is none, the last one.
+    Without a name: the only live session or, if there is none, the last one. `takeover` moves its
+    controller here, from another host that shares this home.
     """
     connection = Connection(_default() if name is None else _named(checks.session_name(name)))
+    if takeover:
+        await connection.take_over()
     await connection.snapshot()
     return Session(connection)
 

@@ -9,10 +9,12 @@ import functools
 import os
 import signal
 import sys
+import traceback
 from pathlib import Path
 
 from clustersession.controller.controller import Controller
 from clustersession.controller.server import serve
+from clustersession.history import succession
 from clustersession.history.sessions import Owner, SessionFolder
 from clustersession.history.writer import StorageError
 from clustersession.host import daemon
@@ -27,8 +29,13 @@ async def control(folder: SessionFolder, owner: Owner) -> None:
         folder.reserve_ending()
     stop = Submit("terminated", Stop())
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, controller.submit, stop)
+    succession.watch_for_successor(folder, owner, controller.step_down)
     await daemon.open_for_clients(functools.partial(serve, controller), Path(owner.socket))
-    await controller.run()
+    try:
+        await controller.run()
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)  # as if killed: a task that is cancelled would give up what it has asked for
     Path(owner.socket).unlink(missing_ok=True)
     with contextlib.suppress(*StorageError):
         controller.writer.close()
@@ -41,8 +48,10 @@ def main() -> None:
     add_bundled_libraries(first=True)  # on a login host
     folder = SessionFolder(Path(sys.argv[1]))
     os.chdir(folder.path)
-    owner = folder.claim(int(sys.argv[2]))
+    last, owner = folder.owner(), folder.claim(int(sys.argv[2]))
     if owner and not folder.final_snapshot():
+        if last and not last.is_here:
+            succession.see_off(folder, last)
         asyncio.run(control(folder, owner))
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,6 +21,7 @@ from clustersession.controller.recorder import Recorder
 from clustersession.controller.transfers import Transfers
 from clustersession.controller.vault import Vault
 from clustersession.controller.watchman import Watchman
+from clustersession.history import succession
 from clustersession.history.sessions import Owner, SessionFolder
 from clustersession.history.writer import Writer
 from clustersession.links.answering import Questions
@@ -41,11 +43,13 @@ from clustersession.wire.link import AskStacks
 from clustersession.wire.requests import Submit
 
 _CATCH_UP_SECONDS = 30.0
+_FLUSH_SECONDS = 2.0
 _TERM_SECONDS = 3.0  # a smaller change in an allocation's end is only rounding
 
 
 class Controller:
     def __init__(self, folder: SessionFolder, owner: Owner) -> None:
+        self._folder, self._owner = folder, owner
         self._charter = charter = folder.charter()
         self.writer = Writer(folder.path)
         self.ray_token = folder.ray_token()
@@ -62,7 +66,7 @@ class Controller:
         self.questions = Questions()
         state, spec, desk = self.state, charter.spec, self._desk()
         provider = find_provider(spec.provider)(**spec.settings).connect(spec, desk)
-        self.dialer = Dialer(spec, provider, desk)
+        self.dialer = Dialer(spec, provider, desk, state.strays)
         self.folders = folders = Folders(self.dialer, spec.remote)
         self.transfers = Transfers(state, folders, folder.path)
         vault = Vault(state, folders, charter.id)
@@ -73,7 +77,7 @@ class Controller:
             self.recorder,
             self.post,
             self._code_of,
-            self._step_down,
+            self.step_down,
             provider.doubt,
         )
         self._fleet = Fleet(board, provider, self._courier)
@@ -87,6 +91,7 @@ class Controller:
             lambda job: self.submit(Submit(f"halt {job}", Cancel(job))),
         )
         self._effects: list[Effect] = []
+        self._flushed: object = None
         self._acting: asyncio.Handle | None = None
         self._alarm: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
@@ -96,7 +101,9 @@ class Controller:
         """Returns when the session has stopped."""
         self.post(Adopted() if self._saved else Tick())
         self._act()
+        self._fleet.fence_all()
         cells = asyncio.create_task(self.cells.serve())
+        flushing = asyncio.create_task(self._keep_flushing())
         while not self.ended.done():
             await asyncio.wait([self.ended, cells], timeout=1, return_when=asyncio.FIRST_COMPLETED)
             if cells.done():
@@ -107,6 +114,7 @@ class Controller:
             self._fleet.keep_time()
             self.cells.keep_time()
             self.recorder.forget_all_but(self._present_attempts())
+        flushing.cancel()
         self.ended.result()
         self.cells.forget_setup()
         await self._fleet.close()
@@ -133,6 +141,13 @@ class Controller:
             self.writer.save_answer(request.id, turn.answer)
         self._act()
         return turn.answer
+
+    def step_down(self) -> None:
+        """For a successor. Closing the database now would remove its write-ahead log."""
+        if not self.state.spec.remote:  # it cannot reach these nodes, and will start its own
+            self._fleet.dismiss()
+        succession.say_farewell(self._folder, self._owner)
+        os._exit(0)
 
     def progress(self) -> Progress | None:
         job = self.state.current_job
@@ -161,6 +176,11 @@ class Controller:
         if not self._fleet.caught_up:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self.until(lambda: self._fleet.caught_up), _CATCH_UP_SECONDS)
+
+    async def _keep_flushing(self) -> None:
+        while True:
+            await asyncio.sleep(_FLUSH_SECONDS)
+            await asyncio.to_thread(succession.flush_history, self._folder.path)
 
     def _present_attempts(self) -> set[tuple[int, int]]:
         job = self.state.current_job
@@ -235,6 +255,9 @@ class Controller:
                     self.writer.add_event(effect)
             self.writer.save_state(frames.pack(self.state))
         self.recorder.commit()
+        if self._flushed != (promises := self.state.promises):
+            self._flushed = promises
+            succession.flush_decisions(self._folder.path)
 
     def _start(self, effect: Effect) -> None:
         match effect:
@@ -274,9 +297,6 @@ class Controller:
 
     def _code_of(self, job: int) -> bytes:
         return self._code_path(job).read_bytes()
-
-    def _step_down(self) -> None:
-        self._die(ClusterError("A newer controller has taken over the session."))
 
     def _die(self, error: Exception) -> None:
         if not self.ended.done():

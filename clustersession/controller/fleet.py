@@ -8,7 +8,7 @@ from typing import Any
 
 from clustersession.controller.conversation import Conversation, Switchboard
 from clustersession.controller.courier import Courier
-from clustersession.machine.events import Allocated, Lost, Noted, Released
+from clustersession.machine.events import Allocated, Fenced, Lost, Noted, Released
 from clustersession.machine.state import Job, Node
 from clustersession.model.errors import ClusterError, Hopeless
 from clustersession.model.orders import NodeOrders
@@ -49,6 +49,15 @@ class Fleet:
 
     def collect(self, job: Job) -> None:
         self._in_background(self._courier.collect(job))
+
+    def fence_all(self) -> None:
+        """The strays that an earlier controller was waiting for."""
+        for name, allocation in self._board.dialer.strays.items():
+            self._in_background(self._fence(name, allocation))
+
+    def dismiss(self) -> None:
+        for conversation in self._conversations.values():
+            conversation.ask_to_end()
 
     async def close(self) -> None:
         """A last try for the nodes that did not answer, and then the provider's own ending."""
@@ -136,7 +145,8 @@ class Fleet:
         except Exception as error:
             problems.append(f"it may not be free: {_reason(error)}")
         del self._tasks[node.name]
-        self._board.post(Released(node.name, ", and ".join(filter(None, problems)) or None))
+        problem = ", and ".join(filter(None, problems)) or None
+        self._board.post(Released(node.name, problem, stray=node.name in dialer.strays))
 
     async def _clear_out(self, node: Node, allocation: Allocation, job: Job | None) -> str | None:
         """Its processes end first, and its files go only when what a job made is safe."""
@@ -160,13 +170,11 @@ class Fleet:
             try:
                 await asyncio.wait_for(dialer.end(name, allocation), _END_SECONDS)
             except Hopeless:
-                return
+                return self._board.post(Fenced(name, answers=False))
             except (ClusterError, asyncio.TimeoutError):
                 continue
             del dialer.strays[name]
-            message = f"{allocation.host} answers again, and nothing of {name} runs there any more."
-            self._board.post(Noted("node_fenced", message, name))
-            return
+            return self._board.post(Fenced(name, answers=True))
 
 
 async def _outlast(task: "asyncio.Task[None] | None") -> None:

@@ -57,7 +57,7 @@ async def _serve_one(controller: Controller, caller: Caller) -> bool:
     try:
         request = await frames.receive(Request, caller.source)
     except ClusterError as error:
-        await caller.tell(Refused(str(error), bad_input=False))
+        await caller.tell(Refused(str(error), bad_input=False, misheard=True))
         return False
     # A glance at the session, or a command that does not wait, is no time for a prompt.
     glance = isinstance(request, Submit | Query) or request == Watch()

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from clustersession.gateway.gateway import Gateway
 from clustersession.history.sessions import Owner, SessionFolder
+from clustersession.history.succession import watch_for_successor
 from clustersession.host import daemon
 
 
 async def stand_in(folder: SessionFolder, owner: Owner) -> None:
     gateway = Gateway(folder)
+    watch_for_successor(folder, owner, lambda: os._exit(0))
     await daemon.open_for_clients(gateway.serve, Path(owner.socket))
     await gateway.run()
     Path(owner.socket).unlink(missing_ok=True)

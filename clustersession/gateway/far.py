@@ -50,7 +50,7 @@ def _for_here(charter: Charter) -> Charter:
 def _open(folder: SessionFolder, channel: int) -> socket.socket | None:
     try:
         while (controller := _connect(folder)) is None and not folder.final_snapshot():
-            asyncio.run(Connection(folder).snapshot())  # this starts one, if there is none
+            asyncio.run(_revive(Connection(folder)))
     except ClusterError as error:
         _send(Carried(channel, frames.pack(Refused(str(error), bad_input=False))))
         return None
@@ -59,6 +59,12 @@ def _open(folder: SessionFolder, channel: int) -> socket.socket | None:
     else:
         threading.Thread(target=_carry_back, args=(controller, channel), daemon=True).start()
     return controller
+
+
+async def _revive(connection: Connection) -> None:
+    """A gateway comes to another login host than before only when it was told to take over."""
+    await connection.take_over()
+    await connection.snapshot()  # this starts a controller, if there is none
 
 
 def _connect(folder: SessionFolder) -> socket.socket | None:

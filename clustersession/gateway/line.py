@@ -33,7 +33,7 @@ class Line:
         assert charter.spec.login is not None
         self.login = charter.spec.login
         self._ssh = Connections(f"{charter.id}g", charter.spec.settings.get("config"), ask)
-        self._host_file = folder.path / "login-host"
+        self._host_file = folder.login_host
         self._link: Link | None = None
         self._dialling = asyncio.Lock()
         self._channels: dict[int, Channel] = {}

@@ -14,13 +14,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from clustersession import __version__
 from clustersession.host import processes
 from clustersession.host.folders import check_ours, private_folder, runtime_folder
 from clustersession.model.errors import ClusterError
 from clustersession.model.ray import TOKEN_FILE
 from clustersession.model.snapshot import Snapshot
 from clustersession.model.specs import Capacity, SessionSpec
-from clustersession.wire import codec
+from clustersession.wire import codec, frames
 
 FORMAT = 1
 
@@ -34,6 +35,8 @@ class Charter:
     created: float
     spec: SessionSpec
     capacity: Capacity | None = None
+    version: str = "0.1.0"
+    protocol: int = 1
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Owner:
     pid: int
     started: float
     socket: str
+    version: str = "0.1.0"
 
     @property
     def is_here(self) -> bool:
@@ -60,12 +64,25 @@ class SessionFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.controller_log = path / "controller.log"
+        self.login_host = path / "login-host"  # of several with one name, the controller's
+
+    @property
+    def is_readable(self) -> bool:
+        """One that is damaged, or from a later version, must not hide the others."""
+        try:
+            self.charter()
+        except ClusterError:
+            return False
+        return True
 
     def charter(self) -> Charter:
         check_ours(self.path)
         data = _read_json(self.path / "session.json")
         if data["format"] > FORMAT:
-            raise ClusterError(f"{self.path} was written by a newer clustersession; upgrade it.")
+            raise ClusterError(
+                f"{self.path} was written by clustersession {data.get('version')}, in a format "
+                f"that this {__version__} cannot read. Upgrade to that version or a later one."
+            )
         charter: Charter = codec.decode(Charter, data)
         return charter
 
@@ -103,8 +120,11 @@ class SessionFolder:
         epochs = [int(path.stem.removeprefix("owner-")) for path in self.path.glob("owner-*.json")]
         if not epochs:
             return None
-        owner: Owner = codec.decode(Owner, _read_json(self.path / f"owner-{max(epochs)}.json"))
+        owner: Owner = codec.decode(Owner, _read_json(self.owner_path(max(epochs))))
         return owner
+
+    def owner_path(self, epoch: int) -> Path:
+        return self.path / f"owner-{epoch}.json"
 
     def claim(self, epoch: int) -> Owner | None:
         """Make this process the controller of that epoch, unless another one was quicker."""
@@ -112,10 +132,11 @@ class SessionFolder:
         assert me is not None
         charter = self.charter()
         address = runtime_folder() / f"{charter.id}{'-gateway' if charter.spec.login else ''}.sock"
-        owner = Owner(epoch, socket.gethostname(), _boot_id(), me.pid, me.started, str(address))
+        here = (socket.gethostname(), _boot_id(), me.pid, me.started)
+        owner = Owner(epoch, *here, str(address), __version__)
         draft = _write_json(self.path / f"claim-{secrets.token_hex(4)}", owner)
         try:
-            os.link(draft, self.path / f"owner-{epoch}.json")
+            os.link(draft, self.owner_path(epoch))
         except FileExistsError:
             return None
         finally:
@@ -144,7 +165,7 @@ def with_id(name: str, id: str) -> SessionFolder | None:
 
 def newest_of_each_name() -> list[SessionFolder]:
     names = sorted(path.name for path in (home() / "sessions").glob("*"))
-    return [folder for name in names if (folder := newest(name))]
+    return [folder for name in names if (folder := newest(name)) and folder.is_readable]
 
 
 def create(
@@ -152,7 +173,9 @@ def create(
 ) -> SessionFolder | None:
     """The next session of that name, or None if another process has just made it."""
     parent = private_folder(private_folder(home() / "sessions") / spec.name)
-    charter = Charter(FORMAT, secrets.token_hex(5), time.time(), spec, capacity)
+    charter = Charter(
+        FORMAT, secrets.token_hex(5), time.time(), spec, capacity, __version__, frames.VERSION
+    )
     draft = private_folder(parent / f"new-{charter.id}")
     _write_json(draft / "session.json", charter)
     path = parent / str(int(after.path.name) + 1 if after else 1)

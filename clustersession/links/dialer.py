@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,13 +24,15 @@ _RETRY_SECONDS = 1.0
 
 
 class Dialer:
-    def __init__(self, spec: SessionSpec, provider: Provider, desk: Desk) -> None:
+    def __init__(
+        self, spec: SessionSpec, provider: Provider, desk: Desk, strays: Mapping[str, Allocation]
+    ) -> None:
         self._spec, self._provider, self._desk = spec, provider, desk
         self._key = _ranks_key(desk.folder)
         self._arrivals: dict[str, opening.Arrival] = {}
         self._holders: dict[str, Link] = {}
-        self._touched = set(desk.held)  # nodes that may have processes
-        self.strays: dict[str, Allocation] = {}  # released nodes that may still have processes
+        self._touched = {*desk.held, *strays}  # nodes that may have processes
+        self.strays = dict(strays)  # released nodes that may still have processes
 
     async def link(self, node: str, allocation: Allocation, boot: int, start: bool) -> Link:
         """A link to the agent of that boot, started first if need be and `start` allows."""

@@ -43,6 +43,15 @@ class Lost:
 class Released:
     node: str
     problem: str | None = None
+    stray: bool = False  # it may still have processes
+
+
+@dataclass(frozen=True)
+class Fenced:
+    """Nothing of a stray node runs any more."""
+
+    node: str
+    answers: bool
 
 
 @dataclass(frozen=True)
@@ -147,4 +156,5 @@ class Adopted:
 NodeEvent = Allocated | Observed | Heard | Lost | Released | Noticed | Recalled
 CellEvent = CellsWanted | Primed | Reseat | Promoted
 WatchEvent = Calmed | Alarmed | Inspected
-Event = NodeEvent | CellEvent | WatchEvent | Progress | Noted | Secured | Collected | Tick | Adopted
+OwnEvent = Fenced | Secured | Collected | Tick | Adopted
+Event = NodeEvent | CellEvent | WatchEvent | OwnEvent | Progress | Noted

@@ -9,6 +9,7 @@ from clustersession.machine.events import (
     CellsWanted,
     Collected,
     Event,
+    Fenced,
     Heard,
     Inspected,
     Lost,
@@ -42,8 +43,10 @@ def observe(turn: Turn, event: Event) -> None:
             _saved(turn, turn.state.jobs[job - 1], steps)
         case Collected(job):
             turn.state.jobs[job - 1].files = "home"
-        case Released(name, problem) if name in turn.state.nodes:
-            _released(turn, turn.state.nodes.pop(name), problem)
+        case Released(name) if name in turn.state.nodes:
+            _released(turn, turn.state.nodes.pop(name), event)
+        case Fenced():
+            _fenced(turn, event)
         case CellsWanted() | Primed() | Reseat() | Promoted():
             cells.observe(turn, event)
         case Calmed() | Alarmed() | Inspected():
@@ -54,7 +57,16 @@ def observe(turn: Turn, event: Event) -> None:
                 _about_node(turn, node, event)
 
 
-def _released(turn: Turn, node: Node, problem: str | None) -> None:
+def _fenced(turn: Turn, event: Fenced) -> None:
+    if (stray := turn.state.strays.pop(event.node, None)) and event.answers:
+        message = f"{stray.host} answers again, and nothing of {event.node} runs there any more."
+        turn.note("node_fenced", message, event.node)
+
+
+def _released(turn: Turn, node: Node, event: Released) -> None:
+    problem = event.problem
+    if event.stray and node.allocation:
+        turn.state.strays[node.name] = node.allocation
     spending.settle(turn, node)
     message = f"{node.name} is released{f', but {problem}' if problem else ''}."
     turn.note("release_failed" if problem else "node_released", message, node.name)

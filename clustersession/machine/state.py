@@ -210,6 +210,7 @@ class State:
     boot_failures: int = 0  # in a row
     strikes: dict[str, int] = field(default_factory=dict)  # by host
     set_aside: list[str] = field(default_factory=list)
+    strays: dict[str, Allocation] = field(default_factory=dict)  # released while out of reach
     problem: str | None = None
     started: bool = False  # it has been whole once
     idle_since: float | None = None
@@ -222,6 +223,13 @@ class State:
     @property
     def current_job(self) -> Job | None:
         return next((job for job in self.jobs if not job.done), None)
+
+    @property
+    def promises(self) -> tuple[int, ...]:
+        """What users were told, and the numbers that nodes were given, which must never repeat."""
+        job, boots = self.current_job, sum(node.boot for node in self.nodes.values())
+        numbers = (len(self.jobs), job.attempt if job else 0, self.cells.attempt, boots)
+        return (self.wanted, self.nodes_made, self.workers_made, *numbers)
 
     @property
     def is_busy(self) -> bool:

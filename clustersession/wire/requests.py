@@ -203,6 +203,7 @@ class Refused:
     message: str
     bad_input: bool = True
     unreachable: bool = False
+    misheard: bool = False  # the request was damaged, or from another version
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,13 @@ _GPUS = re.compile(r"\bgpu(?::[^:(,\s]+|:\(null\)){0,3}?:(\d{1,9})(?=[(,\s]|$)")
 _OUTER = ("SLURM_", "SRUN_", "SQUEUE_", "SINFO_", "SCANCEL_", "PMI")
 _OUTER_EXACTLY = ("CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ROCR_VISIBLE_DEVICES", "TMPDIR")
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
-_BATCH_SCRIPT = "exec sleep 2147483647"
+# Each agent is a step. A job that has had none at four looks in a row was abandoned, and ends.
+LOOK_SECONDS = 900
+_BATCH_SCRIPT = (
+    "idle=0; while [ $idle -lt 4 ]; do sleep {seconds} || exit; idle=$((idle + 1)); "
+    "steps=$(squeue --noheader --steps --jobs=$SLURM_JOB_ID --format=%i) || idle=0; "
+    'case "$steps" in *.[0-9]*) idle=0; esac; done'
+)
 
 
 class Passing(ClusterError):
@@ -85,7 +91,8 @@ def clean_environment() -> dict[str, str]:
 async def submit(name: str, nodes: int, flags: Sequence[str]) -> str:
     """Returns the cluster that took the job, or nothing for the default one."""
     argv = ["sbatch", "--parsable", *flags, f"--job-name={name}", f"--nodes={nodes}"]
-    status, output, complaint = await _run([*argv, f"--wrap={_BATCH_SCRIPT}"])
+    script = _BATCH_SCRIPT.format(seconds=LOOK_SECONDS)
+    status, output, complaint = await _run([*argv, f"--wrap={script}"])
     if status == 0 and (found := _JOB_ID.findall(output.replace("\r", ""))):
         cluster: str = found[-1][1] or found[-1][3]
         return cluster

@@ -112,6 +112,8 @@ class SlurmProvider:
     async def close(self) -> None:
         """Returns when our jobs have left the queue."""
         give_up = time.monotonic() + _CLOSE_SECONDS
+        if not self._has_looked:  # an earlier controller may have left some
+            await self._next_round()
         while (self._unseen or self._problem or self._own_jobs()) and time.monotonic() < give_up:
             await asyncio.shield(self._round)
         self._manager.cancel()

@@ -168,7 +168,7 @@ class Connection:
         if isinstance(request, Watch):
             return final
         if isinstance(request, Submit) and isinstance(request.command, Stop | Cancel | Kill):
-            return Accepted(0, final)
+            return Accepted(0)
         if not isinstance(request, Query):
             return Refused(f"Session {self.name!r} has ended and is read-only; start a new one.")
         try:

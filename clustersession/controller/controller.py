@@ -17,6 +17,7 @@ from clustersession.controller.conversation import Switchboard
 from clustersession.controller.courier import Courier
 from clustersession.controller.fleet import Fleet
 from clustersession.controller.folders import Folders
+from clustersession.controller.pacer import Pacer
 from clustersession.controller.recorder import Recorder
 from clustersession.controller.transfers import Transfers
 from clustersession.controller.vault import Vault
@@ -26,7 +27,16 @@ from clustersession.history.sessions import Owner, SessionFolder
 from clustersession.history.writer import Writer
 from clustersession.links.answering import Questions
 from clustersession.links.dialer import Dialer
-from clustersession.machine.events import Adopted, Event, Lost, Noted, Noticed, Recalled, Tick
+from clustersession.machine.events import (
+    Adopted,
+    Event,
+    Lost,
+    Noted,
+    Noticed,
+    Recalled,
+    Reseat,
+    Tick,
+)
 from clustersession.machine.orders import orders_for_nodes
 from clustersession.machine.state import State
 from clustersession.machine.turn import Allocate, Boot, Collect, Effect, Release, Turn
@@ -90,9 +100,10 @@ class Controller:
             self.caught_up,
             lambda job: self.submit(Submit(f"halt {job}", Cancel(job))),
         )
-        self._effects: list[Effect] = []
+        self._turns: list[Turn] = []  # not stored yet
+        self._effects: list[Effect] = []  # stored, and not begun yet
         self._flushed: object = None
-        self._acting: asyncio.Handle | None = None
+        self._pacer, self._undecided = Pacer(self._act), False
         self._alarm: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
         self._view = snapshot_of(self.state)
@@ -100,7 +111,7 @@ class Controller:
     async def run(self) -> None:
         """Returns when the session has stopped."""
         self.post(Adopted() if self._saved else Tick())
-        self._act()
+        self._pacer.now()
         self._fleet.fence_all()
         cells = asyncio.create_task(self.cells.serve())
         flushing = asyncio.create_task(self._keep_flushing())
@@ -122,12 +133,22 @@ class Controller:
     def post(self, event: Event) -> None:
         try:
             for each in (*self.recorder.take_progress(), event):
-                self._take(machine.on_event(self.state, each, time.time()))
+                self._turns.append(machine.on_news(self.state, each, time.time()))
         except Exception as error:
             # The state may be half changed. The stored one is whole, for the next controller.
             self._die(error)
+        self._undecided = True
+        if isinstance(event, Reseat):  # the new seats must reach the agents before the next cell
+            self._pacer.now()
+        else:
+            self._pacer.soon()
 
-    def submit(self, request: Submit) -> int:
+    def submit(self, request: Submit) -> None:
+        self.accept(request)
+        self.carry_out()
+
+    def accept(self, request: Submit) -> int:
+        """Decide and store. `carry_out` must follow."""
         answer = self.writer.answer_to(request.id)
         if answer is not None:
             return answer
@@ -139,8 +160,11 @@ class Controller:
         self._take(turn)
         with self.recorder.tolerating_full_disk():
             self.writer.save_answer(request.id, turn.answer)
-        self._act()
+        self._store()
         return turn.answer
+
+    def carry_out(self) -> None:
+        self._pacer.now()
 
     def step_down(self) -> None:
         """For a successor. Closing the database now would remove its write-ahead log."""
@@ -216,23 +240,22 @@ class Controller:
         )
 
     def _take(self, turn: Turn) -> None:
-        loop = asyncio.get_running_loop()
-        self._effects += turn.effects
+        self._turns.append(turn)
+        self._undecided = False
         if self._alarm:
             self._alarm.cancel()
         if turn.wake_at is not None:
-            self._alarm = loop.call_later(turn.wake_at - time.time(), self.post, Tick())
-        if self._acting is None:  # once, for all the events that came in together
-            self._acting = loop.call_soon(self._act)
+            delay = turn.wake_at - time.time()
+            self._alarm = asyncio.get_running_loop().call_later(delay, self.post, Tick())
 
     def _act(self) -> None:
-        if self._acting:
-            self._acting.cancel()
-        effects, self._effects, self._acting = self._effects, [], None
         if self.ended.done():
             return
         try:
-            self._store(effects)
+            if self._undecided:
+                self._take(machine.on_event(self.state, Tick(), time.time()))
+            self._store()
+            effects, self._effects = self._effects, []
             for effect in effects:
                 self._start(effect)
             orders = orders_for_nodes(self.state, self._charter.id, self.ray_token)
@@ -248,7 +271,11 @@ class Controller:
         if self.state.stopped and not self.ended.done():
             self.ended.set_result(None)
 
-    def _store(self, effects: list[Effect]) -> None:
+    def _store(self) -> None:
+        if not self._turns:
+            return
+        effects = [effect for turn in self._turns for effect in turn.effects]
+        self._turns, self._effects = [], self._effects + effects
         with self.recorder.tolerating_full_disk():
             for effect in effects:
                 if isinstance(effect, Happening):

@@ -70,6 +70,8 @@ async def _serve_one(controller: Controller, caller: Caller) -> bool:
             for link in shells:
                 await splice(caller, link.reader, link.write)
     finally:
+        if isinstance(request, Submit):  # after the reply, since it costs time for every node
+            controller.carry_out()
         for link in shells:
             await link.close()
     return not shells and not controller.ended.done()
@@ -78,7 +80,7 @@ async def _serve_one(controller: Controller, caller: Caller) -> bool:
 async def _answer(controller: Controller, request: Request, shells: list[Link]) -> Reply:
     match request:
         case Submit():
-            return Accepted(controller.submit(request), controller.snapshot())
+            return Accepted(controller.accept(request))
         case Watch():
             changed = controller.until(lambda: _has_news(controller, request))
             with contextlib.suppress(asyncio.TimeoutError):

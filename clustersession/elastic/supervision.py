@@ -144,7 +144,7 @@ class SessionSupervisor(Supervisor):
 
     def sever(self, group: Group) -> None:
         # Until it is connected, a new socket may as well be one of the script's own.
-        group.sever(None if group.connected else self.guidance.addresses)
+        group.sever(None if group.connected else self.guidance.addresses or None)
 
     def close_group(self) -> None:
         with self._changed:  # so that no socket of the next group is taken for one of this

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import resource
 from collections.abc import Awaitable, Callable
@@ -16,6 +17,11 @@ def detach() -> None:
     if os.fork():  # so that the client has no child to reap, and its end cannot be ours
         os._exit(0)
     keep_buffers_on_the_heap()
+    raise_file_limit()
+    gc.set_threshold(50_000)  # each turn makes objects for every node, and next to no cycles
+
+
+def raise_file_limit() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))

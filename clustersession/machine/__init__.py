@@ -20,9 +20,16 @@ def on_command(state: State, command: Command, now: float) -> Turn:
 
 
 def on_event(state: State, event: Event, now: float) -> Turn:
+    return _settle(on_news(state, event, now))
+
+
+def on_news(state: State, event: Event, now: float) -> Turn:
+    """Only takes note, and a Tick must follow. Deciding costs time for every node, so the news of
+    many nodes shares one decision.
+    """
     turn = Turn(state, now)
     observe(turn, event)
-    return _settle(turn)
+    return turn
 
 
 def _settle(turn: Turn) -> Turn:

@@ -1,6 +1,6 @@
 """Allocations that end: their successors are queued in time, and the job leaves before the end."""
 
-from clustersession.machine import attempts, spending
+from clustersession.machine import attempts
 from clustersession.machine.state import Drain, Node, State
 from clustersession.machine.turn import Turn
 from clustersession.model.snapshot import Diagnosis
@@ -18,10 +18,10 @@ def leave_at(state: State, node: Node) -> float | None:
     return term.ends_at - max(term.margin, grace)
 
 
-def save_at(state: State, node: Node) -> float | None:
+def save_at(node: Node, money_ends: float | None) -> float | None:
     """When its loop must checkpoint by itself, should there be no controller to say so."""
     term_ends = node.term.ends_at - node.term.margin / 2 if node.term else None
-    return min(filter(None, [term_ends, spending.runs_out_at(state)]), default=None)
+    return min(filter(None, [term_ends, money_ends]), default=None)
 
 
 def review(turn: Turn) -> bool:

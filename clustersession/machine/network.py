@@ -17,11 +17,24 @@ Ring = dict[str, list[Node]]
 def ring_of(state: State) -> Ring:
     """For each node whose agent is up, the nodes that it probes. They probe it in turn."""
     up = [node for node in state.nodes.values() if node.facts and node.phase != "releasing"]
-    steps = [*range(1, NEIGHBOURS + 1), *range(-NEIGHBOURS, 0)]
+    if len(up) <= 2 * NEIGHBOURS:
+        return {node.name: up[:place] + up[place + 1 :] for place, node in enumerate(up)}
+    around = up[-NEIGHBOURS:] + up + up[:NEIGHBOURS]
     return {
-        node.name: [up[i] for i in sorted({(place + s) % len(up) for s in steps} - {place})]
-        for place, node in enumerate(up)
+        node.name: around[place - NEIGHBOURS : place] + around[place + 1 : place + NEIGHBOURS + 1]
+        for place, node in enumerate(up, NEIGHBOURS)
     }
+
+
+def doubted(state: State, ring: Ring) -> Ring:
+    """The part of the ring whose nodes some probe has failed to reach."""
+    missed = {
+        identity
+        for node in state.nodes.values()
+        for identity, results in node.reach.items()
+        if False in results.values()
+    }
+    return {n: ring[n] for n in ring if attempts.facts_of(state.nodes[n]).identity in missed}
 
 
 def is_probed(node: Node) -> bool:

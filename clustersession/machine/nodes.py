@@ -120,10 +120,13 @@ def stop_session(turn: Turn, message: str) -> None:
 
 def _check_network(turn: Turn) -> None:
     state = turn.state
-    while outcasts := network.outcasts(turn, ring := network.ring_of(state)):
+    while True:
+        doubted = network.doubted(state, ring := network.ring_of(state))
+        if not (outcasts := network.outcasts(turn, doubted)):
+            break
         for node, reason in outcasts:
             lose(turn, node, reason)
-    network.choose_interfaces(turn, ring)
+    network.choose_interfaces(turn, doubted)
     for node in state.nodes.values():
         if node.phase == "booting" and node.warmed and network.is_checked(node, ring):
             node.phase, node.detail, state.boot_failures = "ready", "", 0

@@ -1,19 +1,33 @@
 """Each node's orders, which follow from the state."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from clustersession.machine import attempts, cells, expiry, network, ray
+from clustersession.machine import attempts, cells, expiry, network, ray, spending
 from clustersession.machine.state import Job, Node, State, Worker
 from clustersession.model.cells import CELLS_JOB
 from clustersession.model.checkpoint_names import run_id
 from clustersession.model.orders import Guidance, Label, NodeOrders, Peer, WorkerOrder
 from clustersession.runtimes import Context, Member, Plan, find_runtime
 
+_MOST_ADDRESSES = 64  # or the orders' size would grow with the square of the session's
+
+
+@dataclass(frozen=True)
+class _Shared:
+    """What is the same for all workers."""
+
+    addresses: tuple[str, ...]
+    money_ends: float | None
+
 
 def orders_for_nodes(state: State, session_id: str, ray_token: str = "") -> dict[str, NodeOrders]:
     ring = network.ring_of(state)
     up = {name: state.nodes[name] for name in ring}
-    addresses = tuple(sorted({a for node in up.values() for a in _peer(node).addresses}))
+    peers = {name: _peer(node) for name, node in up.items()}
+    probed = {name for name, node in up.items() if network.is_probed(node)}
+    addresses = sorted({address for peer in peers.values() for address in peer.addresses})
+    listed = tuple(addresses) if len(addresses) <= _MOST_ADDRESSES else ()
+    shared = _Shared(listed, spending.runs_out_at(state))
     workers: dict[str, list[WorkerOrder]] = {name: [] for name in up}
     for job, own in (
         (cells.as_job(state), state.cells.workers),
@@ -21,14 +35,14 @@ def orders_for_nodes(state: State, session_id: str, ray_token: str = "") -> dict
     ):
         for worker, plan in plans(state, job, own, session_id) if job else ():
             assert job is not None
-            workers[worker.node].append(_worker_order(state, job, worker, plan, addresses))
+            workers[worker.node].append(_worker_order(state, job, worker, plan, shared))
     for worker in state.ray.workers.values():
         workers[worker.node].append(ray.order_for(state, worker, ray_token))
     return {
         name: NodeOrders(
             tuple(sorted(orders, key=lambda order: order.id)),
             up[name].used_ports,
-            tuple(_peer(peer) for peer in ring[name] if network.is_probed(peer)),
+            tuple(peers[peer.name] for peer in ring[name] if peer.name in probed),
         )
         for name, orders in workers.items()
     }
@@ -64,7 +78,7 @@ def _peer(node: Node) -> Peer:
 
 
 def _worker_order(
-    state: State, job: Job, worker: Worker, plan: Plan, addresses: tuple[str, ...]
+    state: State, job: Job, worker: Worker, plan: Plan, shared: _Shared
 ) -> WorkerOrder:
     first, node = worker.place.seat, state.nodes[worker.node]
     label = Label(job.id, first.attempt, first.rank, worker.place.role)
@@ -75,12 +89,12 @@ def _worker_order(
             job.elastic.directive,
             worker.seat,
             tuple(job.elastic.broken),
-            addresses,
+            shared.addresses,
             leave=worker.leaving is not None,
             trained=job.elastic.trained,
             interface=interface,
             interrupted_edit=job.elastic.interrupted_edit,
-            save_at=expiry.save_at(state, node),
+            save_at=expiry.save_at(node, shared.money_ends),
         )
     return WorkerOrder(
         worker.id,

@@ -122,7 +122,7 @@ def _choose_members(turn: Turn, job: Job, elastic: Elastic, nodes: list[Node]) -
     held = any(worker.holds and worker.node in names for worker in crew)
     keeper = None if held else _keeper(state, crew)
     staying = [worker for worker in crew if worker.node in names or worker.node == keeper]
-    going = [worker for worker in crew if worker not in staying]
+    going = [worker for worker in crew if worker.node not in names and worker.node != keeper]
     if going:
         attempts.direct(elastic, dissolved=job.attempt, save=not held and not keeper)
         attempts.disturb(turn, job, "its nodes changed")

@@ -80,7 +80,7 @@ class Guidance:
     directive: Directive = field(default_factory=Directive)
     seat: Seat | None = None
     broken: tuple[int, ...] = ()  # attempts that lost a member
-    addresses: tuple[str, ...] = ()  # of the session's nodes
+    addresses: tuple[str, ...] = ()  # of the session's nodes, unless they are very many
     leave: bool = False
     trained: bool = False  # there was a state once, so starting afresh would lose work
     interface: str = ""  # for the next attempt's connections

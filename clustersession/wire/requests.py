@@ -195,7 +195,6 @@ class Checkup:
 @dataclass(frozen=True)
 class Accepted:
     answer: int  # a new job's or edit's id, or a node's count of restarts
-    snapshot: Snapshot
 
 
 @dataclass(frozen=True)

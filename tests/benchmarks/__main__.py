@@ -8,7 +8,7 @@ import sys
 import tempfile
 
 import clustersession as cs
-from tests.benchmarks import cells, cluster, local, pages, rays, why
+from tests.benchmarks import cells, cluster, local, pages, rays, scale, why
 from tests.isolation import leave_the_network
 
 
@@ -22,10 +22,11 @@ with tempfile.TemporaryDirectory() as folder:
     if "TESTBED_DIR" in os.environ:
         for benchmark in chosen((*cluster.BENCHMARKS, *rays.BENCHMARKS)):
             benchmark()
-    elif wanted := chosen(
-        (*local.BENCHMARKS, *cells.BENCHMARKS, *pages.BENCHMARKS, *why.BENCHMARKS)
-    ):
-        leave_the_network()
+        sys.exit()
+    leave_the_network()
+    for benchmark in chosen(scale.BENCHMARKS):
+        benchmark()
+    if wanted := chosen((*local.BENCHMARKS, *cells.BENCHMARKS, *pages.BENCHMARKS, *why.BENCHMARKS)):
         with cs.start(cs.Local(gpus=0), nodes=3, env={"OMP_NUM_THREADS": 1}) as session:
             for benchmark in wanted:
                 benchmark(session)

@@ -44,9 +44,7 @@ def test_after_its_host_has_restarted_the_next_client_adopts_the_nodes(kind):
     count_from_n4(kind)
     bed("crash", "n4")
     bed("boot", "n4")
-    on_n4(
-        "job = cs.attach('roaming').job(); open('stop', 'w'); job.wait(); cs.attach('roaming').stop()"
-    )
+    on_n4("s = cs.attach('roaming'); open('stop', 'w'); s.job().wait(); s.stop()")
     finish_counting(cs.attach("roaming"))
 
 
@@ -71,8 +69,8 @@ def test_another_host_names_the_owner_and_can_take_over(old):
 
 def test_a_session_moves_to_the_login_host_that_its_name_now_leads_to():
     ours = Path(os.environ["TESTBED_DIR"], "ssh_config")
-    config = write("config", f"Host door\n HostName n3\n HostKeyAlias n3\nHost *\nInclude {ours}")
-    with cs.start(cs.SSH("n[1-2]", login="door", config=config), nodes=2, warm=False) as s:
+    config = write("config", f"Host door-n0\n HostName n3\nHost *\nInclude {ours}")
+    with cs.start(cs.SSH("n[1-2]", login="door-n0", config=config), nodes=2, warm=False) as s:
         s.run(write("count.py", COUNT)).wait_for(log="^20$", timeout=PATIENCE)
         bed("crash", "n3")
         config.write_text(config.read_text().replace("n3", "n4"))

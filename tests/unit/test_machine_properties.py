@@ -12,7 +12,7 @@ from clustersession.model.snapshot import ENDED
 from clustersession.wire import frames
 from tests.unit.world import BUG, ECHO, NETWORKS, World
 
-PLANNED = ("move", "move", "move", "settle", "scale", "restart", "pause", "eval", "adopt")
+PLANNED = ("move", "move", "move", "settle", "scale", "restart", "pause", "eval", "adopt", "rush")
 LOSSES = (*PLANNED, "kill", "replace", "crash", "cut", "heal", "split")
 ANYTHING = (*LOSSES, "wait", "signal", "raise", "echo", "run", "cancel", "finish", "misspell")
 KINDS = st.sampled_from(["ordinary", "elastic", "checkpointing"])
@@ -43,6 +43,7 @@ def act(world, verb, number, fewest=0):
     others = {
         "move": lambda: world.move(node),
         "settle": world.settle,
+        "rush": world.rush,
         "wait": lambda: world.wait(number**2 / 2),
         "adopt": world.replace_controller,
         "split": lambda: world.cuts.add((node, f"node-{number // 3}", NETWORKS[number % 2])),

@@ -4,7 +4,15 @@ import itertools
 from dataclasses import dataclass, field, replace
 
 from clustersession import machine
-from clustersession.machine.events import Adopted, Allocated, Heard, Lost, Observed, Released, Tick
+from clustersession.machine.events import (
+    Adopted,
+    Allocated,
+    Heard,
+    Lost,
+    Observed,
+    Released,
+    Tick,
+)
 from clustersession.machine.orders import orders_for_nodes
 from clustersession.machine.state import State
 from clustersession.machine.turn import Allocate, Boot, Release
@@ -41,6 +49,7 @@ class World:
         self.agents, self.allocated, self.happenings = {}, set(), []
         self.cuts = set()  # two nodes, and the network on which they cannot reach each other
         self.arrived = {}  # the workers that have reached each attempt
+        self._rushed = None  # the orders, while the machine only takes note
         self._ports = itertools.count(20000)
         self.event(Tick())
 
@@ -59,7 +68,8 @@ class World:
         return self._take(machine.on_command(self.state, command, self.now))
 
     def event(self, event):
-        self._take(machine.on_event(self.state, event, self.now))
+        take = machine.on_event if self._rushed is None else machine.on_news
+        self._take(take(self.state, event, self.now))
 
     def run(self, kind="ordinary", **settings):
         return self.command(Run(JobSpec(kind, Program("script", kind), **settings)))
@@ -88,6 +98,14 @@ class World:
                     break
             else:
                 raise AssertionError("the session never comes to rest")
+
+    def rush(self):
+        """All nodes' news shares one decision."""
+        self._rushed = orders_for_nodes(self.state, "id")
+        for name in list(self.state.nodes):
+            self.move(name)
+        self._rushed = None
+        self.event(Tick())
 
     def move(self, name):
         match self.pending.pop(name, None):
@@ -137,7 +155,8 @@ class World:
         self.event(Heard(name, agent.boot, silent=agent.cut))
         if agent.cut:
             return
-        if orders := orders_for_nodes(self.state, "id").get(name):
+        given = orders_for_nodes(self.state, "id") if self._rushed is None else self._rushed
+        if orders := given.get(name):
             agent.ports = [port for port in agent.ports if port not in orders.used_ports]
             agent.workers = {o.id: self._follow(agent.workers.get(o.id), o) for o in orders.workers}
             agent.reach = {p.identity: self._probe(name, p) for p in orders.peers}

@@ -1,0 +1,161 @@
+"""Nodes that exist only as the far ends of links. One process plays all their agents.
+
+Like SSH nodes they probe their neighbours, and each rank acts as if it ran the elastic loop.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import re
+import sys
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import ClassVar
+
+from clustersession.host import daemon
+from clustersession.model.records import Output, Report, Reports, Sample
+from clustersession.model.specs import Allocation
+from clustersession.model.status import Facts, Interface, Load, LoopStatus, NodeStatus, WorkerStatus
+from clustersession.wire import codec, frames
+from clustersession.wire.link import Batch, Heartbeat, NodeOrders, Shutdown, ToAgent, Update
+
+
+@dataclass(frozen=True)
+class Simulated:
+    name: ClassVar[str] = "simulated"
+    socket: str
+
+    def capacity(self, session):
+        return None
+
+    def connect(self, session, desk):
+        return Provider(self.socket)
+
+
+def register(folder):
+    """As an installed package would. The folder must be on the path of client and controller."""
+    (info := Path(folder, "simulated-1.dist-info")).mkdir(exist_ok=True)
+    (info / "METADATA").write_text("Name: simulated\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(
+        f"[clustersession.providers]\nsimulated = {__spec__.name}:Simulated\n"
+    )
+
+
+@dataclass
+class Provider:
+    socket: str
+
+    async def allocate(self, node):
+        return Allocation(f"host-{node}")
+
+    async def open(self, allocation):
+        return Link(*await asyncio.open_unix_connection(self.socket))
+
+    def doubt(self):
+        pass
+
+    async def release(self, node, clean):
+        pass
+
+    async def close(self):
+        pass
+
+
+@dataclass
+class Link:
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+
+    def write(self, data):
+        self.writer.write(data)
+
+    async def wait(self):
+        return 0, ""
+
+    async def close(self):
+        self.writer.close()
+
+
+class Agent:
+    def __init__(self, name, sink):
+        number = int(name.rpartition("-")[2])
+        network = (Interface("eth0", f"10.0.{number >> 8}.{number & 255}"),)
+        self.facts = Facts(name, name, network, 1, number + 1, f"/tmp/{name}", 64, name, 0, 1)
+        self.sink, self.ports, self.spare_ports = sink, (), itertools.count(20000)
+        self.workers, self.labels, self.said = {}, {}, None
+        self.batches = 0
+
+    def obey(self, orders):
+        self.ports = tuple(port for port in self.ports if port not in orders.used_ports)
+        self.ports += tuple(itertools.islice(self.spare_ports, 3 - len(self.ports)))
+        self.workers = {order.id: self._worker(order) for order in orders.workers}
+        reach = {peer.identity: {peer.addresses[0]: True} for peer in orders.peers}
+        status = NodeStatus(self.facts, True, self.ports, tuple(self.workers.values()), reach)
+        if status != self.said:
+            self.said = status
+            self.sink.write(frames.pack(Update(status, self.batches)))
+
+    async def keep_time(self):
+        """A sample, a line and a report a second."""
+        while True:
+            await asyncio.sleep(1)
+            now, records = time.time(), []
+            for worker in (worker for worker in self.workers.values() if worker.loop):
+                label, size = self.labels[worker.id], worker.loop.world_size
+                report = Report(now, label.attempt, int(now), label.rank, size, {"loss": 0.5})
+                records += (
+                    Sample(now, label, Load(100.0, 1 << 30)),
+                    Output(now, worker.id, label, "stdout", b"step %d\n" % now),
+                    Reports(label, codec.to_line(report)),
+                )
+            self.batches += bool(records)
+            self.sink.write(frames.pack(Batch(self.batches, records) if records else Heartbeat()))
+
+    def _worker(self, order):
+        if order.stop_within is not None:
+            return WorkerStatus(order.id, gone=True)
+        guidance, attempt, rank = order.guidance, order.label.attempt, order.label.rank
+        size, serial = int(order.env["WORLD_SIZE"]), guidance.directive.serial if guidance else 0
+        if guidance and guidance.seat:
+            attempt, rank, size = (
+                guidance.seat.attempt,
+                guidance.seat.rank,
+                guidance.seat.world_size,
+            )
+        self.labels[order.id] = replace(order.label, attempt=attempt, rank=rank)
+        loop = LoopStatus("training", attempt, rank, size, True, serial)
+        return WorkerStatus(order.id, pid=order.id, loop=loop)
+
+
+async def attend(source, sink):
+    with contextlib.closing(sink), contextlib.suppress(EOFError, OSError):
+        marker = re.search(rb"echo (\w+) inside", await source.readline())[1]
+        sink.write(b"%b inside\n%b python\n" % (marker, marker))
+        while not (size := await source.readline()).strip().isdigit():
+            pass
+        await source.readexactly(int(size))
+        request = json.loads(await source.readline())
+        arrival = {"cached": True, "host": "", "base": "/tmp", "interpreter": "python", "env": {}}
+        sink.write(b"%b %b\n%b linked\n" % (marker, json.dumps(arrival).encode(), marker))
+        if request["task"] == "link":
+            agent = Agent(request["node"], sink)
+            agent.obey(NodeOrders())
+            clock = asyncio.create_task(agent.keep_time())
+            try:
+                while not isinstance(message := await frames.receive(ToAgent, source), Shutdown):
+                    if isinstance(message, NodeOrders):
+                        agent.obey(message)
+            finally:
+                clock.cancel()
+
+
+async def serve(socket):
+    await daemon.open_for_clients(attend, Path(socket))
+    await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    daemon.raise_file_limit()
+    asyncio.run(serve(sys.argv[1]))

@@ -76,8 +76,8 @@ def message_of(kind: Any, sizes: tuple[int, int], body: bytes) -> Any:
         (data, blob_sizes), end = _JSON.raw_decode(text)
         blobs = []
         for size in blob_sizes:
-            if size < 0:
-                raise ValueError("a part has a negative size")
+            if type(size) is not int or size < 0:
+                raise ValueError("a part has no proper size")
             blobs.append(body[position : position + size])
             position += size
     except (ValueError, TypeError, RecursionError) as error:

@@ -97,10 +97,11 @@ def test_a_frame_with_another_value_in_any_place(example, value):
         (Request, framed(b'[{"@":"Doctor"},[]] and more')),
         (Request, framed(b'[{"@":"Watch","seconds":1%b},[]]' % (b"0" * 400))),
         (JobCode, framed(b'[{"job":1,"code":0},[2,-2,2]]', b"ab")),
+        (JobCode, framed(b'[{"job":1,"code":0},[1%b,0.5]]' % (b"0" * 400))),
         (JobCode, framed(b'[{"job":1,"code":-1},[2]]', b"ab")),
         (tuple[str, str], framed(b'["ab",[]]')),
     ],
-    ids=["nested", "encoding", "trailer", "overflow", "size", "index", "pair"],
+    ids=["nested", "encoding", "trailer", "overflow", "size", "sum", "index", "pair"],
 )
 def test_a_malformed_frame_is_refused_and_not_quoted(kind, frame):
     with pytest.raises(ProtocolError) as refusal:

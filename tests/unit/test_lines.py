@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clustersession.agent.lines import MAX_LINE_BYTES, Lines
+from clustersession.agent.lines import GLIMPSE_BYTES, MAX_LINE_BYTES, Lines
 
 
 def through(*pieces):
@@ -29,6 +29,23 @@ def test_it_does_not_matter_how_the_bytes_arrive(pieces):
     assert through(*pieces) == through(b"".join(pieces))
 
 
-def test_an_endless_line_is_cut_and_nothing_is_lost():
-    kept = through(*[b"x" * (MAX_LINE_BYTES // 2)] * 5)
-    assert [len(line) for line in kept.split()] == [MAX_LINE_BYTES] * 2 + [MAX_LINE_BYTES // 2]
+@pytest.mark.parametrize("piece", [4096, MAX_LINE_BYTES, 10 * MAX_LINE_BYTES])
+@pytest.mark.parametrize("ending", [b"", b"\nnext\n", b"\r\nnext\n"])
+def test_a_long_line_is_cut_and_says_so(piece, ending):
+    data = b"first\n" + b"x" * (3 * MAX_LINE_BYTES) + ending
+    kept = through(*(data[start : start + piece] for start in range(0, len(data), piece)))
+    first, long, *rest = kept.splitlines()
+    assert (first, rest, long.count(b"x")) == (b"first", ending.split(), MAX_LINE_BYTES)
+    assert b"[%d more bytes were dropped" % (2 * MAX_LINE_BYTES) in long
+
+
+def test_a_long_line_can_be_redrawn_and_is_shown_in_brief():
+    lines = Lines()
+    lines.feed(b"x" * 2 * MAX_LINE_BYTES)
+    assert len(lines.unfinished) < 2 * GLIMPSE_BYTES
+    assert lines.feed(b"\r") + lines.feed(b"short\n") == b"short\n"
+
+
+def test_a_run_of_one_control_character_does_not_hang_the_agent():
+    assert through(b"\r" * MAX_LINE_BYTES + b"a") == b"a\n"
+    assert through(b"\n" * 900_000 + b"a\rb") == b"\n" * 900_000 + b"b\n"

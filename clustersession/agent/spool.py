@@ -1,35 +1,66 @@
 """Keeps records until the controller has stored them: in memory at first, then on disk."""
 
 import os
+import shutil
+import tempfile
 import time
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import IO
 
 from clustersession.model.cells import CellNews
 from clustersession.model.orders import Label
-from clustersession.model.records import Output, Parcel, Record
+from clustersession.model.records import Output, Parcel, Record, Reports, Sample
+from clustersession.model.words import counted
 from clustersession.wire import frames
 from clustersession.wire.link import Batch
 
-MEMORY_BYTES = 4 << 20
+MEMORY_BYTES = 32 << 20  # a flood's worth between two acknowledgements
 DISK_BYTES = 1 << 30
+FILE_BYTES = 16 << 20  # a file's room is given back when all of it is stored
+SPARE_BYTES = 256 << 20  # of the disk, left for the ranks
 
 
 @dataclass(frozen=True, slots=True)
 class _OnDisk:
+    file: IO[bytes]
     offset: int
     size: int
 
 
+@dataclass
+class _Gap:
+    """It has a batch's number, and grows until it is sent."""
+
+    time: float
+    dropped: dict[Label, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+
+    def add(self, record: Record) -> None:
+        match record:
+            case Output(lines=lines) if lines:
+                self.dropped[record.label]["line"] += lines.count(b"\n")
+            case Reports(lines=lines):
+                self.dropped[record.label]["report"] += lines.count(b"\n")
+            case Sample():
+                self.dropped[record.label]["load sample"] += 1
+
+    def notices(self) -> tuple[Output, ...]:
+        notices = []
+        for label, counts in self.dropped.items():
+            what = ", ".join(counted(count, kind) for kind, count in sorted(counts.items()))
+            text = f"[Dropped here, since the node had no room left to keep them: {what}.]\n"
+            notices.append(Output(self.time, 0, label, "notice", text.encode()))
+        return tuple(notices)
+
+
 class Spool:
-    def __init__(self, path: str, on_record: Callable[[], None]) -> None:
-        self._file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        self._on_record = on_record
+    def __init__(self, folder: str, on_record: Callable[[], None]) -> None:
+        self._folder, self._on_record = folder, on_record
         self._open: list[Record] = []
-        self._batches: deque[bytes | _OnDisk] = deque()
-        self._in_memory = self._on_disk = self._disk_end = 0
-        self._dropped: dict[tuple[int, Label], int] = {}  # lines, by worker
+        self._batches: deque[bytes | _OnDisk | _Gap] = deque()
+        self._ends: dict[IO[bytes], int] = {}  # of the files, the oldest first
+        self._in_memory = self._on_disk = 0
         self.last = 0  # the newest batch's number
 
     def add(self, record: Record) -> None:
@@ -39,44 +70,52 @@ class Spool:
     def seal(self) -> None:
         """Make a batch of the records so far."""
         records, self._open = self._open, []
-        if not records and not self._dropped:
+        if not records:
             return
-        frame = frames.pack(Batch(self.last + 1, (*self._gap_notices(), *records)))
+        frame = frames.pack(Batch(self.last + 1, tuple(records)))
         kept = self._keep(frame, precious=any(isinstance(r, Parcel | CellNews) for r in records))
         if kept is not None:
-            self._batches.append(kept)
-            self._dropped.clear()
-            self.last += 1
+            self._append(kept)
             return
+        if not (self._batches and isinstance(gap := self._batches[-1], _Gap)):
+            self._append(gap := _Gap(time.time()))
         for record in records:
-            if isinstance(record, Output):
-                key = (record.worker, record.label)
-                self._dropped[key] = self._dropped.get(key, 0) + record.lines.count(b"\n")
+            gap.add(record)
 
     def frame_after(self, number: int) -> bytes | None:
         if number >= self.last:
             return None
         batch = self._batches[number - self.last]
-        return batch if isinstance(batch, bytes) else os.pread(self._file, batch.size, batch.offset)
+        if isinstance(batch, _OnDisk):
+            return os.pread(batch.file.fileno(), batch.size, batch.offset)
+        if isinstance(batch, _Gap):
+            batch = frames.pack(Batch(number + 1, batch.notices()))
+            self._batches[number - self.last] = batch
+            self._in_memory += len(batch)
+        return batch
 
     def forget_through(self, number: int) -> None:
         while self.forgotten < min(number, self.last):
             batch = self._batches.popleft()
             if isinstance(batch, bytes):
                 self._in_memory -= len(batch)
-            else:
+            elif isinstance(batch, _OnDisk):
                 self._on_disk -= batch.size
-        if self._disk_end and not self._on_disk:
-            os.ftruncate(self._file, 0)
-            self._disk_end = 0
+                if batch.offset + batch.size == self._ends[batch.file]:
+                    del self._ends[batch.file]
+                    batch.file.close()
 
     @property
     def forgotten(self) -> int:
         return self.last - len(self._batches)
 
+    def _append(self, batch: bytes | _OnDisk | _Gap) -> None:
+        self._batches.append(batch)
+        self.last += 1
+
     def _keep(self, frame: bytes, precious: bool) -> bytes | _OnDisk | None:
         if self._in_memory + len(frame) > MEMORY_BYTES:
-            if (precious or self._disk_end < DISK_BYTES) and (place := self._write(frame)):
+            if (precious or self._on_disk < DISK_BYTES) and (place := self._write(frame)):
                 return place
             if not precious:
                 return None
@@ -84,19 +123,16 @@ class Spool:
         return frame
 
     def _write(self, frame: bytes) -> _OnDisk | None:
+        file, end = next(reversed(self._ends.items()), (None, 0))
         try:
-            if os.pwrite(self._file, frame, self._disk_end) < len(frame):
+            if shutil.disk_usage(self._folder).free < SPARE_BYTES:
+                return None
+            if file is None or end >= FILE_BYTES:
+                file, end = tempfile.TemporaryFile(buffering=0, dir=self._folder), 0  # noqa: SIM115
+            if os.pwrite(file.fileno(), frame, end) < len(frame):
                 return None
         except OSError:
             return None
-        place = _OnDisk(self._disk_end, len(frame))
-        self._disk_end += place.size
-        self._on_disk += place.size
-        return place
-
-    def _gap_notices(self) -> list[Output]:
-        text = b"[%d lines were dropped here: the node had no room left to keep them.]\n"
-        return [
-            Output(time.time(), worker, label, "notice", text % lines)
-            for (worker, label), lines in self._dropped.items()
-        ]
+        self._ends[file] = end + len(frame)
+        self._on_disk += len(frame)
+        return _OnDisk(file, end, len(frame))

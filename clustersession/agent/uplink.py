@@ -34,7 +34,7 @@ class Uplink:
     def __init__(
         self, folder: str, status: Callable[[], NodeStatus], obey: Callable[[Instruction], None]
     ) -> None:
-        self.spool = Spool(f"{folder}/spool", self._flush_soon)
+        self.spool = Spool(folder, self._flush_soon)
         self._status, self._obey = status, obey
         self._loop = asyncio.get_running_loop()
         self._sink: asyncio.StreamWriter | None = None

@@ -1,7 +1,9 @@
+import pytest
+
 from clustersession.agent import spool as spooling
 from clustersession.agent.spool import Spool
 from clustersession.model.orders import Label
-from clustersession.model.records import Output, Parcel
+from clustersession.model.records import Output, Parcel, Reports
 from clustersession.wire import frames
 from clustersession.wire.link import Batch
 
@@ -17,24 +19,38 @@ def records(spool, after=0):
     return [record for batch in batches for record in batch.records]
 
 
-def test_what_does_not_fit_in_memory_waits_on_disk(tmp_path, monkeypatch):
-    monkeypatch.setattr(spooling, "MEMORY_BYTES", 1000)
-    spool = Spool(tmp_path / "spool", lambda: None)
-    fill(spool, range(100))
-    assert (tmp_path / "spool").stat().st_size > 0
-    spool.forget_through(40)
-    assert [int(record.lines) for record in records(spool, 40)] == list(range(40, 100))
-    spool.forget_through(100)
-    assert (tmp_path / "spool").stat().st_size == 0
+@pytest.fixture
+def spool(tmp_path, monkeypatch):
+    limits = {"MEMORY_BYTES": 1000, "DISK_BYTES": 30_000, "FILE_BYTES": 2000, "SPARE_BYTES": 0}
+    for name, value in limits.items():
+        monkeypatch.setattr(spooling, name, value)
+    made = Spool(tmp_path, lambda: None)
+    yield made
+    made.forget_through(made.last)
+    assert not made._ends
 
 
-def test_a_gap_is_marked_and_results_are_never_dropped(tmp_path, monkeypatch):
-    monkeypatch.setattr(spooling, "MEMORY_BYTES", 1000)
-    monkeypatch.setattr(spooling, "DISK_BYTES", 1000)
-    spool = Spool(tmp_path / "spool", lambda: None)
-    fill(spool, range(100))
+def test_a_flood_that_is_stored_late_loses_nothing_however_long_it_lasts(spool):
+    fill(spool, range(50))
+    for stored in range(0, 1000, 50):
+        fill(spool, range(stored + 50, stored + 100))
+        waiting = [int(record.lines) for record in records(spool, stored)]
+        assert waiting == list(range(stored, stored + 100))
+        spool.forget_through(stored + 50)
+
+
+def test_a_gap_is_marked_and_results_are_never_dropped(spool):
+    fill(spool, range(300))
+    spool.add(Reports(Label(1, 1, 0), b"{}\n" * 200))
+    spool.seal()
     spool.add(Parcel("result-1", 0, 1, b"x"))
     spool.seal()
     *kept, notice, parcel = records(spool)
-    assert notice.lines.startswith(b"[%d lines were dropped" % (100 - len(kept)))
+    assert notice.lines.endswith(b": %d lines, 200 reports.]\n" % (300 - len(kept)))
     assert parcel.data == b"x"
+
+
+def test_the_last_of_the_disk_is_left_to_the_ranks(spool, monkeypatch):
+    monkeypatch.setattr(spooling, "SPARE_BYTES", 1 << 60)
+    fill(spool, range(50))
+    assert records(spool)[-1].stream == "notice"

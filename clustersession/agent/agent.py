@@ -20,6 +20,7 @@ from clustersession.agent.network import Ports, Prober, answer_probes
 from clustersession.agent.prepared import prepared_worker
 from clustersession.agent.pump import Pump
 from clustersession.agent.ray import RayNode
+from clustersession.agent.reserve import Reserve
 from clustersession.agent.sampling import GpuWatcher
 from clustersession.agent.uplink import Instruction, Uplink
 from clustersession.agent.worker import Worker, Workshop
@@ -52,6 +53,7 @@ class Agent:
         self._shop = Workshop(facts.folder, self._family, self._launcher, pump, self._uplink)
         self._gpus = GpuWatcher(gpus)
         self._ports = Ports()
+        self._reserve = Reserve(facts.folder)
         self._prober = Prober(self._uplink.status_changed)
         self._workers: dict[int, Worker] = {}
         self._newest_worker = 0
@@ -70,6 +72,7 @@ class Agent:
             if self._uplink.linked or any(map(self._is_worth_its_keep, running)):
                 needed_at = time.monotonic()
             self._uplink.heartbeat()
+            self._reserve.refill()
 
     def _is_worth_its_keep(self, worker: Worker) -> bool:
         """A loop that only the controller could set going again would run up a bill for ever."""
@@ -105,6 +108,7 @@ class Agent:
         path = self._launcher.code_path(job)
         if path == self._code_path:
             return
+        self._reserve.make_room(size=len(code))
         with contextlib.suppress(OSError):  # the worker that misses the file will say so
             if self._code_path:
                 os.unlink(self._code_path)
@@ -113,6 +117,8 @@ class Agent:
             self._code_path = path
 
     def _follow(self, orders: NodeOrders) -> None:
+        if new := sum(order.id > self._newest_worker for order in orders.workers):
+            self._reserve.make_room(ranks=new)
         for order in orders.workers:
             if order.id > self._newest_worker:  # so that stale orders start none twice
                 self._newest_worker = order.id

@@ -35,7 +35,6 @@ from clustersession.model.status import LoopStatus, WorkerStatus
 from clustersession.wire import frames, rank
 
 _TAIL_BYTES = 16 << 10
-_PARCEL_BYTES = 1 << 20
 _LINGER_SECONDS = 1.0  # for a finished rank's children, such as a `tee`
 _CANNOT_START = 127
 
@@ -229,19 +228,15 @@ class Worker:
                 self._update(raised=traceback, **self._circumstances())
             case rank.Inspectable() | rank.Whereabouts():
                 self.inspector.hear(message, sink)
-            case rank.Deliver(name):
-                await self._deliver(name)
+            case Parcel():
+                self._deliver(message)
             case LoopStatus():
                 self._loop_status(message, sink)
 
-    async def _deliver(self, name: str) -> None:
-        with open(f"{self._folder}/{name}", "rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            for offset in range(0, size, _PARCEL_BYTES):
-                self._shop.uplink.spool.add(Parcel(name, offset, size, file.read(_PARCEL_BYTES)))
-                await asyncio.sleep(0)
-        os.unlink(file.name)
-        if name == result_parcel(self.order.id):
+    def _deliver(self, parcel: Parcel) -> None:
+        self._shop.uplink.spool.add(parcel)
+        is_last = parcel.offset + len(parcel.data) == parcel.size
+        if is_last and parcel.name == result_parcel(self.order.id):
             self._update(returned=True)
 
     def _loop_status(self, loop: LoopStatus, channel: asyncio.StreamWriter) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from clustersession.model.cells import CellNews
 from clustersession.model.ray import RayStatus, RayUsage
+from clustersession.model.records import Parcel
 from clustersession.model.specs import Program
 from clustersession.model.stacks import Frame
 from clustersession.model.status import LoopStatus
@@ -31,13 +32,6 @@ class Launch:
 @dataclass(frozen=True)
 class Raised:
     traceback: str
-
-
-@dataclass(frozen=True)
-class Deliver:
-    """Send the file of this name, in the worker's folder, to the controller."""
-
-    parcel: str
 
 
 @dataclass(frozen=True)
@@ -83,7 +77,7 @@ class Whereabouts:
 
 _OfCells = Listening | Show | CellNews | Departed
 _OfRay = RayStatus | RayUsage
-FromWorker = Raised | Deliver | LoopStatus | Inspectable | Whereabouts | _OfCells | _OfRay
+FromWorker = Raised | Parcel | LoopStatus | Inspectable | Whereabouts | _OfCells | _OfRay
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,10 @@ import socket
 
 from clustersession.host.libraries import add_bundled_libraries
 from clustersession.model.errors import ClusterError
+from clustersession.model.records import Parcel
 from clustersession.wire import frames, rank, values
+
+_PARCEL_BYTES = 1 << 20
 
 
 def worker_folder() -> str | None:
@@ -42,9 +45,9 @@ def deliver(parcel: str, value: object) -> None:
 
 
 def deliver_pickled(parcel: str, data: bytes) -> None:
-    with open(f"{worker_folder()}/{parcel}", "wb") as file:
-        file.write(data)
-    tell(rank.Deliver(parcel))
+    """Not through a file, since the node's disk may be full."""
+    for offset in range(0, len(data), _PARCEL_BYTES):
+        tell(Parcel(parcel, offset, len(data), data[offset : offset + _PARCEL_BYTES]))
 
 
 def pickled(value: object) -> bytes:

@@ -1,6 +1,7 @@
 """Prints log lines and events as they come."""
 
 import asyncio
+import json
 import shutil
 import sys
 import time
@@ -9,15 +10,16 @@ from collections.abc import Iterable
 import click
 
 from clustersession.cli import render
-from clustersession.cli.common import print_json
 from clustersession.client.connection import Connection
-from clustersession.client.floods import FloodGate
+from clustersession.client.floods import FloodGate, folded
 from clustersession.client.job import GLANCE_WHILE_WAITING, LOG_POLL_SECONDS
 from clustersession.client.logs import Line, LogReader
 from clustersession.client.tables import RowReader
 from clustersession.client.waiting import Wait
 from clustersession.model.snapshot import ENDED, ROUTINE
 from clustersession.wire.requests import ReadTable
+
+_FOLDED_AT_ONCE = 200_000  # lines
 
 
 class Printer:
@@ -32,12 +34,13 @@ class Printer:
         self._print(self._gate.let_through(lines, time.monotonic()) if self._gate else lines)
 
     def _print(self, lines: Iterable[Line]) -> None:
-        for line in lines:
+        texts = [
+            json.dumps(line._asdict()) if self._as_json else render.label(line) + line.text
+            for line in lines
+        ]
+        if texts:
             self.draw([])
-            if self._as_json:
-                print_json(line._asdict())
-            else:
-                click.echo(render.label(line) + line.text)
+            click.echo("\n".join(texts))
 
     def notice(self, message: str) -> None:
         self.draw([])
@@ -55,6 +58,28 @@ class Printer:
         self.draw([])
 
 
+async def print_logs(logs: LogReader, tail: int | None, as_json: bool, folds: bool) -> None:
+    """A flood is one line, unless there are too many to hold: then it is told as when following."""
+    lines = await (logs.read_page() if tail is None else logs.read_all(tail))
+    while logs.behind and len(lines) < _FOLDED_AT_ONCE:
+        lines += await logs.read_page()
+    if logs.behind:
+        printer = Printer(as_json, folds)
+        printer.lines(lines)
+        await print_so_far(logs, printer)
+    else:
+        lines += logs.unfinished if tail is None else ()
+        Printer(as_json, folds=False).lines(folded(lines) if folds else lines)
+
+
+async def print_so_far(logs: LogReader, printer: Printer) -> None:
+    printer.lines(await logs.read_page())
+    while logs.behind:
+        printer.lines(await logs.read_page())
+    printer.lines(logs.unfinished)
+    printer.close()
+
+
 async def follow(
     connection: Connection, job: int | None, logs: LogReader, printer: Printer, events: bool = False
 ) -> None:
@@ -65,7 +90,9 @@ async def follow(
         while True:
             snapshot = await wait.despite_outages(lambda: connection.snapshot(GLANCE_WHILE_WAITING))
             view = snapshot.jobs[job - 1] if job else None
-            printer.lines(await wait.despite_outages(logs.read))
+            printer.lines(await wait.despite_outages(logs.read_page))
+            while logs.behind:
+                printer.lines(await wait.despite_outages(logs.read_page))
             for event in await wait.despite_outages(timeline.read) if events else ():
                 begun |= event["job"] == job
                 if begun and event["kind"] not in ROUTINE and event["job"] in (job, None):

@@ -20,11 +20,11 @@ from clustersession.cli.common import (
     variables,
     words,
 )
-from clustersession.cli.follow import Printer, follow
+from clustersession.cli.follow import Printer, follow, print_logs
 from clustersession.cli.fronts import front
 from clustersession.cli.role_options import runtime_options, take_runtime
 from clustersession.cli.watching import how_to_go_on, show_job, watch_cell, watch_job
-from clustersession.client import cells, floods, starting
+from clustersession.client import cells, starting
 from clustersession.client.job import Job
 from clustersession.client.logs import LogReader
 from clustersession.client.session import Session
@@ -160,8 +160,7 @@ async def logs(
     number = job.id if job else None
     reader = LogReader(session._connection, number, **{k: v or None for k, v in filters.items()})
     if not following:
-        lines = await reader.read_all(tail)
-        Printer(as_json, folds=False).lines(lines if whole or as_json else floods.folded(lines))
+        await print_logs(reader, tail, as_json, folds=not (whole or as_json))
         return
     printer = Printer(as_json, folds=False) if whole else front.get().printer(as_json)
     if tail is not None:

@@ -78,7 +78,7 @@ class Screen:
 
     async def _catch_up(self, job: JobView) -> None:
         if job.id == self._job:
-            lines = await self._logs.read()
+            lines = await self._logs.read_recent()
         else:
             self._job, self._curves = job.id, {}
             self._logs = LogReader(self._connection, job.id)

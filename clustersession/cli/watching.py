@@ -6,7 +6,7 @@ import click
 
 from clustersession.cli import render
 from clustersession.cli.common import print_json, show
-from clustersession.cli.follow import follow
+from clustersession.cli.follow import follow, print_so_far
 from clustersession.cli.fronts import front
 from clustersession.client import cells
 from clustersession.client.job import Job
@@ -24,8 +24,7 @@ async def watch_job(session: Session, job: Job, as_json: bool, follows: bool = T
     connection, printer = session._connection, front.get().printer(as_json)
     reader = LogReader(connection, job.id)
     if not follows:
-        printer.lines(await reader.read_all(None))
-        printer.close()
+        await print_so_far(reader, printer)
         await show_job(job, as_json)
         return
     try:

@@ -25,7 +25,7 @@ from clustersession.model.errors import (
 )
 from clustersession.model.records import edit_parcel
 from clustersession.model.snapshot import ENDED, Diagnosis, JobState, JobView, Snapshot
-from clustersession.wire.requests import ReadTable, TakeStacks, Watch
+from clustersession.wire.requests import TakeStacks, Watch
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -170,10 +170,8 @@ class Job:
         return tables.logs(floods.folded(lines) if fold else lines)
 
     async def history(self) -> "pd.DataFrame":
-        """What the ranks reported, a row a report."""
-        return tables.history(
-            await tables.RowReader(self._connection, ReadTable("reports", self.id)).read()
-        )
+        """What the ranks reported, a row a report. Beyond a million, old ones are thinned."""
+        return await tables.history(self._connection, self.id)
 
     async def _view(self) -> JobView:
         return (await self._connection.snapshot()).jobs[self.id - 1]
@@ -206,7 +204,7 @@ class Job:
         async def look() -> JobView | None:
             """None once it is found. The view comes first, so that an end follows its last line."""
             view = self._within(await self._connection.snapshot(GLANCE_WHILE_WAITING))
-            return None if await reader.read() or reader.unfinished else view
+            return None if await reader.finds_any() else view
 
         view = await wait.despite_outages(look)
         async with wait.deadline():

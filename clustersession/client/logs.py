@@ -6,8 +6,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from clustersession.client.connection import Connection
+from clustersession.client.patterns import needed_words
 from clustersession.model import checks
 from clustersession.model.errors import BadInput
+from clustersession.model.orders import NO_RANK
 from clustersession.model.records import Chunk
 from clustersession.wire.requests import LogPage, ReadLogs
 
@@ -30,7 +32,9 @@ class Line(NamedTuple):
 
     @property
     def author(self) -> str:
-        return f"{self.role} pid={self.pid}" if self.pid else self.role or str(self.rank)
+        if self.pid:
+            return f"{self.role} pid={self.pid}"
+        return self.role or ("all" if self.rank == NO_RANK else str(self.rank))
 
 
 class LogReader:
@@ -45,64 +49,70 @@ class LogReader:
         grep: Pattern | None = None,
         role: str | None = None,
     ) -> None:
-        self._connection, self._role = connection, role
-        self._query = ReadLogs(job, rank_numbers(rank), _nodes(node))
+        self._connection = connection
         self._pattern = None if grep is None else checks.pattern(grep)
+        words = self._pattern and needed_words(self._pattern)
+        self._query = ReadLogs(job, rank_numbers(rank), _nodes(node), role=role, words=words)
         self.unfinished: list[Line] = []  # as of the last read
         self.skipped = False
+        self.behind = False  # the last page stopped short of what there was to read
+        self._goal = 0
 
-    async def read(self) -> list[Line]:
-        lines: list[Line] = []
-        query = self._query
-        while True:
-            page: LogPage = await self._connection.read(query)
-            query = replace(query, cursor=page.cursor)
-            lines += self._lines(page.chunks)
-            if not page.more:
-                self._query = query  # only now, so that a read that fails loses nothing
-                self.unfinished = list(self._lines(page.unfinished))
-                return lines
+    async def read_page(self) -> list[Line]:
+        """Call it again while it is `behind`. That ends even in a flood that outruns the reader."""
+        page: LogPage = await self._connection.read(self._query)
+        self._goal = self._goal if self.behind else page.newest
+        self.behind = page.more and (page.cursor or 0) < self._goal
+        return self._take(page)
 
     async def read_recent(self) -> list[Line]:
-        """The same, but a reader that is over a page behind skips ahead, and says so."""
+        """What is new, but a reader that is over a page behind skips ahead, and says so."""
         page: LogPage = await self._connection.read(self._query)
-        self.skipped = page.more and self._pattern is None
-        if self.skipped:
-            return await self.read_last(_RECENT_LINES)
-        self._query = replace(self._query, cursor=page.cursor)
-        self.unfinished = list(self._lines(page.unfinished))
-        return list(self._lines(page.chunks))
+        self.skipped = page.more and bool(page.chunks) and self._pattern is None
+        return await self.read_last(_RECENT_LINES) if self.skipped else self._take(page)
 
     async def read_last(self, count: int) -> list[Line]:
         count = checks.whole_number(count, "tail", 0)
         query = replace(self._query, backwards=True, cursor=None)
         page: LogPage = await self._connection.read(query)
-        self.unfinished = list(self._lines(page.unfinished))
-        self._query = replace(self._query, cursor=page.chunks[0].id if page.chunks else None)
-        lines = list(self._lines(page.chunks[::-1]))
-        while page.more and len(lines) < count:
+        self.unfinished = list(lines_of(page.unfinished, self._pattern))
+        self._query = replace(self._query, cursor=page.newest)
+        lines: list[Line] = []  # the newest first
+        while True:
+            for chunk in page.chunks:
+                if len(lines) < count:
+                    lines += reversed(list(lines_of([chunk], self._pattern)))
+            if len(lines) >= count or not page.more:
+                return lines[:count][::-1]
             page = await self._connection.read(replace(query, cursor=page.cursor))
-            lines[:0] = self._lines(page.chunks[::-1])
-        return lines[max(0, len(lines) - count) :]
 
     async def read_all(self, tail: int | None) -> list[Line]:
-        if tail is None:
-            return await self.read() + self.unfinished
-        lines = await self.read_last(tail) + self.unfinished
-        return lines[max(0, len(lines) - tail) :]
+        if tail is not None:
+            lines = await self.read_last(tail) + self.unfinished
+            return lines[max(0, len(lines) - tail) :]
+        lines = await self.read_page()
+        while self.behind:
+            lines += await self.read_page()
+        return lines + self.unfinished
 
-    def _lines(self, chunks: Iterable[Chunk]) -> Iterator[Line]:
-        pattern, role = self._pattern, self._role
-        if role is not None:  # `ps` means all of ps/0, ps/1 and so on
-            chunks = (c for c in chunks if role in (c.label.role, c.label.role.partition("/")[0]))
-        return (line for line in lines_of(chunks) if pattern is None or pattern.search(line.text))
+    async def finds_any(self) -> bool:
+        while not (await self.read_page() or self.unfinished):
+            if not self.behind:
+                return False
+        return True
+
+    def _take(self, page: LogPage) -> list[Line]:
+        self._query = replace(self._query, cursor=page.cursor)
+        self.unfinished = list(lines_of(page.unfinished, self._pattern))
+        return list(lines_of(page.chunks, self._pattern))
 
 
-def lines_of(chunks: Iterable[Chunk]) -> Iterator[Line]:
+def lines_of(chunks: Iterable[Chunk], pattern: re.Pattern[str] | None = None) -> Iterator[Line]:
     for chunk in chunks:
         label = chunk.label
         origin = (chunk.time, label.job, label.attempt, chunk.node, label.rank, chunk.stream)
-        for text in chunk.lines.decode(errors="backslashreplace").split("\n")[:-1]:
+        texts = chunk.lines.decode(errors="backslashreplace").split("\n")[:-1]
+        for text in filter(pattern.search, texts) if pattern else texts:
             yield Line(*origin, text, label.role, label.pid or None)
 
 

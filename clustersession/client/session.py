@@ -285,9 +285,8 @@ class Session:
         return tables.ranks(await self._connection.snapshot())
 
     async def metrics(self) -> "pd.DataFrame":
-        """Each rank's load, once a second."""
-        rows = await tables.RowReader(self._connection, ReadTable("metrics")).read()
-        return tables.frame(rows, tables.METRICS)
+        """Each rank's load, once a second. Beyond 500,000 rows, old ones are thinned."""
+        return await tables.metrics(self._connection)
 
     async def events(self) -> "pd.DataFrame":
         """The session's timeline."""

@@ -1,8 +1,9 @@
 """Tables as DataFrames. pandas is imported only when one is made."""
 
 import json
+import logging
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,7 @@ METRICS = ("time", "job", "attempt", "node", "rank", *_LOAD, "role", "pid")
 EVENTS = ("time", "kind", "node", "message", "job")
 HISTORY = ("time", "attempt", "step", "rank", "world_size")
 _WHOLE = {*RANKS[:3], "pid", "step", "cpus", "gpus", "world_size", "rss_bytes", "gpu_memory_bytes"}
+_log = logging.getLogger("clustersession")
 
 
 class RowReader:
@@ -76,19 +78,69 @@ def logs(lines: list[Line]) -> "pd.DataFrame":
     return frame(lines, Line._fields)
 
 
-def history(rows: list[Row]) -> "pd.DataFrame":
+async def metrics(connection: Connection) -> "pd.DataFrame":
+    table, thinned = await _whole(connection, ReadTable("metrics"), _plain)
+    return _flagged(_typed(table, METRICS), thinned, "load samples")
+
+
+async def history(connection: Connection, job: int) -> "pd.DataFrame":
+    table, thinned = await _whole(connection, ReadTable("reports", job), _with_reported)
+    table = table.sort_values("time", kind="stable", ignore_index=True)
+    table[list(HISTORY)] = _typed(table, HISTORY)
+    return _flagged(table, thinned, f"reports of job {job}")
+
+
+async def _whole(
+    connection: Connection, query: ReadTable, convert: Callable[[TablePage], "pd.DataFrame"]
+) -> tuple["pd.DataFrame", bool]:
+    """Converted a page at a time, since Python's own objects take ten times the memory."""
     import pandas as pd
 
-    rows = sorted(rows, key=lambda row: row["time"])
-    reported = pd.DataFrame([json.loads(row["reported"]) for row in rows], dtype=float)
+    parts: list[pd.DataFrame] = []
+    while True:
+        page: TablePage = await connection.read(query)
+        if page.rows or not parts:
+            parts.append(convert(page))
+        if not page.more:
+            return pd.concat(parts, ignore_index=True), page.thinned
+        query = replace(query, cursor=page.cursor)
+
+
+def _plain(page: TablePage) -> "pd.DataFrame":
+    import pandas as pd
+
+    table = pd.DataFrame(list(page.rows), columns=list(page.columns))
+    # A column must have one type on all pages, also where it is empty.
+    kinds: Row = {"step": "Int64", "pid": float, **dict.fromkeys(_LOAD, float), _LOAD[-1]: object}
+    return table.astype({name: kind for name, kind in kinds.items() if name in table})
+
+
+def _with_reported(page: TablePage) -> "pd.DataFrame":
+    import pandas as pd
+
+    table = _plain(page)
+    reported = pd.DataFrame(json.loads(f"[{','.join(table['reported'])}]"), dtype=float)
     reported = reported.rename(columns={name: f"reported_{name}" for name in HISTORY})
-    return pd.concat([frame(rows, HISTORY), reported], axis="columns")
+    return pd.concat([table[list(HISTORY)], reported], axis="columns")
+
+
+def _flagged(table: "pd.DataFrame", thinned: bool, what: str) -> "pd.DataFrame":
+    table.attrs["thinned"] = thinned
+    if thinned:
+        _log.warning("The older %s have been thinned, to keep the history under its limit.", what)
+    return table
 
 
 def frame(rows: Iterable[Mapping[str, Any] | Line], columns: tuple[str, ...]) -> "pd.DataFrame":
     import pandas as pd
 
-    table = pd.DataFrame(list(rows), columns=list(columns))
+    return _typed(pd.DataFrame(list(rows), columns=list(columns)), columns)
+
+
+def _typed(table: "pd.DataFrame", columns: tuple[str, ...]) -> "pd.DataFrame":
+    import pandas as pd
+
+    table = table.reindex(columns=list(columns))
     if "rank" in columns:
         table["rank"] = table["rank"].where(table["rank"] != NO_RANK)
     for name in columns:

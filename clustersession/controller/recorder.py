@@ -1,16 +1,17 @@
 """Puts what the ranks produce into history, and keeps the latest of it at hand."""
 
 import json
-import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
+from clustersession.controller.outages import Outages
 from clustersession.controller.ray import RayWatch
 from clustersession.controller.trends import Trends
 from clustersession.controller.watchman import Watchman
 from clustersession.history.writer import StorageError, Writer
+from clustersession.machine.events import Event
 from clustersession.model.cells import CELLS_JOB, CellNews
 from clustersession.model.errors import ProtocolError
 from clustersession.model.orders import NO_RANK, Label
@@ -27,13 +28,11 @@ from clustersession.model.records import (
     Sample,
     StackReply,
 )
-from clustersession.model.snapshot import Happening, RankView, Snapshot
+from clustersession.model.snapshot import RankView, Snapshot
 from clustersession.model.status import Load
 from clustersession.wire import codec
 from clustersession.wire.link import Batch
 from clustersession.wire.requests import ReadLogs
-
-_log = logging.getLogger(__name__)
 
 
 class Recorder:
@@ -45,6 +44,7 @@ class Recorder:
         watchman: Watchman,
         on_news: Callable[[bool], None],
         on_cell: Callable[[CellNews], None],
+        post: Callable[[Event], None],
     ) -> None:
         """`on_news` is told whether an attempt has just reported its first step."""
         self._writer, self._on_news, self._on_cell = writer, on_news, on_cell
@@ -58,7 +58,7 @@ class Recorder:
         self._reports: dict[Label, Report] = {}
         self._trends = Trends()
         self.ray = RayWatch()
-        self._failing_since: float | None = None
+        self._outages = Outages(writer, post)
 
     def received(self, agent: str) -> int:
         return self._received.get(agent, 0)
@@ -71,14 +71,19 @@ class Recorder:
             return
         self._received[agent] = batch.number
         attempts = len(self._progress)
+        samples = []
         for record in batch.records:
-            if isinstance(record, CellNews):
+            if isinstance(record, Sample):
+                samples.append(record)
+            elif isinstance(record, CellNews):
                 self._on_cell(record)
             elif isinstance(record, Pressure | StackReply):
                 self._watchman.saw(node, record)
             else:
                 with self.tolerating_full_disk():
                     self._add(node, record)
+        with self.tolerating_full_disk():
+            self._add_samples(node, samples)
         self._on_news(len(self._progress) > attempts)
 
     def finish_lines(self, node: str) -> None:
@@ -99,6 +104,7 @@ class Recorder:
             )
             and (query.ranks is None or chunk.label.rank in query.ranks)
             and (query.nodes is None or chunk.node in query.nodes)
+            and query.role in (None, chunk.label.role, chunk.label.role.partition("/")[0])
         )
 
     def take_progress(self) -> list[Progress]:
@@ -118,7 +124,8 @@ class Recorder:
         pace = self._trends.step_seconds(label)
         return replace(rank, step=step, values=values, step_seconds=pace)
 
-    def add_point(self, snapshot: Snapshot) -> None:
+    def keep_time(self, snapshot: Snapshot) -> None:
+        self._outages.review(snapshot)
         if point := self._trends.take_point(snapshot, time.time()):
             with self.tolerating_full_disk():
                 self._writer.add_point(point)
@@ -132,10 +139,7 @@ class Recorder:
     def commit(self) -> None:
         with self.tolerating_full_disk():
             self._writer.save_cursors(self._received.items() - self._stored.items())
-            changed = self._writer.database.in_transaction
             self._writer.commit()
-            if changed and self._failing_since is not None:
-                self._note_gap(self._failing_since)
         self._stored = dict(self._received)
 
     @contextmanager
@@ -143,20 +147,7 @@ class Recorder:
         try:
             yield
         except StorageError as error:
-            if self._failing_since is None:
-                self._failing_since = time.time()
-                _log.error("Cannot write the history: %s", error)
-
-    def _note_gap(self, since: float) -> None:
-        (self._writer.folder / "probe").write_bytes(bytes(64 << 10))  # is there room again?
-        (self._writer.folder / "probe").unlink()
-        message = (
-            f"The history could not be written for {time.time() - since:.0f} s, most likely for "
-            "a full disk. Logs, metrics and events of that time are missing."
-        )
-        self._writer.add_event(Happening(since, "history_gap", None, message))
-        self._writer.commit()
-        self._failing_since = None
+            self._writer.journal.give_way(error)
 
     def _add(self, node: str, record: Record) -> None:
         match record:
@@ -164,19 +155,18 @@ class Recorder:
                 self._add_output(node, record)
             case Reports():
                 self._add_reports(record)
-            case Sample():
-                self._add_sample(node, record)
             case RayUsage():
                 self.ray.usage = record
             case Parcel():
                 self._writer.add_parcel(record)
 
-    def _add_sample(self, node: str, sample: Sample) -> None:
-        if sample.label.pid:
-            self.ray.saw(node, sample)
-        else:
-            self._loads[sample.label] = sample.load
-        self._writer.add_sample(node, sample)
+    def _add_samples(self, node: str, samples: list[Sample]) -> None:
+        for sample in samples:
+            if sample.label.pid:
+                self.ray.saw(node, sample)
+            else:
+                self._loads[sample.label] = sample.load
+        self._writer.add_samples(node, samples)
 
     def _add_output(self, node: str, output: Output) -> None:
         self._watchman.saw_output(output)

@@ -14,20 +14,30 @@ CREATE TABLE IF NOT EXISTS events (
     id INTEGER PRIMARY KEY, time REAL, kind TEXT, node TEXT, message TEXT, job INTEGER);
 CREATE TABLE IF NOT EXISTS metrics (
     id INTEGER PRIMARY KEY, time REAL, job INTEGER, attempt INTEGER, node TEXT, rank INTEGER,
-    cpu_percent REAL, rss_bytes INTEGER,
-    gpu_percent REAL, gpu_memory_bytes INTEGER, gpu_memory_scope TEXT, role TEXT, pid INTEGER);
+    cpu_percent REAL, rss_bytes INTEGER, gpu_percent REAL, gpu_memory_bytes INTEGER,
+    gpu_memory_scope TEXT, role TEXT, pid INTEGER, level INTEGER);
 CREATE TABLE IF NOT EXISTS reports (
     id INTEGER PRIMARY KEY, time REAL, job INTEGER, attempt INTEGER, step INTEGER, rank INTEGER,
-    world_size INTEGER, reported TEXT);
+    world_size INTEGER, reported TEXT, level INTEGER);
+CREATE TABLE IF NOT EXISTS trends (
+    id INTEGER PRIMARY KEY, time REAL, job INTEGER, point TEXT, level INTEGER);
+CREATE TABLE IF NOT EXISTS thinned (name TEXT, job INTEGER);
+-- A chunk's id is the position of its end in the logs. One of size 0 marks a gap.
 CREATE TABLE IF NOT EXISTS chunks (
-    id INTEGER PRIMARY KEY AUTOINCREMENT, time REAL, job INTEGER, attempt INTEGER, rank INTEGER,
-    node TEXT, stream TEXT, segment INTEGER, offset INTEGER, size INTEGER, role TEXT, pid INTEGER);
+    id INTEGER PRIMARY KEY, size INTEGER, time REAL, node TEXT, stream TEXT,
+    job INTEGER, attempt INTEGER, rank INTEGER, role TEXT, pid INTEGER);
+-- Each job's last chunk that has gone to keep the logs under their cap.
+CREATE TABLE IF NOT EXISTS dropped (
+    job INTEGER PRIMARY KEY, chunk INTEGER, time REAL, attempt INTEGER);
 CREATE TABLE IF NOT EXISTS cells (number INTEGER PRIMARY KEY, replayed INTEGER, frame BLOB);
-CREATE TABLE IF NOT EXISTS trends (time REAL PRIMARY KEY, job INTEGER, point TEXT);
-CREATE INDEX IF NOT EXISTS trends_by_job ON trends (job, time);
-CREATE INDEX IF NOT EXISTS metrics_by_job ON metrics (job);
+CREATE INDEX IF NOT EXISTS metrics_by_level ON metrics (level);
 CREATE INDEX IF NOT EXISTS reports_by_job ON reports (job);
+CREATE INDEX IF NOT EXISTS reports_by_level ON reports (job, level);
+CREATE INDEX IF NOT EXISTS trends_by_time ON trends (time);
+CREATE INDEX IF NOT EXISTS trends_by_job ON trends (job, time);
+CREATE INDEX IF NOT EXISTS trends_by_level ON trends (level);
 CREATE INDEX IF NOT EXISTS chunks_by_job ON chunks (job);
+CREATE INDEX IF NOT EXISTS gaps ON chunks (id) WHERE size = 0;
 """
 
 
@@ -36,6 +46,8 @@ def open_for_writing(folder: Path) -> sqlite3.Connection:
     # In exclusive mode the write-ahead log's index stays in this process's own memory.
     database.executescript(
         "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
+        # A short log can be merged in little room, and what cannot be written stays in memory.
+        "PRAGMA wal_autocheckpoint = 500; PRAGMA cache_spill = OFF; PRAGMA temp_store = MEMORY;"
     )
     database.executescript(f"BEGIN; {_SCHEMA} COMMIT;")
     return database

@@ -1,48 +1,90 @@
-"""Log bytes go to append-only segments, which the database indexes."""
+"""Log bytes go to append-only segments, which the database indexes.
+
+A position names a segment in its high bits, and an offset in its low ones.
+"""
 
 import os
 from pathlib import Path
 
 SEGMENT_BYTES = 64 << 20
 SEGMENTS = 32  # the oldest is dropped to make room
+ROW_BYTES = 64  # what a chunk takes in the index, which counts toward the cap
+_OFFSET_BITS = 32
 
 
 def segment_path(folder: Path, segment: int) -> Path:
     return folder / "logs" / f"{segment:06}.log"
 
 
+def segment_of(position: int) -> int:
+    return position >> _OFFSET_BITS
+
+
+def start_of(segment: int) -> int:
+    return segment << _OFFSET_BITS
+
+
+def read(folder: Path, start: int, end: int) -> bytes:
+    """Both lie in one segment."""
+    segment = segment_of(end)
+    file = os.open(segment_path(folder, segment), os.O_RDONLY)
+    try:
+        return os.pread(file, end - start, start - start_of(segment))
+    finally:
+        os.close(file)
+
+
 class LogFiles:
-    def __init__(self, folder: Path, segment: int, size: int) -> None:
-        """Go on after the last indexed byte. Anything beyond it will be sent again."""
+    def __init__(self, folder: Path, end: int, chunks: int) -> None:
+        """Go on after the last indexed byte, in a segment that has so many chunks.
+
+        Anything beyond it will be sent again.
+        """
         (folder / "logs").mkdir(exist_ok=True)
         self._folder = folder
-        self._open(segment, size)
+        self._open(end, chunks)
+        self._oldest = min(int(path.stem) for path in (folder / "logs").glob("*.log"))
 
-    def append(self, data: bytes) -> tuple[int, int]:
-        """The segment and offset where the data now is."""
-        if self._size >= SEGMENT_BYTES:
+    @property
+    def floor(self) -> int:
+        """What lies before this position is over the cap."""
+        return start_of(segment_of(self.end) - SEGMENTS + 1)
+
+    @property
+    def is_over_cap(self) -> bool:
+        return start_of(self._oldest) < self.floor
+
+    def append(self, data: bytes) -> int:
+        """The position of its end."""
+        if self._size + ROW_BYTES * self._chunks >= SEGMENT_BYTES:
             full = self._file
-            self._open(self.segment + 1, 0)
+            self._open(start_of(segment_of(self.end) + 1), 0)
             os.close(full)
-        offset, written = self._size, 0
+        written = 0
         while written < len(data):
-            written += os.pwrite(self._file, data[written:], offset + written)
-        self._size += written
-        return self.segment, offset
+            written += os.pwrite(self._file, data[written:], self._size + written)
+        return self.skip(written)
 
-    def drop_oldest(self) -> int | None:
-        """Remove the segment that is over the cap, if there is one, and say which."""
-        oldest = self.segment - SEGMENTS
-        path = segment_path(self._folder, oldest)
-        if oldest < 0 or not path.exists():
-            return None
-        path.unlink()
-        return oldest
+    def skip(self, size: int = 1) -> int:
+        """A position of its own, for a chunk without bytes."""
+        self.end += size
+        self._chunks += 1
+        return self.end
+
+    def drop_before(self, position: int) -> None:
+        while self._oldest < segment_of(position):
+            segment_path(self._folder, self._oldest).unlink(missing_ok=True)
+            self._oldest += 1
 
     def close(self) -> None:
         os.close(self._file)
 
-    def _open(self, segment: int, size: int) -> None:
-        self._file = os.open(segment_path(self._folder, segment), os.O_WRONLY | os.O_CREAT, 0o600)
-        os.ftruncate(self._file, size)
-        self.segment, self._size = segment, size
+    @property
+    def _size(self) -> int:
+        return self.end - start_of(segment_of(self.end))
+
+    def _open(self, end: int, chunks: int) -> None:
+        path = segment_path(self._folder, segment_of(end))
+        self._file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+        self.end, self._chunks = end, chunks
+        os.ftruncate(self._file, self._size)

@@ -1,16 +1,11 @@
 """Answers queries a page at a time, for the controller and for readers of an ended session."""
 
-import contextlib
 import json
 import math
 import sqlite3
 from pathlib import Path
-from typing import Any, BinaryIO
 
-from clustersession.history.logfiles import segment_path
-from clustersession.model.cells import CELLS_JOB
-from clustersession.model.orders import Label
-from clustersession.model.records import Chunk
+from clustersession.history.search import LogSearch
 from clustersession.model.trends import Point
 from clustersession.wire import codec
 from clustersession.wire.requests import (
@@ -28,8 +23,8 @@ from clustersession.wire.requests import (
 )
 
 _PAGE_ROWS = 2000
+_SCANNED_ROWS = 20_000
 _PAGE_BYTES = 4 << 20
-_DROPPED = b"[Earlier lines were dropped, to keep the session's logs under their cap.]\n"
 
 
 def answer(folder: Path, database: sqlite3.Connection, query: Query) -> Page:
@@ -47,55 +42,29 @@ def answer(folder: Path, database: sqlite3.Connection, query: Query) -> Page:
 
 
 def _table(database: sqlite3.Connection, query: ReadTable) -> TablePage:
-    conditions = ["id > :cursor"]
-    conditions += (f"{c} = :{c}" for c in ("job", "rank") if getattr(query, c) is not None)
+    of_job = "" if query.job is None else "AND job = :job"
+    following = f"FROM {query.table} WHERE id > :cursor {of_job}"
+    span = _PAGE_ROWS if query.rank is None else _SCANNED_ROWS
+    edge = database.execute(
+        f"SELECT id {following} ORDER BY id LIMIT 1 OFFSET {span - 1}", vars(query)
+    ).fetchone()
+    within = f"AND id <= {edge[0]}" if edge else ""
+    of_rank = "" if query.rank is None else "AND rank = :rank"
     found = database.execute(
-        f"SELECT * FROM {query.table} WHERE {' AND '.join(conditions)} "
-        f"ORDER BY id LIMIT {_PAGE_ROWS}",
-        vars(query),
+        f"SELECT * {following} {within} {of_rank} ORDER BY id LIMIT {_PAGE_ROWS}", vars(query)
     )
     columns = tuple(column[0] for column in found.description[1:])
     rows = found.fetchall()
     cursor = rows[-1][0] if rows else query.cursor
-    return TablePage(columns, [row[1:] for row in rows], cursor, len(rows) == _PAGE_ROWS)
+    if edge and len(rows) < _PAGE_ROWS:
+        cursor = edge[0]
+    more = edge is not None or len(rows) == _PAGE_ROWS
+    mark = database.execute(f"SELECT 1 FROM thinned WHERE name = :table {of_job}", vars(query))
+    return TablePage(columns, [row[1:] for row in rows], cursor, more, bool(mark.fetchall()))
 
 
 def logs(folder: Path, database: sqlite3.Connection, query: ReadLogs) -> LogPage:
-    # A cell worker that has no attempt yet is replaying what has been seen before.
-    conditions = ["attempt > 0" if query.cells else "stream != 'shown'"]
-    values: list[Any] = []
-    jobs = None if query.job is None else (query.job, *[CELLS_JOB] * query.cells)
-    for column, allowed in (("job", jobs), ("rank", query.ranks), ("node", query.nodes)):
-        if allowed is not None:
-            conditions.append(f"{column} IN ({','.join('?' * len(allowed))})")
-            values += allowed
-    if query.cursor is not None:
-        conditions.append("id < ?" if query.backwards else "id > ?")
-        values.append(query.cursor)
-    if query.last is not None:
-        conditions.append("id <= ?")
-        values.append(query.last)
-    order = f"id {'DESC' if query.backwards else 'ASC'} LIMIT {_PAGE_ROWS}"
-    rows = database.execute(
-        f"SELECT * FROM chunks WHERE {' AND '.join(conditions)} ORDER BY {order}", values
-    ).fetchall()
-    chunks, total = [], 0
-    with contextlib.ExitStack() as stack:
-        files: dict[int, BinaryIO] = {}
-        for number, time, job, attempt, rank, node, stream, segment, offset, size, *name in rows:
-            if size and segment not in files:
-                files[segment] = stack.enter_context(segment_path(folder, segment).open("rb"))
-            if size:
-                files[segment].seek(offset)
-            lines = files[segment].read(size) if size else _DROPPED
-            chunks.append(
-                Chunk(number, time, Label(job, attempt, rank, *name), node, stream, lines)
-            )
-            total += size
-            if total >= _PAGE_BYTES:
-                break
-    more = len(chunks) < len(rows) or len(rows) == _PAGE_ROWS
-    return LogPage(tuple(chunks), chunks[-1].id if chunks else query.cursor, more)
+    return LogSearch(folder, database, query).page()
 
 
 def _trends(database: sqlite3.Connection, query: ReadTrends) -> TrendPage:

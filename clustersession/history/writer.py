@@ -1,37 +1,59 @@
-"""Writes a session's history. What `commit` has not confirmed may be lost, but never half kept."""
+"""Writes a session's history. What `commit` has not confirmed may be lost, but never half kept.
+
+While the disk is full it keeps the state, commands and events, and counts the rest as missing.
+"""
 
 import json
 import sqlite3
-from collections.abc import Iterable
-from dataclasses import astuple
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
-from clustersession.history import database
+from clustersession.history import database, logfiles
+from clustersession.history.journal import Journal
 from clustersession.history.logfiles import LogFiles
+from clustersession.history.thinning import Levels, Thinner
+from clustersession.model.orders import Label
 from clustersession.model.records import Chunk, Parcel, Report, Sample
+from clustersession.model.sizes import size_in_words
 from clustersession.model.snapshot import Happening
 from clustersession.model.trends import Point
 from clustersession.wire import codec
 
 StorageError = (OSError, sqlite3.OperationalError)
+MOST_EVENTS = 100_000
+MOST_COMMANDS = 10_000  # whose repeat does nothing
+_DROPPED_CHUNKS = 1000  # at a time
 
 
 class Writer:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.database = database.open_for_writing(folder)
-        last = "SELECT id, segment, offset + size FROM chunks ORDER BY id DESC LIMIT 1"
-        chunk, *end = self.database.execute(last).fetchone() or (0, 0, 0)
-        self.last_chunk: int = chunk
-        self._logs = LogFiles(folder, *end)
+        end = self._number("SELECT MAX(id) FROM chunks")
+        start = logfiles.start_of(logfiles.segment_of(end))
+        chunks = self._number("SELECT COUNT(*) FROM chunks WHERE id > ?", start)
+        self._logs = LogFiles(folder, end, chunks)
         (folder / "parcels").mkdir(exist_ok=True)
+        self.journal = Journal(folder, self.database)
+        self.missing: Counter[str] = Counter()  # for the full disk, by kind of record
+        self._gaps: set[tuple[Label, str]] = set()  # that are marked
+        self._levels = Levels()
+        self._thinners: dict[tuple[str, int | None], Thinner] = {}
+        self._thinned = set(self.database.execute("SELECT name, job FROM thinned"))
+
+    @property
+    def last_chunk(self) -> int:
+        return self._logs.end
 
     def state(self) -> bytes | None:
         row = self.database.execute("SELECT frame FROM state").fetchone()
         return row[0] if row else None
 
     def save_state(self, frame: bytes) -> None:
-        self.database.execute("REPLACE INTO state VALUES (0, ?)", (frame,))
+        self.journal.change("REPLACE INTO state VALUES (0, ?)", (frame,), key="state")
 
     def answer_to(self, command: str) -> int | None:
         query = "SELECT answer FROM commands WHERE id = ?"
@@ -39,78 +61,141 @@ class Writer:
         return row[0] if row else None
 
     def save_answer(self, command: str, answer: int) -> None:
-        self.database.execute("REPLACE INTO commands VALUES (?, ?)", (command, answer))
+        self.journal.change("REPLACE INTO commands VALUES (?, ?)", (command, answer))
+        self._keep_newest("commands", MOST_COMMANDS)
 
     def cursors(self) -> dict[str, int]:
         return dict(self.database.execute("SELECT agent, batch FROM cursors"))
 
     def save_cursors(self, batches: Iterable[tuple[str, int]]) -> None:
-        for agent_and_batch in batches:
-            self.database.execute("REPLACE INTO cursors VALUES (?, ?)", agent_and_batch)
+        for agent, batch in batches:
+            change = "REPLACE INTO cursors VALUES (?, ?)"
+            self.journal.change(change, (agent, batch), key=("cursor", agent))
 
     def add_event(self, event: Happening) -> None:
         # A message can quote a path that is not UTF-8, which SQLite refuses.
         message = event.message.encode(errors="backslashreplace").decode()
         row = (event.time, event.kind, event.node, message, event.job)
-        self.database.execute("INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?)", row)
+        self.journal.change("INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?)", row)
+        if self._keep_newest("events", MOST_EVENTS):
+            self._tell_once("events", None, f"Only the newest {MOST_EVENTS:,} events are kept.")
 
-    def add_sample(self, node: str, sample: Sample) -> None:
-        label = sample.label
-        row = (sample.time, label.job, label.attempt, node, label.rank, *astuple(sample.load))
-        self.database.execute(
-            "INSERT INTO metrics VALUES (NULL, ?,?,?,?,?, ?,?,?,?,?, ?,?)",
-            (*row, label.role, label.pid or None),
-        )
+    def add_samples(self, node: str, samples: Sequence[Sample]) -> None:
+        rows = [
+            (
+                *(s.time, s.label.job, s.label.attempt, node, s.label.rank),
+                *(*vars(s.load).values(), s.label.role, s.label.pid or None),
+                self._levels.next((node, s.label), int(s.time)),
+            )
+            for s in samples
+        ]
+        self._add_thinly("metrics", None, rows, "load sample")
 
     def add_reports(self, job: int, reports: Iterable[Report]) -> None:
-        rows = (
-            (r.time, job, r.attempt, r.step, r.rank, r.world_size, json.dumps(r.values))
+        rows = [
+            (
+                *(r.time, job, r.attempt, r.step, r.rank, r.world_size, json.dumps(r.values)),
+                self._levels.next((job, r.rank, hash(tuple(r.values))), r.step or 0),
+            )
             for r in reports
-        )
-        self.database.executemany("INSERT INTO reports VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", rows)
+        ]
+        self._add_thinly("reports", job, rows, "report")
 
     def add_point(self, point: Point) -> None:
-        row = (point.time, point.job, codec.to_json(point, []))
-        self.database.execute("REPLACE INTO trends VALUES (?, ?, ?)", row)
+        level = self._levels.next(point.job, int(point.time))
+        self._add_thinly("trends", None, [(point.time, point.job, codec.to_json(point, []), level)])
 
     def add_lines(self, chunk: Chunk) -> None:
-        segment, offset = self._logs.append(chunk.lines)
-        label = chunk.label
-        row = (chunk.time, label.job, label.attempt, label.rank, chunk.node, chunk.stream)
-        added = self.database.execute(
-            "INSERT INTO chunks VALUES (NULL, ?,?,?,?,?,?, ?,?,?, ?,?)",
-            (*row, segment, offset, len(chunk.lines), label.role, label.pid),
-        )
-        self.last_chunk = added.lastrowid or 0
-        if offset == 0 and (dropped := self._logs.drop_oldest()) is not None:
-            self._mark_dropped(dropped)
+        if not self.journal.trouble:
+            try:
+                end = self._logs.append(chunk.lines)
+            except OSError as error:
+                self.journal.give_way(error)
+            else:
+                self._index(end, len(chunk.lines), chunk, chunk.stream)
+                self._gaps.clear()
+                if self._logs.is_over_cap:
+                    self._keep_under_cap()
+                return
+        self.missing["line"] += chunk.lines.count(b"\n")
+        if (chunk.label, chunk.node) not in self._gaps:
+            self._gaps.add((chunk.label, chunk.node))
+            self._index(self._logs.skip(), 0, chunk, "notice")
 
     def parcel_path(self, name: str) -> Path:
         return self.folder / "parcels" / Path(name).name
 
     def add_parcel(self, parcel: Parcel) -> None:
+        """If a piece cannot be written, there is no draft for the later ones to go into."""
         path = self.parcel_path(parcel.name)
         draft = path.with_suffix(".part")
-        with draft.open("r+b" if parcel.offset else "wb") as file:
-            file.seek(parcel.offset)
-            file.write(parcel.data)
+        if parcel.offset and not draft.exists():
+            return
+        try:
+            with draft.open("r+b" if parcel.offset else "wb") as file:
+                file.seek(parcel.offset)
+                file.write(parcel.data)
+        except OSError:
+            draft.unlink(missing_ok=True)
+            self.missing["result"] += 1
+            raise
         if parcel.offset + len(parcel.data) == parcel.size:
             draft.replace(path)
 
     def commit(self) -> None:
-        self.database.commit()
+        self.journal.commit()
+        # Only now, so that the stored index never names a file that is gone.
+        if self._logs.is_over_cap and not self.database.in_transaction:
+            self._logs.drop_before(self._number("SELECT MIN(id) FROM chunks"))
 
     def close(self) -> None:
         self._logs.close()
+        self.journal.close()
         database.close_for_good(self.database)
 
-    def _mark_dropped(self, segment: int) -> None:
-        """Keep one empty chunk for each rank that lost lines; the reader shows it as a notice."""
-        self.database.execute(
-            "DELETE FROM chunks WHERE segment <= :s AND id NOT IN "
-            "(SELECT MAX(id) FROM chunks WHERE segment <= :s GROUP BY job, node, rank)",
-            {"s": segment},
-        )
-        self.database.execute(
-            "UPDATE chunks SET size = 0, stream = 'notice' WHERE segment <= ?", (segment,)
-        )
+    def _index(self, end: int, size: int, chunk: Chunk, stream: str) -> None:
+        row = (end, size, chunk.time, chunk.node, stream, *vars(chunk.label).values())
+        self.journal.change("INSERT INTO chunks VALUES (?,?,?,?,?, ?,?,?,?,?)", row)
+
+    def _keep_under_cap(self) -> None:
+        """The oldest segment leaves the index a piece at a time."""
+        piece = "SELECT MAX(id) FROM (SELECT id FROM chunks WHERE id < ? ORDER BY id LIMIT ?)"
+        if edge := self._number(piece, self._logs.floor, _DROPPED_CHUNKS):
+            self.journal.change(
+                "REPLACE INTO dropped SELECT job, MAX(id), time, attempt FROM chunks NOT INDEXED "
+                "WHERE id <= ? GROUP BY job",
+                (edge,),
+            )
+            self.journal.change("DELETE FROM chunks WHERE id <= ?", (edge,))
+            cap = size_in_words(logfiles.SEGMENTS * logfiles.SEGMENT_BYTES)
+            self._tell_once("logs", None, f"The logs have reached {cap}; the oldest are dropped.")
+
+    def _add_thinly(self, table: str, job: int | None, rows: list[Any], kind: str = "") -> None:
+        if not rows:
+            return
+        if self.journal.trouble:
+            self.missing.update({kind: len(rows)} if kind else {})
+            return
+        if (thinner := self._thinners.get((table, job))) is None:
+            thinner = self._thinners[table, job] = Thinner(self.database, self.journal, table, job)
+        self.journal.change(f"INSERT INTO {table} VALUES (NULL{', ?' * len(rows[0])})", *rows)
+        if thinner.added(len(rows)) and kind:
+            whose, limit = "The session" if job is None else f"Job {job}", thinner.limit
+            message = (
+                f"{whose} has reached {limit.rows:,} {kind}s. From now on all but the newest "
+                f"{limit.whole:,} are thinned evenly."
+            )
+            self._tell_once(table, job, message)
+
+    def _keep_newest(self, table: str, count: int) -> int:
+        change = f"DELETE FROM {table} WHERE rowid <= (SELECT MAX(rowid) FROM {table}) - ?"
+        return self.journal.change(change, (count,), key=table)
+
+    def _tell_once(self, name: str, job: int | None, message: str) -> None:
+        if (name, job) not in self._thinned:
+            self._thinned.add((name, job))
+            self.journal.change("INSERT INTO thinned VALUES (?, ?)", (name, job))
+            self.add_event(Happening(time.time(), "history_thinned", None, message, job))
+
+    def _number(self, query: str, *values: int) -> int:
+        return self.database.execute(query, values).fetchone()[0] or 0

@@ -29,6 +29,16 @@ class Watch:
 
 
 @dataclass(frozen=True)
+class Words:
+    """Plain text that a line must hold: one word of each group. Never a pattern, which could
+    take the controller any length of time. More lines than these may be sent.
+    """
+
+    groups: tuple[tuple[str, ...], ...]
+    any_case: bool = False
+
+
+@dataclass(frozen=True)
 class ReadLogs:
     job: int | None = None
     ranks: tuple[int, ...] | None = None
@@ -37,6 +47,8 @@ class ReadLogs:
     backwards: bool = False
     cells: bool = False  # the cell workers' output too, and what they displayed
     last: int | None = None  # the chunk to stop at
+    role: str | None = None  # `ps` means all of ps/0, ps/1 and so on
+    words: Words | None = None
 
 
 @dataclass(frozen=True)
@@ -207,10 +219,13 @@ class Refused:
 
 @dataclass(frozen=True)
 class LogPage:
+    """It costs a bounded time, so it can be empty although there is more."""
+
     chunks: tuple[Chunk, ...]
     cursor: int | None
     more: bool
     unfinished: tuple[Chunk, ...] = ()
+    newest: int = 0  # the last chunk of all
 
 
 @dataclass(frozen=True)
@@ -219,6 +234,7 @@ class TablePage:
     rows: Any
     cursor: int
     more: bool
+    thinned: bool = False
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,7 @@ class Ledger:
             entry = replace(entry, view=replace(entry.view, results=None))
         with self._recorder.tolerating_full_disk():
             row = (entry.cell.number, replayed, frames.pack(entry))
-            self._writer.database.execute("REPLACE INTO cells VALUES (?, ?, ?)", row)
+            self._writer.journal.change("REPLACE INTO cells VALUES (?, ?, ?)", row)
 
     def keep_as_job(self, cell: Cell, job: int) -> None:
         with self._recorder.tolerating_full_disk():
@@ -122,7 +122,7 @@ class Ledger:
             self.setup.remove(cell)
             with self._recorder.tolerating_full_disk():
                 update = "UPDATE cells SET replayed = 0 WHERE number = ?"
-                self._writer.database.execute(update, (cell.number,))
+                self._writer.journal.change(update, (cell.number,))
             _remove_values(cell)
 
     def _select(self, condition: str) -> list[Entry]:

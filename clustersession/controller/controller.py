@@ -70,7 +70,9 @@ class Controller:
             else State(charter.spec, charter.spec.nodes, charter.capacity)
         )
         self.watchman = Watchman(self.state, self.post, self._ask_stacks)
-        self.recorder = Recorder(self.writer, self.watchman, self._on_news, self._on_cell)
+        self.recorder = Recorder(
+            self.writer, self.watchman, self._on_news, self._on_cell, self.post
+        )
         self.version = owner.epoch << 32  # never one that an earlier controller gave out
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.questions = Questions()
@@ -119,7 +121,7 @@ class Controller:
             await asyncio.wait([self.ended, cells], timeout=1, return_when=asyncio.FIRST_COMPLETED)
             if cells.done():
                 cells.result()  # it ends only by a crash
-            self.recorder.add_point(snapshot := self.snapshot())
+            self.recorder.keep_time(snapshot := self.snapshot())
             self.watchman.keep_time(snapshot)
             self.recorder.commit()
             self._fleet.keep_time()

@@ -11,6 +11,7 @@ from clustersession.cli import (
     diagnosis_verbs,
     job_verbs,
     node_verbs,
+    prune,
     session_verbs,
     top,
 )
@@ -26,7 +27,7 @@ def verbs() -> None:
 
 for verb in (*session_verbs.VERBS, *job_verbs.VERBS, *node_verbs.VERBS, top.top, demo.demo):
     verbs.add_command(verb)
-for verb in (*diagnosis_verbs.VERBS, cloud_verbs.gc):
+for verb in (*diagnosis_verbs.VERBS, cloud_verbs.gc, prune.prune):
     verbs.add_command(verb)
 
 

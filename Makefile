@@ -6,7 +6,7 @@ NPM := PATH="$(CURDIR)/$(BIN):$$PATH" npm --prefix labextension
 WITH_BROWSER := tests/browser/with-chromium
 FROM_CONDA := .venv-openmpi5/installed .venv-python27/installed
 
-.PHONY: setup demo lab lint engines test bench
+.PHONY: setup demo lab lint engines test test-local test-cluster soak bench
 
 setup: $(PAGES)
 
@@ -57,11 +57,21 @@ lint: setup
 	$(BIN)/lint-imports
 	$(NPM) run lint
 
+# The two suites spend much of their time waiting, so they run side by side.
 test: lint engines
 	$(NPM) test
 	tests/cluster/in-bed true # it installs Open MPI, which the local tests use too
+	$(WITH_BROWSER) true
+	$(MAKE) --jobs 2 --keep-going --output-sync test-local test-cluster
+
+test-local:
 	$(WITH_BROWSER) $(BIN)/pytest --ignore tests/cluster
+
+test-cluster:
 	tests/cluster/in-bed $(BIN)/pytest tests/cluster
+
+soak: setup
+	tests/cluster/in-bed $(BIN)/pytest --capture no tests/soak/long.py
 
 bench: setup .venv-torchft/installed
 	$(WITH_BROWSER) $(BIN)/python -m tests.benchmarks $(ONLY)

@@ -21,6 +21,7 @@ settings.load_profile("seeded")
 
 def pytest_configure():
     os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process compiles our code anew
     if "TESTBED_DIR" not in os.environ:  # the test bed is a closed network of its own
         leave_the_network()
 

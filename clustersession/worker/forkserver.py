@@ -23,6 +23,7 @@ def serve() -> None:
     agent = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     started_with = dict(os.environ)
+    gc.disable()  # collecting takes a sixth of the imports' time, and finds next to nothing
     _import_torch()
     modules = tuple(
         {name.partition(".")[0] for name in sys.modules} - {"__main__", "clustersession"}
@@ -30,6 +31,7 @@ def serve() -> None:
     installed = tuple(path for path in sys.path if path.endswith("-packages"))
     agent.sendall(frames.pack(Warmed(modules, installed)))
     gc.freeze()  # so that collections in the ranks leave the shared pages alone
+    gc.enable()
     with agent, agent.makefile("rb") as requests:
         while True:
             _, streams, _, _ = socket.recv_fds(agent, 1, 2)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from clustersession.cells import names
-from clustersession.host.libraries import add_bundled_libraries
+from clustersession.host.libraries import import_cloudpickle
 from clustersession.model.cells import Cell, lacking_warning
 from clustersession.model.errors import ClusterError
 from clustersession.model.specs import Code
@@ -71,7 +71,7 @@ class Namespace:
 
 
 def _load(path: str) -> dict[str, Any]:
-    add_bundled_libraries()
+    import_cloudpickle()
     with open(path, "rb") as file:
         code: Code = frames.read(Code, file)
         if code.listings and code.python_version != sys.version_info[:2]:

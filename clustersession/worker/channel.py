@@ -4,7 +4,7 @@ import io
 import os
 import socket
 
-from clustersession.host.libraries import add_bundled_libraries
+from clustersession.host.libraries import import_cloudpickle
 from clustersession.model.errors import ClusterError
 from clustersession.model.records import Parcel
 from clustersession.wire import frames, rank, values
@@ -51,10 +51,9 @@ def deliver_pickled(parcel: str, data: bytes) -> None:
 
 
 def pickled(value: object) -> bytes:
-    add_bundled_libraries()
-    import cloudpickle
+    cloudpickle = import_cloudpickle()
 
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc, name-defined]
         def reducer_override(self, part: object) -> object:
             return values.reduce_large_tensor(part) or super().reducer_override(part)
 

@@ -14,7 +14,7 @@ import types
 from pathlib import Path
 from typing import Any
 
-from clustersession.host.libraries import add_bundled_libraries
+from clustersession.host.libraries import import_cloudpickle
 from clustersession.model.specs import Code, Source
 from clustersession.wire import frames, rank
 from clustersession.worker import channel, frozen, inspection
@@ -93,7 +93,7 @@ def _call(launch: rank.Launch, code: Code) -> None:
             f"The function comes from Python {theirs}, and cannot run under {ours} "
             f"({sys.executable}). Use the same version on both sides, or run a script."
         )
-    add_bundled_libraries()
+    import_cloudpickle()
     for path, text in code.listings.items():
         frozen.list_in_tracebacks(path, text)
     function, args = pickle.loads(code.function)

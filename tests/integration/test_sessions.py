@@ -186,8 +186,10 @@ def test_a_node_needs_only_a_bare_python_310():
             session.run(lambda: 1).wait(PATIENCE)
 
 
-def test_a_function_runs_where_nothing_is_installed():
+@pytest.mark.parametrize("installed", ["nothing.py", "cloudpickle.py"])
+def test_a_function_runs_where_nothing_is_installed_or_a_cloudpickle_that_is_too_old(installed):
     venv.create("bare")
+    (next(Path().glob("bare/lib/*/site-packages")) / installed).touch()
     with cs.start(python="bare/bin/python") as session:
         namespace = {"__name__": "__main__"}
         exec("def where():\n import cloudpickle\n return cloudpickle.__file__", namespace)

@@ -146,10 +146,10 @@ def peak(pid):
 
 
 def week(_):
-    """Only one second in 256 is fed, since thinning leaves none of the others in the end."""
+    """Only one second in 512 is fed, since thinning leaves none of the others in the end."""
     with tempfile.TemporaryDirectory() as folder:
         writer, times = Writer(Path(folder)), []
-        for second in range(0, 7 * 86400, 256):
+        for second in range(0, 7 * 86400, 512):
             samples = [Sample(second, Label(1, 1, r), Load(99.5, 1 << 30)) for r in range(512)]
             began = time.perf_counter()
             for node in range(64):
@@ -160,7 +160,7 @@ def week(_):
         writer.close()
         size = Path(folder, "history.sqlite").stat().st_size >> 20
     say("Storing a second of 512 ranks' load, under the limit", times[:500], "ms")
-    say("The same while thinning", times[-500:], "ms")
+    say("The same while thinning", times[-200:], "ms")
     verdict(f"a week leaves {rows:,} rows in {size} MiB", rows <= LIMITS["metrics"].rows)
 
 

@@ -43,7 +43,8 @@ class ElasticDDP(DistributedDataParallel):
         self.bound = True
         if self._hook:
             super().register_comm_hook(*self._hook)
-        elif self.device_type == "cpu":
+        # The averager waits at the last bucket, which that option may skip.
+        elif self.device_type == "cpu" and not self._options.get("skip_all_reduce_unused_params"):
             super().register_comm_hook(Averager(self.stopwatch), Averager.average)
 
     def unbind(self) -> None:

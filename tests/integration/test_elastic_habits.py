@@ -143,3 +143,22 @@ def test_an_eval_that_raises_before_a_collective_frees_the_others_and_drift_is_t
     job.eval("optimizer.param_groups[0]['params'][0].register_hook(lambda _: loop.stop()); 0")
     job.wait(PATIENCE)
     assert "weights have drifted apart" in messages(trio, "warning", job)[0]
+
+
+def test_gradients_are_whole_when_ddp_skips_the_last_bucket(trio):
+    def train():
+        dataset, model, _, _ = build()
+        unused = nn.Linear(600, 600).double()  # the first parameters are in the last bucket
+        whole = nn.ModuleList([unused, model])
+        whole.forward = model.forward
+        skipping = {"find_unused_parameters": True, "skip_all_reduce_unused_params": True}
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        loop = elastic.Loop(whole, optimizer, ddp={**skipping, "bucket_cap_mb": 0.0001})
+        for step in loop.batches(dataset, 7):
+            with step:
+                loss_of(loop, step.batch).backward()
+                step.update()
+        return flat(model)
+
+    expected = trio.run(train, nodes=1).wait(PATIENCE)[0]
+    assert_all_equal(trio.run(train).wait(PATIENCE), expected)

@@ -120,7 +120,7 @@ def rank_numbers(rank: Ranks) -> tuple[int, ...] | None:
     if rank is None:
         return None
     ranks = rank if isinstance(rank, Iterable) and not isinstance(rank, str) else [rank]
-    return tuple(checks.whole_number(each, "rank", 0) for each in ranks)
+    return tuple(checks.whole_number(each, "rank", 0, checks.MOST_RANKS) for each in ranks)
 
 
 def _nodes(node: Nodes) -> tuple[str, ...] | None:

@@ -110,7 +110,7 @@ class Session:
             program=replace(program, warm=bool(forks) and other_python is None),
             runtime=runtime,
             size=_size(nodes),
-            ranks_per_node=checks.optional_number(ranks_per_node, "ranks_per_node", 1),
+            ranks_per_node=checks.ranks_per_node(ranks_per_node),
             max_restarts=checks.optional_number(max_restarts, "max_restarts", 0),
             resume_args=checks.words(resume_args, "resume_args"),
             outputs=tuple(_within(folder, path) for path in checks.words(outputs, "outputs")),
@@ -228,7 +228,7 @@ class Session:
 
     async def scale(self, n: int, *, wait: bool = True, timeout: Duration | None = None) -> None:
         """Want `n` nodes, and wait until they are ready. Shrinking is graceful."""
-        wanted = checks.whole_number(n, "The number of nodes", 0)
+        wanted = checks.whole_number(n, "The number of nodes", 0, checks.MOST_NODES)
         waiting = Wait(counted(wanted, "node"), timeout)
         await self._connection.submit(Scale(wanted))
         if wait:

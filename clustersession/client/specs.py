@@ -39,11 +39,11 @@ def session_spec(provider: ProviderSpec, name: str | None, given: Mapping[str, A
         name=f"session-{secrets.token_hex(3)}" if name is None else checks.session_name(name),
         provider=provider.name,
         settings=json.loads(json.dumps(vars(provider), default=str)),  # as it will be read back
-        nodes=checks.whole_number(given.get("nodes", 1), "nodes", 1),
+        nodes=checks.whole_number(given.get("nodes", 1), "nodes", 1, checks.MOST_NODES),
         python=python,
         python_given=bool(given.get("python") or wrapper),
         origin=os.getcwd(),
-        ranks_per_node=checks.optional_number(given.get("ranks_per_node"), "ranks_per_node", 1),
+        ranks_per_node=checks.ranks_per_node(given.get("ranks_per_node")),
         setup=setup or None,
         wrapper=wrapper,
         env=given["env"],

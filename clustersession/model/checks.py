@@ -13,21 +13,29 @@ from typing import Any
 from clustersession.model.errors import BadInput
 
 PathLike = str | os.PathLike[str]
-_MOST_RANKS = 1 << 17
+MOST_NODES = 10_000
+MOST_RANKS_PER_NODE = 1024
+MOST_RANKS = 1 << 17
 
 
-def whole_number(value: Any, what: str, least: int) -> int:
+def whole_number(value: Any, what: str, least: int, most: int | None = None) -> int:
     try:
         number = operator.index(value)
     except TypeError:
         number = None
     if number is None or isinstance(value, bool) or number < least:
         raise BadInput(f"{what} must be a whole number, {least} or more, not {value!r}.")
+    if most is not None and number > most:
+        raise BadInput(f"{what} can be at most {most:,}, not {number:,}.")
     return number
 
 
-def optional_number(value: Any, what: str, least: int) -> int | None:
-    return None if value is None else whole_number(value, what, least)
+def optional_number(value: Any, what: str, least: int, most: int | None = None) -> int | None:
+    return None if value is None else whole_number(value, what, least, most)
+
+
+def ranks_per_node(value: Any) -> int | None:
+    return optional_number(value, "ranks_per_node", 1, MOST_RANKS_PER_NODE)
 
 
 def rank_list(text: str, what: str) -> list[int]:
@@ -35,7 +43,7 @@ def rank_list(text: str, what: str) -> list[int]:
     for part in text.strip("[]() ,").split(","):
         found = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", part.strip())
         first, last = (int(found[1]), int(found[2] or found[1])) if found else (1, 0)
-        if not first <= last < _MOST_RANKS or len(ranks) > _MOST_RANKS:
+        if not first <= last < MOST_RANKS or len(ranks) > MOST_RANKS:
             raise BadInput(f"{what} must be numbers and ranges such as 0,2-3, not {text!r}.")
         ranks += range(first, last + 1)
     return ranks

@@ -65,7 +65,8 @@ class Connection:
         owner = self.folder.owner()
         if owner and not self.folder.has_ended and (not owner.is_here or self.spec.login):
             strangers.check_protocol(self._charter, owner)
-            self.folder.login_host.unlink(missing_ok=True)
+            if self.folder.login_host.exists():
+                self.folder.login_host.write_text("")
             await asyncio.to_thread(self._start_controller, owner.epoch + 1)
             self._owner = None
 
@@ -99,6 +100,7 @@ class Connection:
             if self._owner:
                 with contextlib.suppress(EOFError, ConnectionError, FileNotFoundError):
                     return await self._exchange(self._owner, request, keep)
+            self._check_not_pruned()
             # In this order, since a controller records the end before it exits.
             self._owner, owner = None, self.folder.owner()
             alive = owner is not None and owner.is_alive
@@ -120,6 +122,11 @@ class Connection:
                 raise ClusterError(
                     f"The controller of {self.name!r} keeps dying: {last} (in {log})."
                 )
+
+    def _check_not_pruned(self) -> None:
+        """A later session of the same name may have its folder by now."""
+        if not self.folder.path.exists() or self.folder.charter().id != self._charter.id:
+            raise ClusterError(f"Session {self.name!r} has ended, and its history was pruned.")
 
     def _check_within_reach(self, owner: Owner | None) -> None:
         strangers.check_protocol(self._charter, owner)

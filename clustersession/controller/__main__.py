@@ -6,6 +6,7 @@ Standard output is closed as soon as clients can connect, or another controller 
 import asyncio
 import contextlib
 import functools
+import gc
 import os
 import signal
 import sys
@@ -48,10 +49,12 @@ def main() -> None:
     add_bundled_libraries(first=True)  # on a login host
     folder = SessionFolder(Path(sys.argv[1]))
     os.chdir(folder.path)
-    last, owner = folder.owner(), folder.claim(int(sys.argv[2]))
+    # A decision makes tens of objects for each node, which would set off a pause for all the rest.
+    gc.freeze()
+    gc.set_threshold(50_000)
+    owner = folder.claim(int(sys.argv[2]))
     if owner and not folder.final_snapshot():
-        if last and not last.is_here:
-            succession.see_off(folder, last)
+        succession.see_off_predecessor(folder)
         asyncio.run(control(folder, owner))
 
 

@@ -88,10 +88,11 @@ class Line:
     async def _run(self, module: str) -> Link:
         spec = self._charter.spec
         request = {"task": "serve", "module": module, "tmp": spec.env.get("CLUSTERSESSION_TMP")}
+        host = self._host_file.read_text() if self.was_ever_up else ""
         try:
             async with closed_on_failure(await self._ssh.open(self.login)) as shake:
-                if self.was_ever_up:
-                    shake.link.write(opening.hop_to(self._host_file.read_text(), shake.marker))
+                if host:
+                    shake.link.write(opening.hop_to(host, shake.marker))
                     await shake.cue()
                 await shake.run_opening(opening.for_login_host(spec, shake.marker))
                 arrival = await shake.send(request)
@@ -100,7 +101,7 @@ class Line:
             passing = self.was_ever_up and not isinstance(error, Hopeless)
             message = f"Cannot reach the login host {self.login}: {str(error).rstrip('.')}."
             raise (Unreachable if passing else ClusterError)(message) from None
-        if not self.was_ever_up:
+        if not host:
             self._host_file.write_text(arrival.host)
         return shake.link
 

@@ -10,6 +10,7 @@ import secrets
 import shutil
 import socket
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -64,7 +65,8 @@ class SessionFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.controller_log = path / "controller.log"
-        self.login_host = path / "login-host"  # of several with one name, the controller's
+        # Of several with one name, the controller's. Empty while it is to move to the next reached.
+        self.login_host = path / "login-host"
 
     @property
     def is_readable(self) -> bool:
@@ -117,11 +119,13 @@ class SessionFolder:
         return path
 
     def owner(self) -> Owner | None:
+        return next(self.owners(), None)
+
+    def owners(self) -> Iterator[Owner]:
+        """The latest first."""
         epochs = [int(path.stem.removeprefix("owner-")) for path in self.path.glob("owner-*.json")]
-        if not epochs:
-            return None
-        owner: Owner = codec.decode(Owner, _read_json(self.owner_path(max(epochs))))
-        return owner
+        for epoch in sorted(epochs, reverse=True):
+            yield codec.decode(Owner, _read_json(self.owner_path(epoch)))
 
     def owner_path(self, epoch: int) -> Path:
         return self.path / f"owner-{epoch}.json"

@@ -20,7 +20,7 @@ _PATIENCE_SECONDS = 3.0
 
 def watch_for_successor(folder: SessionFolder, owner: Owner, leave: Callable[[], None]) -> None:
     """A timer and not a task, so that a process that was frozen looks before any task goes on."""
-    if os.path.exists(folder.owner_path(owner.epoch + 1)):
+    if _has_appeared(folder.owner_path(owner.epoch + 1)):
         leave()
     loop = asyncio.get_running_loop()
     loop.call_later(_LOOK_SECONDS, watch_for_successor, folder, owner, leave)
@@ -32,15 +32,13 @@ def say_farewell(folder: SessionFolder, owner: Owner) -> None:
         _farewell(folder, owner).touch()
 
 
-def see_off(folder: SessionFolder, last: Owner) -> None:
-    """Returns when that controller can no longer change the history."""
+def see_off_predecessor(folder: SessionFolder) -> None:
+    """Returns when the latest controller of another host can no longer change the history."""
+    last = next((owner for owner in folder.owners() if not owner.is_here), None)
     give_up = time.monotonic() + _PATIENCE_SECONDS
-    while not _farewell(folder, last).exists():
-        if time.monotonic() > give_up:
-            for path in _open_files(folder.path):
-                shutil.copy(path, draft := folder.path / "copy.new")
-                draft.replace(path)
-            return
+    while last and not _has_appeared(_farewell(folder, last)):
+        if time.monotonic() > give_up and _replace_with_copies(folder.path):
+            _farewell(folder, last).touch()
         time.sleep(0.05)
 
 
@@ -52,6 +50,37 @@ def flush_history(folder: Path) -> None:
 def flush_decisions(folder: Path) -> None:
     """SQLite's commits survive our own death; with this they survive the machine's."""
     _flush(folder / "history.sqlite-wal")
+
+
+def _replace_with_copies(folder: Path) -> bool:
+    """False if a file has changed meanwhile, since the copies may then not fit each other."""
+    before = _stamps(folder)
+    drafts = {path: folder / f"copy-{number}.new" for number, path in enumerate(before)}
+    for path, draft in drafts.items():
+        shutil.copy(path, draft)
+    unchanged = _stamps(folder) == before
+    for path, draft in drafts.items():
+        if unchanged:
+            draft.replace(path)
+        else:
+            draft.unlink()
+    return unchanged
+
+
+def _stamps(folder: Path) -> dict[Path, tuple[int, int]]:
+    stamps = {}
+    for path in _open_files(folder):
+        with path.open("rb") as file:  # opening makes NFS ask the server
+            status = os.fstat(file.fileno())
+        stamps[path] = (status.st_size, status.st_mtime_ns)
+    return stamps
+
+
+def _has_appeared(path: Path) -> bool:
+    """NFS remembers for up to a minute that a name is missing, but not when listing its folder."""
+    with contextlib.suppress(OSError):
+        return path.name in os.listdir(path.parent)
+    return False
 
 
 def _flush(path: Path) -> None:

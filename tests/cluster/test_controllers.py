@@ -53,10 +53,12 @@ def test_another_host_names_the_owner_and_can_take_over(old):
     count_from_n4("ssh")
     with pytest.raises(cs.ClusterError, match=r"run from n4\..*takeover=True"):
         cs.start(cs.SSH("n[1-3]"), name="roaming", warm=False)
-    pid = newest("roaming").owner().pid
+    pid, history = newest("roaming").owner().pid, newest("roaming").path / "history.sqlite"
+    inode = history.stat().st_ino
     if old == "frozen":
         bed("on", "n4", "kill", "-STOP", pid)
     session = cs.attach("roaming", takeover=True)
+    assert (history.stat().st_ino != inode) == (old == "frozen")
     if old == "frozen":
         bed("on", "n4", "kill", "-CONT", pid)
     until(lambda: not bed("ps", "n4"))
@@ -73,6 +75,8 @@ def test_a_session_moves_to_the_login_host_that_its_name_now_leads_to():
     with cs.start(cs.SSH("n[1-2]", login="door-n0", config=config), nodes=2, warm=False) as s:
         s.run(write("count.py", COUNT)).wait_for(log="^20$", timeout=PATIENCE)
         bed("crash", "n3")
+        with pytest.raises(cs.ClusterError, match="Cannot reach the login host"):
+            cs.attach(s.name, takeover=True).nodes()
         config.write_text(config.read_text().replace("n3", "n4"))
         output(sys.executable, "-m", "clustersession", "takeover", s.name)
         assert ".controller" in bed("ps", "n4")
@@ -99,7 +103,7 @@ def test_a_new_controller_clears_a_host_that_the_last_one_could_not_reach():
 
 
 def test_a_slurm_job_that_nobody_uses_ends_itself_and_one_with_a_step_does_not(monkeypatch):
-    monkeypatch.setattr(commands, "LOOK_SECONDS", 0.5)
+    monkeypatch.setattr(commands, "LOOK_SECONDS", 2)
     asyncio.run(commands.submit("used", 1, ["--output=/dev/null"]))
     until(lambda: queue("%T") == ["RUNNING"])
     with subprocess.Popen(

@@ -85,3 +85,14 @@ def test_prune_removes_only_sessions_that_ended_long_enough_ago(home):
     assert {"old", "recent"} & {session.name for session in cs.sessions()} == {"recent"}
     assert prune("--yes") == [bundle.name]
     assert not bundle.exists()
+
+
+def test_a_pruned_sessions_handle_does_not_reach_the_next_of_its_name():
+    (old := cs.start(cs.Local(gpus=0), name="again", warm=False)).stop()
+    cli("prune", "--yes", "--older-than", "0", "again")
+    with pytest.raises(cs.ClusterError, match="was pruned"):
+        old.nodes()
+    with cs.start(cs.Local(gpus=0), name="again", warm=False) as new:
+        with pytest.raises(cs.ClusterError, match="was pruned"):
+            old.stop()
+        assert new.state == "ready"

@@ -22,6 +22,7 @@ from clustersession.model.errors import (
     JobCancelled,
     JobFailed,
     Overtaken,
+    Unreachable,
 )
 from clustersession.model.records import edit_parcel
 from clustersession.model.snapshot import ENDED, Diagnosis, JobState, JobView, Snapshot
@@ -206,13 +207,14 @@ class Job:
             view = self._within(await self._connection.snapshot(GLANCE_WHILE_WAITING))
             return None if await reader.finds_any() else view
 
-        view = await wait.despite_outages(look)
+        with contextlib.suppress(Unreachable):  # it looks once even with a timeout of 0
+            if await reader.read_page() or reader.unfinished:
+                return
         async with wait.deadline():
-            while view:
+            while view := await wait.despite_outages(look):
                 self._raise_if_ended(view, f"printing a line that matches {pattern!r}")
                 wait.because(view.reason)
                 await asyncio.sleep(LOG_POLL_SECONDS)
-                view = await wait.despite_outages(look)
 
     async def _reach_loop(self, wait: Wait) -> None:
         """Give a job that has only just started the time to show that it has an elastic loop."""

@@ -146,11 +146,23 @@ class Controller:
             self._pacer.soon()
 
     def submit(self, request: Submit) -> None:
-        self.accept(request)
+        with contextlib.suppress(EOFError):
+            self.accept(request)
         self.carry_out()
 
     def accept(self, request: Submit) -> int:
         """Decide and store. `carry_out` must follow."""
+        if self.ended.done():
+            raise EOFError  # the client turns to the next controller, or to the history
+        try:
+            return self._decide(request)
+        except ClusterError:
+            raise
+        except Exception as error:
+            self._die(error)
+            raise EOFError from None
+
+    def _decide(self, request: Submit) -> int:
         answer = self.writer.answer_to(request.id)
         if answer is not None:
             return answer
@@ -185,9 +197,10 @@ class Controller:
             jobs[latest.job - 1] = replace(
                 jobs[latest.job - 1], step=latest.step, values=latest.values
             )
-        ranks = tuple(map(self.watchman.with_split, map(self.recorder.with_latest, view.ranks)))
+        ranks = tuple(map(self.recorder.with_latest, view.ranks))
         if view.ray:
-            ranks += tuple(map(self.recorder.with_report, self.recorder.ray.workers(view)))
+            workers = self.recorder.ray.workers(view)
+            ranks += tuple(self.recorder.with_latest(each, own_load=True) for each in workers)
             view = replace(view, ray=self.recorder.ray.with_usage(view.ray))
         cells = self.state.cells  # which change without a turn
         view = replace(view, cell=cells.running, latest_is_cell=cells.latest)

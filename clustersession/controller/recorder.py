@@ -114,15 +114,16 @@ class Recorder:
     def progress_of(self, job: int, attempt: int) -> Progress | None:
         return self._progress.get((job, attempt))
 
-    def with_latest(self, rank: RankView) -> RankView:
-        label = Label(rank.job, rank.attempt, rank.rank)
-        return replace(self.with_report(rank), load=self._loads.get(label, rank.load))
-
-    def with_report(self, rank: RankView) -> RankView:
+    def with_latest(self, rank: RankView, own_load: bool = False) -> RankView:
         report = self._reports.get(label := Label(rank.job, rank.attempt, rank.rank))
-        step, values = (report.step, report.values) if report else (None, {})
-        pace = self._trends.step_seconds(label)
-        return replace(rank, step=step, values=values, step_seconds=pace)
+        return replace(
+            rank,
+            step=report.step if report else None,
+            values=report.values if report else {},
+            step_seconds=self._trends.step_seconds(label),
+            load=rank.load if own_load else self._loads.get(label, rank.load),
+            split=self._watchman.split_of(rank),
+        )
 
     def keep_time(self, snapshot: Snapshot) -> None:
         self._outages.review(snapshot)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from dataclasses import replace
 
 from clustersession.controller import visits
@@ -42,6 +43,8 @@ from clustersession.wire.requests import (
     Watch,
 )
 
+_log = logging.getLogger(__name__)
+
 
 async def serve(
     controller: Controller, source: asyncio.StreamReader, sink: asyncio.StreamWriter
@@ -64,7 +67,7 @@ async def _serve_one(controller: Controller, caller: Caller) -> bool:
     questions = None if glance else controller.questions
     shells: list[Link] = []
     try:
-        reply = await attend(caller, lambda: _answer(controller, request, shells), questions)
+        reply = await attend(caller, lambda: _try(controller, request, shells), questions)
         if not controller.ended.done():
             await caller.tell(reply)
             for link in shells:
@@ -75,6 +78,17 @@ async def _serve_one(controller: Controller, caller: Caller) -> bool:
         for link in shells:
             await link.close()
     return not shells and not controller.ended.done()
+
+
+async def _try(controller: Controller, request: Request, shells: list[Link]) -> Reply:
+    """A client takes a dropped connection for our death, and would ask the same again."""
+    try:
+        return await _answer(controller, request, shells)
+    except (ClusterError, EOFError):
+        raise
+    except Exception as error:
+        _log.exception("A request crashed.")
+        raise ClusterError(f"The controller failed at this request: {error!r:.200}.") from None
 
 
 async def _answer(controller: Controller, request: Request, shells: list[Link]) -> Reply:

@@ -16,6 +16,7 @@ from clustersession.model.orders import Label
 from clustersession.model.records import Output, Pressure, Report, StackReply
 from clustersession.model.snapshot import Diagnosis, RankView, Snapshot
 from clustersession.model.stacks import Stack
+from clustersession.model.status import Split
 from clustersession.wire.link import AskStacks
 
 _ANSWER_SECONDS = 5.0
@@ -70,11 +71,10 @@ class Watchman:
             label = record.label
             watch.concerns.pressed(label.rank, label.role, node, record.memory, time.monotonic())
 
-    def with_split(self, rank: RankView) -> RankView:
+    def split_of(self, rank: RankView) -> Split | None:
         watch = self._watch
         is_watched = watch and (watch.job, watch.attempt) == (rank.job, rank.attempt)
-        split = watch.stragglers.usual.get(rank.rank) if watch and is_watched else None
-        return replace(rank, split=split) if split else rank
+        return watch.stragglers.usual.get(rank.rank) if watch and is_watched else None
 
     def keep_time(self, snapshot: Snapshot) -> None:
         job, now = self._state.current_job, time.monotonic()

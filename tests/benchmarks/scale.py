@@ -1,6 +1,7 @@
 """What the controller costs with many nodes, beside a tenth as many."""
 
 import contextlib
+import gc
 import os
 import random
 import subprocess
@@ -45,6 +46,7 @@ def measure(provider, nodes, ranks_per_node):
         while not is_whole(status()):
             time.sleep(0.5)
 
+    gc.freeze()  # or the slowest call is a collection of what this process has imported
     began, options = time.perf_counter(), {"ranks_per_node": ranks_per_node, "warm": False}
     with cs.start(provider, nodes=nodes, wait=False, **options) as session:
         session.run(LIGHT_RANK)

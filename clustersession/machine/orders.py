@@ -25,8 +25,10 @@ def orders_for_nodes(state: State, session_id: str, ray_token: str = "") -> dict
     up = {name: state.nodes[name] for name in ring}
     peers = {name: _peer(node) for name, node in up.items()}
     probed = {name for name, node in up.items() if network.is_probed(node)}
-    addresses = sorted({address for peer in peers.values() for address in peer.addresses})
-    listed = tuple(addresses) if len(addresses) <= _MOST_ADDRESSES else ()
+    addresses = {address for peer in peers.values() for address in peer.addresses}
+    if len(addresses) > _MOST_ADDRESSES:
+        addresses = {node.address for node in up.values()}
+    listed = tuple(sorted(addresses)) if len(addresses) <= _MOST_ADDRESSES else ()
     shared = _Shared(listed, spending.runs_out_at(state))
     workers: dict[str, list[WorkerOrder]] = {name: [] for name in up}
     for job, own in (

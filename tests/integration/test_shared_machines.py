@@ -129,11 +129,12 @@ def test_a_client_says_nothing_to_a_socket_in_a_dead_controllers_place(shared):
             impostor.accept()
 
 
-def test_secrets_reach_the_ranks_and_nowhere_else(home, monkeypatch):
-    secret = secrets.token_hex(8)
+@pytest.mark.parametrize("runtimes", [("ddp", cs.Roles(worker=2)), ("mpi",)], ids=["own", "mpi"])
+def test_secrets_reach_the_ranks_and_nowhere_else(home, monkeypatch, runtimes):
+    secret, needs = secrets.token_hex(8), open_mpi(4) if "mpi" in runtimes else {}
     script = 'test "${#OF_SESSION} ${#OF_JOB}" = "16 16" && echo has; exec sleep 600'
     with cs.start(cs.Local(gpus=0), nodes=2, warm=False, env={"OF_SESSION": secret}) as s:
-        for runtime, needs in (("ddp", {}), (cs.Roles(worker=2), {}), ("mpi", open_mpi(4))):
+        for runtime in runtimes:
             env = {**needs, "OF_JOB": secret, "OMPI_MCA_anything": secret}
             job = s.run(["sh", "-c", script], runtime=runtime, env=env, max_restarts=0)
             until(lambda job=job: len(job.logs(grep="^has$")) == 2)

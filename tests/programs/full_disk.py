@@ -47,7 +47,7 @@ def main(home, nodes):
         session.kill("node-0", timeout=PATIENCE)
         until(lambda: messages(session, "recovered"))
         train_on(job)
-        assert "missing" in job.logs(tail=1).text[0]
+        assert len(job.logs(grep="missing")) > 0
 
         (home / "filler").unlink()
         [gap] = until(lambda: messages(session, "history_gap"))

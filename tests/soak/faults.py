@@ -71,11 +71,15 @@ class Faults:
 
     def kill_client(self):
         """Once it has given its command, and while it waits."""
-        size, events = self.chance.randint(2, 3), len(self.session.events())
+
+        def commands():
+            return self.session.events().kind.isin(["scale", "restart"]).sum()
+
+        size, before = self.chance.randint(2, 3), commands()
         verb = self.chance.choice([["scale", str(size)], ["restart", self._node().node]])
         argv = [sys.executable, "-m", "clustersession", *verb, "--session", self.session.name]
         with subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as client:
-            until(lambda: client.poll() is not None or len(self.session.events()) > events)
+            until(lambda: client.poll() is not None or commands() > before)
             client.kill()
 
     def kill_controller(self):

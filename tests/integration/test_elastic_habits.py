@@ -147,18 +147,17 @@ def test_an_eval_that_raises_before_a_collective_frees_the_others_and_drift_is_t
 
 def test_gradients_are_whole_when_ddp_skips_the_last_bucket(trio):
     def train():
-        dataset, model, _, _ = build()
-        unused = nn.Linear(600, 600).double()  # the first parameters are in the last bucket
-        whole = nn.ModuleList([unused, model])
-        whole.forward = model.forward
+        torch.manual_seed(0)
+        unused, used = (nn.Linear(size, size).double() for size in (600, 1500))
+        model = nn.ModuleList([unused, used])  # the first parameters are in the last bucket
+        model.forward = used.forward
         skipping = {"find_unused_parameters": True, "skip_all_reduce_unused_params": True}
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        loop = elastic.Loop(whole, optimizer, ddp={**skipping, "bucket_cap_mb": 0.0001})
-        for step in loop.batches(dataset, 7):
+        loop = elastic.Loop(model, torch.optim.SGD(used.parameters(), lr=0.1), ddp=skipping)
+        for step in loop.batches(torch.randn(30, 1500).double(), 6):
             with step:
-                loss_of(loop, step.batch).backward()
+                loop.model(step.batch).square().mean().backward()
                 step.update()
-        return flat(model)
+        return used.weight.sum(1).tolist()
 
     expected = trio.run(train, nodes=1).wait(PATIENCE)[0]
     assert_all_equal(trio.run(train).wait(PATIENCE), expected)

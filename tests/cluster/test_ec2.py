@@ -250,7 +250,7 @@ def test_on_a_spot_notice_the_node_leaves_gracefully_and_is_replaced_at_once(clo
         events = s.events()
         (notice,) = events[events.kind == "preempted"].itertuples()
         assert f"AWS takes its spot instance {recalled} back" in notice.message
-        assert events[events.kind == "node_requested"].time.iloc[-1] == notice.time
+        assert events.kind[notice.Index + 1] == "node_requested"
         assert messages(s, "node_lost") == messages(s, "rank_failed") == []
 
 

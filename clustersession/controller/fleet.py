@@ -17,6 +17,7 @@ from clustersession.providers import Provider
 from clustersession.wire.link import AskStacks, Brief
 
 _FAREWELL_SECONDS = 2.0
+_UNDO_SECONDS = 20.0  # for a task that is cancelled to clear up
 _END_SECONDS = 60.0
 _SILENT_END_SECONDS = 3.0
 _FENCE_SECONDS = (1.0, 30.0)
@@ -99,7 +100,7 @@ class Fleet:
         task, conversation = self._tasks.get(name), self._conversations.pop(name, None)
         if task:
             patience = _FAREWELL_SECONDS if conversation and conversation.ask_to_end() else 0
-            asyncio.get_running_loop().call_later(patience, task.cancel)
+            asyncio.get_running_loop().call_later(patience, _cancel_for_good, task)
         return task
 
     async def _allocate(self, name: str, boot: int) -> None:
@@ -175,6 +176,12 @@ class Fleet:
                 continue
             del dialer.strays[name]
             return self._board.post(Fenced(name, answers=True))
+
+
+def _cancel_for_good(task: "asyncio.Task[None]") -> None:
+    """Before Python 3.12, `wait_for` swallows a cancellation that comes with its result."""
+    if task.cancel():
+        asyncio.get_running_loop().call_later(_UNDO_SECONDS, _cancel_for_good, task)
 
 
 async def _outlast(task: "asyncio.Task[None] | None") -> None:

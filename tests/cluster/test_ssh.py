@@ -1,3 +1,4 @@
+import asyncio
 import os
 import socket
 import subprocess
@@ -9,6 +10,7 @@ import psutil
 import pytest
 
 import clustersession as cs
+from clustersession.providers.ssh.connections import Connections
 from tests.cluster.bed import FOLDER, HOSTS, bed, logins, output
 from tests.integration.helpers import PATIENCE, controller_pid, messages, printed, write
 from tests.isolation import until
@@ -216,3 +218,19 @@ def test_a_login_host_that_is_away_hides_no_other_session():
         ["far", "unreachable"],
         ["near", "ready"],
     ]
+
+
+def test_a_connection_that_one_caller_has_just_given_up_is_made_anew_for_the_next():
+    async def host_name():
+        connections = Connections("test", None, ask=None)
+        first = asyncio.create_task(connections.open("n1"))
+        await asyncio.sleep(0)  # each of these lets the other tasks take one turn
+        first.cancel()
+        await asyncio.sleep(0)
+        link = await connections.open("n1")
+        link.write(b"uname -n; exit\n")
+        said = await link.reader.read()
+        await connections.close()
+        return said
+
+    assert asyncio.run(host_name()) == b"n1\n"

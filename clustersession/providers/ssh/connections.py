@@ -49,7 +49,8 @@ class Connections:
         await self._masters.close()
 
     async def _get(self, hops: Hops, system: bool, depth: int) -> "LibraryConnection | Master":
-        task = self._made.get((hops, system))
+        while (task := self._made.get((hops, system))) and self._is_given_up(task):
+            await asyncio.wait([task])  # to join it now would be to share its cancellation
         if task is None or (task.done() and not _is_up(task)):
             task = asyncio.create_task(self._connect(hops, system, depth))
             self._made[hops, system] = task
@@ -61,6 +62,9 @@ class Connections:
             if not self._waiters[task]:  # so that no prompt outlives the wish for it
                 del self._waiters[task]
                 task.cancel()
+
+    def _is_given_up(self, task: "asyncio.Task[LibraryConnection | Master]") -> bool:
+        return not task.done() and task not in self._waiters
 
     async def _connect(self, hops: Hops, system: bool, depth: int) -> "LibraryConnection | Master":
         route = await find_route(self._config, hops)

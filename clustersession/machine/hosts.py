@@ -24,7 +24,7 @@ def strike(turn: Turn, cause: Diagnosis) -> None:
     count = state.strikes[host] = state.strikes.get(host, 0) + _WEIGHTS[cause.kind]
     # What fails on other hosts nearly as often is the program, or the site.
     elsewhere = max((n for other, n in state.strikes.items() if other != host), default=0)
-    if (is_fault or count - elsewhere >= STRIKES) and can_replace(state, cause):
+    if (is_fault or count >= 2 * elsewhere + STRIKES) and can_replace(state, cause):
         _set_aside(turn, node, host, "a GPU is faulty" if is_fault else f"it failed {count} times")
 
 

@@ -107,3 +107,15 @@ def test_without_renewal_the_job_ends_before_the_limit_and_the_session_with_it()
     world.settle(2)
     assert (world.job.diagnosis.kind, world.view.state) == ("time_limit", "stopped")
     assert world.state.jobs[0].elastic.directive.save
+
+
+@pytest.mark.parametrize(
+    ("here", "elsewhere", "set_aside"), [(3, 0, True), (2, 0, False), (19, 16, False), (7, 2, True)]
+)
+def test_a_host_is_set_aside_only_if_it_fails_far_more_than_the_others(here, elsewhere, set_aside):
+    world = running()
+    world.state.spec = replace(world.state.spec, provider="slurm")
+    world.state.strikes = {"node-0": here - 1, "node-1": elsewhere}
+    world.agents["node-0"].dead = True
+    world.settle()
+    assert ("host_set_aside" in world.kinds()) == set_aside

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from clustersession import aio, elastic
-    from clustersession.client.blocking import Job, Session, attach, sessions, start
-    from clustersession.client.roles import Roles
+    from clustersession.api.blocking import Job, Session, attach, sessions, start
     from clustersession.model.errors import (
         BadInput,
         CellFailed,
@@ -27,7 +26,8 @@ if TYPE_CHECKING:
     from clustersession.providers.local import Local
     from clustersession.providers.slurm import Slurm
     from clustersession.providers.ssh import SSH
-    from clustersession.worker.reporting import report
+    from clustersession.rank.reporting import report
+    from clustersession.runtimes.roles.client import Roles
 
 __version__ = "0.1.0"
 __all__ = [
@@ -58,11 +58,11 @@ __all__ = [
 ]
 
 _HOMES = {
-    **dict.fromkeys(("Job", "Session", "attach", "sessions", "start"), "client.blocking"),
-    "Roles": "client.roles",
+    **dict.fromkeys(("Job", "Session", "attach", "sessions", "start"), "api.blocking"),
+    "Roles": "runtimes.roles.client",
     "Diagnosis": "model.snapshot",
     **{name: f"providers.{name.lower()}" for name in ("Command", "EC2", "Local", "Slurm", "SSH")},
-    "report": "worker.reporting",
+    "report": "rank.reporting",
 }
 
 
@@ -82,8 +82,8 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: Any) -> None:
     """`%load_ext clustersession` calls this."""
-    importlib.import_module(f"{__name__}.jupyter.magics").load(shell)
+    importlib.import_module(f"{__name__}.frontends.jupyter.magics").load(shell)
 
 
 def _jupyter_server_extension_points() -> list[dict[str, str]]:
-    return [{"module": f"{__name__}.jupyter.server"}]
+    return [{"module": f"{__name__}.frontends.jupyter.server"}]

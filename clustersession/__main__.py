@@ -1,5 +1,5 @@
 """python -m clustersession"""
 
-from clustersession.cli.main import main
+from clustersession.frontends.cli.main import main
 
 main()

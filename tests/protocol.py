@@ -5,7 +5,7 @@ import types
 import typing
 from pathlib import Path
 
-from clustersession.jupyter.views.messages import FromPage, ToPage
+from clustersession.frontends.jupyter.views.messages import FromPage, ToPage
 
 FILE = Path(__file__).parents[1] / "labextension/src/protocol.ts"
 PLAIN = {str: "string", int: "number", float: "number", bool: "boolean", type(None): "null"}
@@ -34,7 +34,9 @@ def typescript():
         return PLAIN[kind]
 
     unions = f"export type FromPage = {spell(FromPage)};\nexport type ToPage = {spell(ToPage)};\n"
-    header = "// Generated from jupyter/views/messages.py by `python -m tests.protocol`.\n"
+    header = (
+        "// Generated from frontends/jupyter/views/messages.py by `python -m tests.protocol`.\n"
+    )
     return "\n".join([header, *interfaces.values(), unions])
 
 

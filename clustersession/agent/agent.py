@@ -1,7 +1,6 @@
 """Makes the node match its orders, and says how it stands."""
 
 import asyncio
-import contextlib
 import json
 import os
 import socket
@@ -13,28 +12,28 @@ from collections.abc import Coroutine
 from dataclasses import replace
 from typing import Any
 
-from clustersession.agent.cells import CellWorker, Guest
-from clustersession.agent.family import Family
 from clustersession.agent.launching import Launcher
 from clustersession.agent.network import Ports, Prober, answer_probes
+from clustersession.agent.pipes import PipeReader
 from clustersession.agent.prepared import prepared_worker
-from clustersession.agent.pump import Pump
-from clustersession.agent.ray import RayNode
+from clustersession.agent.process_tracker import ProcessTracker
 from clustersession.agent.reserve import Reserve
 from clustersession.agent.sampling import GpuWatcher
 from clustersession.agent.uplink import Instruction, Uplink
-from clustersession.agent.worker import Worker, Workshop
+from clustersession.agent.worker import NodeContext, Worker
 from clustersession.host import cpus, interfaces, trees
 from clustersession.host.gpus import Gpu, visible_gpus
 from clustersession.host.libraries import add_bundled_libraries
 from clustersession.host.processes import Process, keep_buffers_on_the_heap
-from clustersession.model.cells import CELLS_JOB
-from clustersession.model.orders import AgentConfig, NodeOrders, WorkerOrder
+from clustersession.model.debug import log_and_ignore
+from clustersession.model.orders import NO_JOB, AgentConfig, NodeOrders, WorkerOrder
 from clustersession.model.records import StackReply
 from clustersession.model.status import Facts, NodeStatus
 from clustersession.model.words import counted
-from clustersession.wire import codec
-from clustersession.wire.link import AskStacks, Brief, JobCode, Shutdown
+from clustersession.protocol import codec
+from clustersession.protocol.agent import AskStacks, JobCode, Shutdown, ToWorker
+from clustersession.runtimes.cells.node import CellJobWorker, CellWorker
+from clustersession.runtimes.ray.node import RayNode
 
 ABANDONED_SECONDS = 3600.0  # with neither a controller nor a worker at work
 _NVML_SECONDS = 60.0
@@ -46,11 +45,13 @@ class Agent:
         self._facts, self._ready = facts, False
         self._is_rented = config.allocation.disposable
         self._uplink = Uplink(facts.folder, self._status, self._obey)
-        self._family = Family(facts.folder, keeper)
+        self._tracker = ProcessTracker(facts.folder, keeper)
         threads = max(1, facts.cpus // (facts.ranks * config.allocation.neighbours))
-        pump = Pump()
-        self._launcher = Launcher(self._family, pump, facts.folder, threads, config.warm)
-        self._shop = Workshop(facts.folder, self._family, self._launcher, pump, self._uplink)
+        pipes = PipeReader()
+        self._launcher = Launcher(self._tracker, pipes, facts.folder, threads, config.warm)
+        self._context = NodeContext(
+            facts.folder, self._tracker, self._launcher, pipes, self._uplink
+        )
         self._gpus = GpuWatcher(gpus)
         self._ports = Ports()
         self._reserve = Reserve(facts.folder)
@@ -96,7 +97,7 @@ class Agent:
                 self._keep_code(job, code)
             case NodeOrders():
                 self._follow(instruction)
-            case Brief():
+            case ToWorker():
                 if isinstance(worker := self._workers.get(instruction.worker), CellWorker):
                     worker.brief(instruction)
             case AskStacks():
@@ -109,7 +110,7 @@ class Agent:
         if path == self._code_path:
             return
         self._reserve.make_room(size=len(code))
-        with contextlib.suppress(OSError):  # the worker that misses the file will say so
+        with log_and_ignore(OSError):  # the worker that misses the file will say so
             if self._code_path:
                 os.unlink(self._code_path)
             with open(path, "wb") as file:
@@ -135,19 +136,19 @@ class Agent:
 
     def _new_worker(self, order: WorkerOrder) -> Worker:
         if order.ray:
-            return RayNode(self._shop, order)
+            return RayNode(self._context, order)
         if order.preparation:
-            return prepared_worker(self._shop, order)
-        if order.label.job == CELLS_JOB:
-            return CellWorker(self._shop, order)
+            return prepared_worker(self._context, order)
+        if order.label.job == NO_JOB:
+            return CellWorker(self._context, order)
         if order.inside is None:
-            return Worker(self._shop, order)
+            return Worker(self._context, order)
         if isinstance(home := self._workers.get(order.inside), CellWorker):
-            return Guest(self._shop, order, home)
-        return Worker(self._shop, replace(order, refusal="its cell worker has ended"))
+            return CellJobWorker(self._context, order, home)
+        return Worker(self._context, replace(order, refusal="its cell worker has ended"))
 
     def _sample(self, running: list[Worker]) -> None:
-        census = self._family.census()
+        census = self._tracker.census()
         for worker in running:
             if tree := census.get(worker.root):
                 for sample in worker.samples(tree, self._gpus):
@@ -169,7 +170,7 @@ class Agent:
         self._uplink.status_changed()
 
     async def _shut_down(self) -> None:
-        for tree in self._family.census().values():
+        for tree in self._tracker.census().values():
             trees.kill_all(tree, spare_janitors=True)
         for worker in self._workers.values():
             worker.hand_in_output()

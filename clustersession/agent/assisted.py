@@ -9,7 +9,7 @@ from collections.abc import Coroutine, Sequence
 from dataclasses import replace
 from typing import Any
 
-from clustersession.agent.worker import Refusal, Worker
+from clustersession.agent.worker import CannotStart, Worker
 from clustersession.model.specs import Program
 
 _ANSWER_SECONDS = 60.0
@@ -41,9 +41,9 @@ class AssistedWorker(Worker):
         return {**os.environ, **self.order.program.env}
 
     async def _ask(self, argv: Sequence[str]) -> tuple[int, str]:
-        """A short command's status and output. Only the family may reap the agent's children."""
+        """A short command's status and output. Only the tracker may reap the agent's children."""
         with open(f"{self._folder}/answer", "w+", errors="replace") as answer:
-            root = self._shop.family.spawn(
+            root = self._context.tracker.spawn(
                 argv,
                 None,
                 stdin=subprocess.DEVNULL,
@@ -55,9 +55,9 @@ class AssistedWorker(Worker):
             try:
                 ended, _ = await asyncio.wait([root.exit], timeout=_ANSWER_SECONDS)
             finally:
-                await self._shop.family.end_tree(root, 0)
+                await self._context.tracker.end_tree(root, 0)
             if not ended:
-                raise Refusal(f"{argv[0]} did not answer within {_ANSWER_SECONDS:.0f} s")
+                raise CannotStart(f"{argv[0]} did not answer within {_ANSWER_SECONDS:.0f} s")
             answer.seek(0)
             return root.exit.result(), answer.read().strip()
 

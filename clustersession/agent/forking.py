@@ -1,29 +1,31 @@
 """The agent's side of the fork servers, which have torch imported and start ranks at once."""
 
 import asyncio
-import contextlib
 import os
 import socket
 import sys
 from collections.abc import Sequence
 
-from clustersession.agent.family import Family, Root
-from clustersession.agent.pump import Pump
+from clustersession.agent.pipes import PipeReader
+from clustersession.agent.process_tracker import ProcessTracker, ProcessTree
 from clustersession.host.processes import LINUX
-from clustersession.wire import frames
-from clustersession.wire.rank import Fork, Forked, Warmed
+from clustersession.model.debug import log_and_ignore
+from clustersession.protocol import frames
+from clustersession.protocol.rank import Fork, Forked, Warmed
 
 
 class ForkServer:
-    def __init__(self, family: Family, pump: Pump, folder: str, env: dict[str, str]) -> None:
-        self._family, self._pump = family, pump
+    def __init__(
+        self, tracker: ProcessTracker, pipes: PipeReader, folder: str, env: dict[str, str]
+    ) -> None:
+        self._tracker, self._pipes = tracker, pipes
         self._socket, theirs = socket.socketpair()
         # Python notes at start-up whether its streams can seek, and a rank's are pipes.
         self._noise, noise = os.pipe()
-        pump.add(self._noise, lambda _: None)
+        pipes.add(self._noise, lambda _: None)
         with theirs, open(noise, "wb") as output:
-            self._root = family.spawn(
-                [sys.executable, "-m", "clustersession.worker", "--serve"],
+            self._root = tracker.spawn(
+                [sys.executable, "-m", "clustersession.rank", "--serve"],
                 None,
                 stdin=theirs,
                 stdout=output,
@@ -58,30 +60,30 @@ class ForkServer:
             for module in warmed.modules
         )
 
-    async def fork(self, request: Fork, streams: Sequence[int]) -> Root | None:
+    async def fork(self, request: Fork, streams: Sequence[int]) -> ProcessTree | None:
         """The new rank, or None if the server has died."""
         async with self._turn:
-            self._family.expected += 1
+            self._tracker.expected += 1
             try:
                 socket.send_fds(self._socket, [b"f"], streams)
                 self._sink.write(frames.pack(request))
                 forked = await frames.receive(Forked, self._source)
-                return self._family.adopt(forked.pid, request.folder)
+                return self._tracker.adopt(forked.pid, request.folder)
             except (EOFError, OSError):
                 return None
             finally:
-                self._family.expected -= 1
+                self._tracker.expected -= 1
 
     async def close(self) -> None:
         async with self._turn:
-            await self._family.end_tree(self._root, patience=0)
+            await self._tracker.end_tree(self._root, patience=0)
             await self.warming
             self._sink.close()
-            self._pump.remove(self._noise)
+            self._pipes.remove(self._noise)
 
     async def _warm(self) -> Warmed | None:
         self._source, self._sink = await asyncio.open_unix_connection(sock=self._socket)
-        with contextlib.suppress(EOFError, OSError):
+        with log_and_ignore(EOFError, OSError):
             warmed: Warmed = await frames.receive(Warmed, self._source)
             self._installed = _stamps(warmed.path)
             return warmed
@@ -91,8 +93,10 @@ class ForkServer:
 class ForkServers:
     """One for the session's environment, and one for the last job that had its own."""
 
-    def __init__(self, family: Family, pump: Pump, folder: str, env: dict[str, str]) -> None:
-        self._family, self._pump, self._folder, self._env = family, pump, folder, env
+    def __init__(
+        self, tracker: ProcessTracker, pipes: PipeReader, folder: str, env: dict[str, str]
+    ) -> None:
+        self._tracker, self._pipes, self._folder, self._env = tracker, pipes, folder, env
         self._servers: dict[bool, tuple[dict[str, str], ForkServer]] = {}
         self._closing: set[asyncio.Task[None]] = set()
 
@@ -104,7 +108,7 @@ class ForkServers:
             closing = asyncio.create_task(known[1].close())
             self._closing.add(closing)
             closing.add_done_callback(self._closing.discard)
-        server = ForkServer(self._family, self._pump, self._folder, {**self._env, **changes})
+        server = ForkServer(self._tracker, self._pipes, self._folder, {**self._env, **changes})
         self._servers[bool(changes)] = (changes, server)
         return server
 
@@ -116,6 +120,6 @@ def can_fork() -> bool:
 def _stamps(folders: Sequence[str]) -> list[int]:
     stamps = []
     for folder in folders:
-        with contextlib.suppress(OSError):
+        with log_and_ignore(OSError):
             stamps.append(os.stat(folder).st_mtime_ns)
     return stamps

@@ -7,25 +7,26 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from clustersession.agent.family import Family, Root
 from clustersession.agent.forking import ForkServers, can_fork
-from clustersession.agent.pump import Pump
+from clustersession.agent.pipes import PipeReader
+from clustersession.agent.process_tracker import ProcessTracker, ProcessTree
 from clustersession.host.interfaces import INTERFACE_VARIABLES
-from clustersession.model.cells import CELLS_JOB
-from clustersession.model.orders import Label, WorkerOrder
-from clustersession.model.records import result_parcel
+from clustersession.model.orders import NO_JOB, Label, WorkerOrder
+from clustersession.model.records import result_blob
 from clustersession.model.specs import Program
-from clustersession.wire import frames, rank
+from clustersession.protocol import frames, rank
 
 
 class Launcher:
-    def __init__(self, family: Family, pump: Pump, folder: str, threads: int, warm: bool) -> None:
-        self._family, self._folder = family, folder
+    def __init__(
+        self, tracker: ProcessTracker, pipes: PipeReader, folder: str, threads: int, warm: bool
+    ) -> None:
+        self._tracker, self._folder = tracker, folder
         self._env = {"PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **os.environ}
         self._bundle, _, self._python_path = self._env["PYTHONPATH"].partition(os.pathsep)
         server_env = {"OMP_NUM_THREADS": str(threads), **self._env}
         self._servers = (
-            ForkServers(family, pump, folder, server_env) if warm and can_fork() else None
+            ForkServers(tracker, pipes, folder, server_env) if warm and can_fork() else None
         )
 
     def code_path(self, job: int) -> str:
@@ -36,9 +37,9 @@ class Launcher:
             await self._servers.server_for({}).warming
 
     def describe(self, order: WorkerOrder, folder: str, name: str = rank.LAUNCH) -> None:
-        code = None if order.label.job == CELLS_JOB else self.code_path(order.label.job)
+        code = None if order.label.job == NO_JOB else self.code_path(order.label.job)
         with open(f"{folder}/{name}.new", "wb") as file:
-            file.write(frames.pack(rank.Launch(order.program, code, result_parcel(order.id))))
+            file.write(frames.pack(rank.Launch(order.program, code, result_blob(order.id))))
         os.replace(file.name, f"{folder}/{name}")
 
     async def launch(
@@ -47,7 +48,7 @@ class Launcher:
         folder: str,
         streams: Sequence[int],
         stopped: asyncio.Future[float],
-    ) -> tuple[Root, bool] | None:
+    ) -> tuple[ProcessTree, bool] | None:
         """The process and whether it was forked, or None if it was stopped before it began."""
         program = order.program
         self.describe(order, folder)
@@ -76,9 +77,9 @@ class Launcher:
         if program.kind == "argv":
             argv, cwd = [program.target, *program.args], program.folder
         else:  # it changes folder once our modules are imported, so that none is shadowed
-            argv, cwd = [program.python or sys.executable, "-m", "clustersession.worker"], folder
+            argv, cwd = [program.python or sys.executable, "-m", "clustersession.rank"], folder
         stdout, stderr = streams
-        root = self._family.spawn(
+        root = self._tracker.spawn(
             argv, folder, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, cwd=cwd, env=env
         )
         return root, False

@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
+from clustersession.model.debug import log_and_ignore
 from clustersession.model.orders import Peer
 
 _SPARE_PORTS = 3
@@ -111,7 +112,7 @@ async def _probe(peer: Peer, address: str) -> bool | None:
                 line.connect((address, peer.port))
             return await asyncio.wait_for(loop.sock_recv(line, 256), _PROBE_SECONDS) == greeting
         except asyncio.TimeoutError:
-            with contextlib.suppress(OSError):
+            with log_and_ignore(OSError):
                 line.getpeername()
                 return None
         except OSError:

@@ -1,10 +1,10 @@
 """Which kind of worker each preparation needs."""
 
-from clustersession.agent.mpi import MpiDaemon, MpiRank, Mpirun
-from clustersession.agent.roles import RoleWorker
-from clustersession.agent.worker import Worker, Workshop
+from clustersession.agent.worker import NodeContext, Worker
 from clustersession.model.orders import WorkerOrder
 from clustersession.model.preparation import ForMpiDaemon, ForMpiRank, ForMpirun, ForRole
+from clustersession.runtimes.mpi.node import MpiDaemon, MpiRank, Mpirun
+from clustersession.runtimes.roles.node import RoleWorker
 
 _KINDS: dict[type, type[Worker]] = {
     ForRole: RoleWorker,
@@ -14,5 +14,5 @@ _KINDS: dict[type, type[Worker]] = {
 }
 
 
-def prepared_worker(shop: Workshop, order: WorkerOrder) -> Worker:
-    return _KINDS[type(order.preparation)](shop, order)
+def prepared_worker(context: NodeContext, order: WorkerOrder) -> Worker:
+    return _KINDS[type(order.preparation)](context, order)

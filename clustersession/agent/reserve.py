@@ -1,8 +1,9 @@
 """Room set aside in the node's folder, so that ranks can start again when its disk is full."""
 
-import contextlib
 import os
 import shutil
+
+from clustersession.model.debug import log_and_ignore
 
 RESERVE_BYTES = 1 << 20
 _START_BYTES = 32 << 10  # for a rank's folder, its launch file and the roster
@@ -15,7 +16,7 @@ class Reserve:
         self.refill()
 
     def refill(self) -> None:
-        with contextlib.suppress(OSError):
+        with log_and_ignore(OSError):
             if self._size < RESERVE_BYTES and self._free() > 2 * RESERVE_BYTES:
                 with open(self._path, "wb") as file:
                     file.write(os.urandom(RESERVE_BYTES))  # zeros may take no room
@@ -23,7 +24,7 @@ class Reserve:
 
     def make_room(self, ranks: int = 1, size: int = 0) -> None:
         """Only as much as is needed, since whatever filled the disk may take the rest."""
-        with contextlib.suppress(OSError):
+        with log_and_ignore(OSError):
             if (lacking := ranks * _START_BYTES + size - self._free()) > 0:
                 self._size = max(0, self._size - lacking)
                 os.truncate(self._path, self._size)

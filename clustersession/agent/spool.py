@@ -9,12 +9,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import IO
 
-from clustersession.model.cells import CellNews
 from clustersession.model.orders import Label
-from clustersession.model.records import Output, Parcel, Record, Reports, Sample
+from clustersession.model.records import Blob, Output, Record, Reports, Sample
 from clustersession.model.words import counted
-from clustersession.wire import frames
-from clustersession.wire.link import Batch
+from clustersession.protocol import frames
+from clustersession.protocol.agent import Batch
+from clustersession.runtimes.cells.messages import CellUpdate
 
 MEMORY_BYTES = 32 << 20  # a flood's worth between two acknowledgements
 DISK_BYTES = 1 << 30
@@ -73,7 +73,7 @@ class Spool:
         if not records:
             return
         frame = frames.pack(Batch(self.last + 1, tuple(records)))
-        kept = self._keep(frame, precious=any(isinstance(r, Parcel | CellNews) for r in records))
+        kept = self._keep(frame, precious=any(isinstance(r, Blob | CellUpdate) for r in records))
         if kept is not None:
             self._append(kept)
             return

@@ -1,16 +1,16 @@
 """Asks a worker's processes where they are. `worker.inspection` is the other end."""
 
 import asyncio
-import contextlib
 import itertools
 import os
 import re
 from dataclasses import replace
 from pathlib import Path
 
+from clustersession.model.debug import log_and_ignore
 from clustersession.model.orders import Label
 from clustersession.model.stacks import Frame, Stack
-from clustersession.wire import rank
+from clustersession.protocol import rank
 
 _THREAD_SECONDS = 0.5
 _SIGNAL_SECONDS = 1.0
@@ -22,10 +22,10 @@ class Inspector:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._lines: dict[int, asyncio.StreamWriter] = {}
-        self._answers: dict[int, asyncio.Future[rank.Whereabouts]] = {}
+        self._answers: dict[int, asyncio.Future[rank.StackSample]] = {}
 
     def hear(
-        self, message: rank.Inspectable | rank.Whereabouts, line: asyncio.StreamWriter
+        self, message: rank.Inspectable | rank.StackSample, line: asyncio.StreamWriter
     ) -> None:
         if isinstance(message, rank.Inspectable):
             self._lines = {pid: each for pid, each in self._lines.items() if not each.is_closing()}
@@ -57,8 +57,8 @@ class Inspector:
         lines = [f'  File "{f.file}", line {f.line}, in {f.function}' for f in own]
         return "\n".join(["It was at:", *lines]) if lines else ""
 
-    async def _dump(self, pid: int, answer: asyncio.Future[rank.Whereabouts]) -> tuple[Frame, ...]:
-        with contextlib.suppress(OSError):
+    async def _dump(self, pid: int, answer: asyncio.Future[rank.StackSample]) -> tuple[Frame, ...]:
+        with log_and_ignore(OSError):
             os.truncate(self._path(pid), 0)
             os.kill(pid, rank.DUMP_SIGNAL)
         before = ""

@@ -1,9 +1,9 @@
 """Follows a file that another program writes."""
 
-import contextlib
 import os
 
 from clustersession.agent.lines import Lines
+from clustersession.model.debug import log_and_ignore
 
 _MOST_BYTES = 4 << 20  # in one look
 
@@ -15,7 +15,7 @@ class Tail:
     def read(self, last: bool = False) -> bytes:
         """The lines that have become whole. The file is opened anew, since it may be rotated."""
         data = b""
-        with contextlib.suppress(OSError):
+        with log_and_ignore(OSError):
             size = os.stat(self.path).st_size
             if size != self._offset:
                 with open(self.path, "rb") as file:

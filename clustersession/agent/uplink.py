@@ -5,26 +5,27 @@ import contextlib
 from collections.abc import Callable
 
 from clustersession.agent.spool import Spool
+from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import ProtocolError
 from clustersession.model.orders import NodeOrders
 from clustersession.model.records import Record
 from clustersession.model.status import NodeStatus
-from clustersession.wire import frames
-from clustersession.wire.link import (
+from clustersession.protocol import frames
+from clustersession.protocol.agent import (
     Ack,
     AskStacks,
-    Brief,
+    DamagedMessage,
     Heartbeat,
     Hello,
     JobCode,
-    Misheard,
     Shutdown,
     Superseded,
     ToAgent,
+    ToWorker,
     Update,
 )
 
-Instruction = JobCode | NodeOrders | Brief | AskStacks | Shutdown
+Instruction = JobCode | NodeOrders | ToWorker | AskStacks | Shutdown
 _BACKLOG_BYTES = 256 << 10  # the most output that a status has to wait behind
 
 _MISHEARINGS = 3  # in a row; more mean that only a new agent could understand the controller
@@ -66,16 +67,16 @@ class Uplink:
             await asyncio.wait([self._backlog])
         if self._sink:
             self._sink.transport.set_write_buffer_limits(0)
-            with contextlib.suppress(OSError):
+            with log_and_ignore(OSError):
                 await self._sink.drain()
 
     async def serve(self, source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
         # The relay takes a closed socket for our death, so only the far end closes it.
-        with contextlib.closing(sink), contextlib.suppress(EOFError, OSError):
-            with contextlib.suppress(ProtocolError):
+        with contextlib.closing(sink), log_and_ignore(EOFError, OSError):
+            with log_and_ignore(ProtocolError):
                 await self._listen(source, sink)
             if self._misheard <= _MISHEARINGS:
-                sink.write(frames.pack(Misheard()))
+                sink.write(frames.pack(DamagedMessage()))
                 while await source.read(65536):
                     pass
 
@@ -139,7 +140,7 @@ class Uplink:
             self._backlog = asyncio.create_task(self._flush_when_drained(sink))
 
     async def _flush_when_drained(self, sink: asyncio.StreamWriter) -> None:
-        with contextlib.suppress(OSError):
+        with log_and_ignore(OSError):
             await sink.drain()
         self._backlog = None
         self._flush()

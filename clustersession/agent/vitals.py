@@ -16,12 +16,12 @@ _HIGH, _FULL = 0.75, 0.95
 _SOON_SECONDS, _STEADY_SECONDS = 900.0, 10.0
 
 
-class Nurse:
+class VitalsMonitor:
     def __init__(self) -> None:
         self._load = Load()
         self._memory: Memory | None = None
         self._kills = deque([memory.kills()], maxlen=3)  # a few seconds' worth
-        self._groups: list[memory.Group] = []
+        self._groups: list[memory.Cgroup] = []
         self._group_kills = self._most = 0
         self._peak, self._grew_at = 0, 0.0
         self._rise = (0.0, 0)  # since when, and from how much

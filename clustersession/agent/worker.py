@@ -11,59 +11,60 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from clustersession.agent.family import Family, Root
 from clustersession.agent.launching import Launcher, either
 from clustersession.agent.lines import Lines
-from clustersession.agent.pump import Pump
+from clustersession.agent.pipes import PipeReader
+from clustersession.agent.process_tracker import ProcessTracker, ProcessTree
 from clustersession.agent.sampling import GpuWatcher, Meter
 from clustersession.agent.stacks import Inspector
 from clustersession.agent.uplink import Uplink
-from clustersession.agent.vitals import Nurse
+from clustersession.agent.vitals import VitalsMonitor
 from clustersession.host.processes import Process
+from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import ProtocolError
-from clustersession.model.orders import NO_RANK, Guidance, Label, WorkerOrder
+from clustersession.model.orders import NO_RANK, Label, LoopOrder, WorkerOrder
 from clustersession.model.records import (
+    Blob,
     Output,
-    Parcel,
     Pressure,
     Reports,
     Sample,
     Stream,
-    result_parcel,
+    result_blob,
 )
 from clustersession.model.status import LoopStatus, WorkerStatus
-from clustersession.wire import frames, rank
+from clustersession.protocol import frames, rank
 
 _TAIL_BYTES = 16 << 10
 _LINGER_SECONDS = 1.0  # for a finished rank's children, such as a `tee`
 _CANNOT_START = 127
 
 
-class Refusal(Exception):
+class CannotStart(Exception):
     """Why a worker cannot be started."""
 
 
 @dataclass(frozen=True)
-class Workshop:
+class NodeContext:
     """What the workers of a node share."""
 
     folder: str
-    family: Family
+    tracker: ProcessTracker
     launcher: Launcher
-    pump: Pump
+    pipes: PipeReader
     uplink: Uplink
 
 
 class Worker:
-    def __init__(self, shop: Workshop, order: WorkerOrder) -> None:
+    def __init__(self, context: NodeContext, order: WorkerOrder) -> None:
         self.order, self._label = order, order.label
         self.status = WorkerStatus(order.id)
-        self.root: Root | None = None
+        self.root: ProcessTree | None = None
         self._meter = Meter()
         self.started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._shop = shop
-        self._folder = f"{shop.folder}/w{order.id}"
-        self.inspector, self._nurse = Inspector(self._folder), Nurse()
+        self._context = context
+        self._folder = f"{context.folder}/w{order.id}"
+        self.inspector, self._vitals = Inspector(self._folder), VitalsMonitor()
         self._lines: dict[Stream, Lines] = {"stdout": Lines(), "stderr": Lines()}
         self._reports = Lines()
         self._tail, self._tail_at = b"", 0.0
@@ -71,7 +72,7 @@ class Worker:
         self._staged: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._reordered = asyncio.Event()
         self._channel: asyncio.StreamWriter | None = None
-        self._guided: Guidance | None = None
+        self._guided: LoopOrder | None = None
 
     @property
     def label(self) -> Label:
@@ -103,7 +104,7 @@ class Worker:
                     await self._furnish(leftovers)
                     if await self._prepared(leftovers):
                         await self._run(leftovers)
-            except Refusal as error:
+            except CannotStart as error:
                 refusal = str(error)
             except OSError as error:
                 refusal = f"{error.filename or self.order.program.target}: {error.strerror}"
@@ -115,8 +116,8 @@ class Worker:
     def samples(self, tree: Sequence[Process], gpus: GpuWatcher) -> Iterator[Sample]:
         if self.label.rank != NO_RANK:
             load = self._meter.measure(tree, gpus.reading(self.order.local_rank))
-            if self.root and (memory := self._nurse.saw(self.root.pid, load)):
-                self._shop.uplink.spool.add(Pressure(self.label, memory))
+            if self.root and (memory := self._vitals.saw(self.root.pid, load)):
+                self._context.uplink.spool.add(Pressure(self.label, memory))
             yield Sample(time.time(), self.label, load)
 
     def processes(self) -> dict[int, Label]:
@@ -124,23 +125,23 @@ class Worker:
         return {self.root.pid: self.label} if self.root and not self.root.exit.done() else {}
 
     def hand_in_output(self) -> None:
-        self._shop.pump.drain()
+        self._context.pipes.drain()
         for stream, lines in self._lines.items():
             if last := lines.finish():
-                self._shop.uplink.spool.add(
+                self._context.uplink.spool.add(
                     Output(time.time(), self.order.id, self.label, stream, last)
                 )
 
     async def _furnish(self, leftovers: contextlib.ExitStack) -> None:
-        pump = self._shop.pump
+        pipes = self._context.pipes
         os.mkdir(self._folder)
         leftovers.callback(shutil.rmtree, self._folder, ignore_errors=True)
         server = await asyncio.start_unix_server(self._serve, f"{self._folder}/{rank.SOCKET}")
         leftovers.callback(server.close)
         os.mkfifo(f"{self._folder}/{rank.REPORTS}")
         reports = os.open(f"{self._folder}/{rank.REPORTS}", os.O_RDWR)  # so that it never ends
-        leftovers.callback(pump.remove, reports)
-        pump.add(reports, self._report)
+        leftovers.callback(pipes.remove, reports)
+        pipes.add(reports, self._report)
 
     async def _prepared(self, leftovers: contextlib.ExitStack) -> bool:
         """False if it is stopped first."""
@@ -164,20 +165,20 @@ class Worker:
         return self.order
 
     async def _run(self, leftovers: contextlib.ExitStack) -> None:
-        shop, pump, order = self._shop, self._shop.pump, self._launch_order()
+        context, pipes, order = self._context, self._context.pipes, self._launch_order()
         with contextlib.ExitStack() as theirs:
             streams = []
             for stream in self._lines:
                 source, sink = os.pipe()
-                leftovers.callback(pump.remove, source)
+                leftovers.callback(pipes.remove, source)
                 theirs.callback(os.close, sink)
-                pump.add(source, functools.partial(self._output, stream))
+                pipes.add(source, functools.partial(self._output, stream))
                 streams.append(sink)
-            launched = await shop.launcher.launch(order, self._folder, streams, self._stop)
+            launched = await context.launcher.launch(order, self._folder, streams, self._stop)
         if launched:
             await self._attend(*launched)
 
-    async def _attend(self, root: Root, warm: bool) -> None:
+    async def _attend(self, root: ProcessTree, warm: bool) -> None:
         self.root = root
         self._update(pid=root.pid, warm=warm)
         self.started.set_result(None)
@@ -190,10 +191,10 @@ class Worker:
             root.ask_to_end(signal.Signals[self.order.signal])
             await asyncio.wait([root.exit], timeout=self._stop.result())
             patience = deadline - time.monotonic()
-        await self._shop.family.end_tree(root, max(0, patience))
+        await self._context.tracker.end_tree(root, max(0, patience))
 
     def _exited(self, code: int) -> None:
-        self._shop.pump.drain()
+        self._context.pipes.drain()
         frozen = self.root is not None and self.root.frozen
         self._update(exit=code, frozen=frozen, **self._circumstances() if code else {})
 
@@ -201,7 +202,7 @@ class Worker:
         tail = (self._tail + self._lines["stderr"].unfinished).decode(errors="backslashreplace")
         crash = self.inspector.crash(self.status.pid or 0)
         folder, peak = self.order.program.folder, self.root.peak_rss if self.root else 0
-        vitals = self.status.vitals or self._nurse.vitals(folder, peak, self._tail_at, crash)
+        vitals = self.status.vitals or self._vitals.vitals(folder, peak, self._tail_at, crash)
         return {"tail": tail, "vitals": vitals}
 
     def _output(self, stream: Stream, data: bytes) -> None:
@@ -210,37 +211,37 @@ class Worker:
         if stream == "stderr":
             self._tail, self._tail_at = (self._tail + whole)[-_TAIL_BYTES:], time.monotonic()
         record = Output(time.time(), self.order.id, self.label, stream, whole, lines.unfinished)
-        self._shop.uplink.spool.add(record)
+        self._context.uplink.spool.add(record)
 
     def _report(self, data: bytes) -> None:
         if whole := self._reports.feed(data):
-            self._shop.uplink.spool.add(Reports(self.label, whole))
+            self._context.uplink.spool.add(Reports(self.label, whole))
 
     async def _serve(self, source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
-        with contextlib.closing(sink), contextlib.suppress(EOFError, OSError, ProtocolError):
+        with contextlib.closing(sink), log_and_ignore(EOFError, OSError, ProtocolError):
             while True:
                 await self._hear(await frames.receive(rank.FromWorker, source), sink)
 
     async def _hear(self, message: rank.FromWorker, sink: asyncio.StreamWriter) -> None:
         match message:
             case rank.Raised(traceback):
-                self._shop.pump.drain()
+                self._context.pipes.drain()
                 self._update(raised=traceback, **self._circumstances())
-            case rank.Inspectable() | rank.Whereabouts():
+            case rank.Inspectable() | rank.StackSample():
                 self.inspector.hear(message, sink)
-            case Parcel():
+            case Blob():
                 self._deliver(message)
             case LoopStatus():
                 self._loop_status(message, sink)
 
-    def _deliver(self, parcel: Parcel) -> None:
-        self._shop.uplink.spool.add(parcel)
-        is_last = parcel.offset + len(parcel.data) == parcel.size
-        if is_last and parcel.name == result_parcel(self.order.id):
+    def _deliver(self, blob: Blob) -> None:
+        self._context.uplink.spool.add(blob)
+        is_last = blob.offset + len(blob.data) == blob.size
+        if is_last and blob.name == result_blob(self.order.id):
             self._update(returned=True)
 
     def _loop_status(self, loop: LoopStatus, channel: asyncio.StreamWriter) -> None:
-        self._shop.pump.drain()  # what it wrote so far, it wrote under its old rank
+        self._context.pipes.drain()  # what it wrote so far, it wrote under its old rank
         if loop.attempt:
             self._label = Label(self._label.job, loop.attempt, loop.rank)
         self._channel = channel
@@ -248,10 +249,14 @@ class Worker:
         self._guide()
 
     def _guide(self) -> None:
-        if self._channel and not self._channel.is_closing() and self.order.guidance != self._guided:
-            self._guided = self.order.guidance
+        if (
+            self._channel
+            and not self._channel.is_closing()
+            and self.order.loop_order != self._guided
+        ):
+            self._guided = self.order.loop_order
             self._channel.write(frames.pack(self._guided))
 
     def _update(self, **changes: Any) -> None:
         self.status = replace(self.status, **changes)
-        self._shop.uplink.status_changed()
+        self._context.uplink.status_changed()

@@ -10,15 +10,16 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
 
-from clustersession.client import strangers
+from clustersession.client import version_checks
 from clustersession.client.prompts import ask_person
-from clustersession.client.sockets import Wires
+from clustersession.client.sockets import SocketPool
 from clustersession.history import database, reader
 from clustersession.history.sessions import Owner, SessionFolder
 from clustersession.model.commands import Cancel, Command, Kill, Stop
+from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import BadInput, ClusterError, ProtocolError, Timeout, Unreachable
 from clustersession.model.snapshot import Snapshot
-from clustersession.wire.requests import (
+from clustersession.protocol.requests import (
     Accepted,
     Answer,
     Query,
@@ -43,11 +44,11 @@ _POLL_SECONDS = 0.01
 class Connection:
     def __init__(self, folder: SessionFolder) -> None:
         self.folder = folder
-        self._charter = folder.charter()
-        self.spec = self._charter.spec
+        self._record = folder.record()
+        self.spec = self._record.spec
         self.name = self.spec.name
         self._owner: Owner | None = None
-        self._wires = Wires()
+        self._wires = SocketPool()
 
     async def submit(self, command: Command, code: bytes | None = None) -> Accepted:
         accepted: Accepted = await self._ask(Submit(secrets.token_hex(8), command, code))
@@ -64,7 +65,7 @@ class Connection:
         """From another host. With `login=`, it is the login host that may now be another."""
         owner = self.folder.owner()
         if owner and not self.folder.has_ended and (not owner.is_here or self.spec.login):
-            strangers.check_protocol(self._charter, owner)
+            version_checks.check_protocol(self._record, owner)
             if self.folder.login_host.exists():
                 self.folder.login_host.write_text("")
             await asyncio.to_thread(self._start_controller, owner.epoch + 1)
@@ -98,7 +99,7 @@ class Connection:
         revivals = polls = 0
         while True:
             if self._owner:
-                with contextlib.suppress(EOFError, ConnectionError, FileNotFoundError):
+                with log_and_ignore(EOFError, ConnectionError, FileNotFoundError):
                     return await self._exchange(self._owner, request, keep)
             self._check_not_pruned()
             # In this order, since a controller records the end before it exits.
@@ -125,13 +126,13 @@ class Connection:
 
     def _check_not_pruned(self) -> None:
         """A later session of the same name may have its folder by now."""
-        if not self.folder.path.exists() or self.folder.charter().id != self._charter.id:
+        if not self.folder.path.exists() or self.folder.record().id != self._record.id:
             raise ClusterError(f"Session {self.name!r} has ended, and its history was pruned.")
 
     def _check_within_reach(self, owner: Owner | None) -> None:
-        strangers.check_protocol(self._charter, owner)
+        version_checks.check_protocol(self._record, owner)
         if owner and not owner.is_here:
-            raise strangers.run_elsewhere(self.name, owner)
+            raise version_checks.run_elsewhere(self.name, owner)
 
     async def _exchange(self, owner: Owner, request: Request, keep: _Keeper | None) -> Reply:
         wire = await self._wires.take(owner.socket)
@@ -148,7 +149,9 @@ class Connection:
                 raise ProtocolError(said.message)
         except ProtocolError as error:
             wire.close()
-            raise ProtocolError(strangers.misunderstood(self.name, owner, str(error))) from None
+            raise ProtocolError(
+                version_checks.misunderstood(self.name, owner, str(error))
+            ) from None
         except BaseException:
             wire.close()
             raise

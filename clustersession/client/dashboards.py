@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def dashboard(connection: Connection, job: int | None = None) -> "DOMWidget":
-    from clustersession.jupyter.widget import Dashboard
+    from clustersession.frontends.jupyter.widget import Dashboard
 
     return Dashboard(connection, job)
 

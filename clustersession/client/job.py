@@ -1,19 +1,19 @@
 """A job, for async code."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from typing import TYPE_CHECKING, Any
 
-from clustersession.client import dashboards, floods, parcels, tables
+from clustersession.client import blobs, dashboards, floods, tables
+from clustersession.client.background_loop import run_blocking
 from clustersession.client.connection import Connection
 from clustersession.client.logs import LogReader, Nodes, Pattern, Ranks
-from clustersession.client.portal import run_blocking
 from clustersession.client.waiting import Wait
 from clustersession.diagnosis.stacks import Stacks, merge
 from clustersession.model import checks
 from clustersession.model.commands import Cancel, Evaluate, InterruptEdit, Pause
+from clustersession.model.debug import log_and_ignore
 from clustersession.model.durations import Duration
 from clustersession.model.errors import (
     BadInput,
@@ -24,9 +24,9 @@ from clustersession.model.errors import (
     Overtaken,
     Unreachable,
 )
-from clustersession.model.records import edit_parcel
+from clustersession.model.records import edit_blob
 from clustersession.model.snapshot import ENDED, Diagnosis, JobState, JobView, Snapshot
-from clustersession.wire.requests import TakeStacks, Watch
+from clustersession.protocol.requests import TakeStacks, Watch
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -38,7 +38,7 @@ _LOOP_SECONDS = 60.0  # for a script that has just started to reach its loop
 _log = logging.getLogger("clustersession")
 
 
-class Job:
+class AsyncJob:
     """One run of a program on a session's nodes."""
 
     def __init__(self, connection: Connection, id: int, name: str) -> None:
@@ -83,10 +83,8 @@ class Job:
         view = self._within(await wait.until(self._connection, obstacle))
         self._raise_unless_succeeded(view)
         return [
-            await parcels.fetch(self._connection, parcel, f"Rank {rank}'s result")
-            if parcel
-            else None
-            for rank, parcel in enumerate(view.results)
+            await blobs.fetch(self._connection, blob, f"Rank {rank}'s result") if blob else None
+            for rank, blob in enumerate(view.results)
         ]
 
     async def wait_for(
@@ -152,7 +150,7 @@ class Job:
         if errors := {rank: error for rank, (_, error) in enumerate(outcomes) if error}:
             raise CellFailed(errors)
         return [
-            parcels.unpickle(value, f"Rank {rank}'s value")
+            blobs.unpickle(value, f"Rank {rank}'s value")
             for rank, (value, _) in enumerate(outcomes)
         ]
 
@@ -207,7 +205,7 @@ class Job:
             view = self._within(await self._connection.snapshot(GLANCE_WHILE_WAITING))
             return None if await reader.finds_any() else view
 
-        with contextlib.suppress(Unreachable):  # it looks once even with a timeout of 0
+        with log_and_ignore(Unreachable):  # it looks once even with a timeout of 0
             if await reader.read_page() or reader.unfinished:
                 return
         async with wait.deadline():
@@ -260,9 +258,9 @@ class Job:
         try:
             await wait.until(self._connection, obstacle)
         except asyncio.CancelledError:
-            with contextlib.suppress(ClusterError):
+            with log_and_ignore(ClusterError):
                 await self._connection.submit(InterruptEdit(self.id, edit))
             raise
-        parcel, what = edit_parcel(self.id, edit), "The code has run, but its value"
-        outcomes: list[tuple[bytes, str]] = await parcels.fetch(self._connection, parcel, what)
+        blob, what = edit_blob(self.id, edit), "The code has run, but its value"
+        outcomes: list[tuple[bytes, str]] = await blobs.fetch(self._connection, blob, what)
         return outcomes

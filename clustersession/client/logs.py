@@ -11,7 +11,7 @@ from clustersession.model import checks
 from clustersession.model.errors import BadInput
 from clustersession.model.orders import NO_RANK
 from clustersession.model.records import Chunk
-from clustersession.wire.requests import LogPage, ReadLogs
+from clustersession.protocol.requests import LogPage, ReadLogs
 
 Ranks = int | Iterable[int] | None
 Nodes = str | Iterable[str] | None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from clustersession.wire.requests import Words
+from clustersession.protocol.requests import Words
 
 _MOST_WORDS = 16
 _LONGEST = 64

@@ -17,7 +17,7 @@ import cloudpickle
 from clustersession.client import sources
 from clustersession.model.errors import BadInput
 from clustersession.model.specs import Code
-from clustersession.wire.values import reduce_large_tensor
+from clustersession.protocol.values import reduce_large_tensor
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 
-from clustersession.client.portal import on_callers_thread
+from clustersession.client.background_loop import on_callers_thread
 
 # A page sets this, to ask in a dialog.
 asker: ContextVar[Callable[[str], Awaitable[str | None]] | None] = ContextVar("asker", default=None)

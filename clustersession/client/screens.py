@@ -5,7 +5,7 @@ import sys
 import time
 from typing import Any
 
-from clustersession.model.cells import Shown
+from clustersession.model.display import Shown
 from clustersession.model.words import counted
 
 # Jupyter drops all output above 1 MB or 1,000 messages a second, measured over three seconds.

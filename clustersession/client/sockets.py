@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from clustersession.host.folders import is_private
-from clustersession.wire import frames
+from clustersession.protocol import frames
 
 _READ_BYTES = 1 << 20
 
 
-class Wire:
+class ControllerSocket:
     """A bare socket, which unlike a stream belongs to no one event loop."""
 
     def __init__(self, address: str) -> None:
@@ -44,16 +44,16 @@ class Wire:
         return b"".join(pieces)
 
 
-class Wires:
+class SocketPool:
     def __init__(self) -> None:
-        self._idle: list[Wire] = []
+        self._idle: list[ControllerSocket] = []
 
-    async def take(self, address: str) -> Wire:
+    async def take(self, address: str) -> ControllerSocket:
         if self._idle and (wire := self._idle.pop()).key == (os.getpid(), address):
             return wire
-        wire = Wire(address)
+        wire = ControllerSocket(address)
         await wire.connect()
         return wire
 
-    def put_back(self, wire: Wire) -> None:
+    def put_back(self, wire: ControllerSocket) -> None:
         self._idle[:] = [wire]

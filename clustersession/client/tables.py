@@ -12,7 +12,7 @@ from clustersession.client.logs import Line
 from clustersession.model.checkup import NodeReport
 from clustersession.model.orders import NO_RANK
 from clustersession.model.snapshot import Snapshot
-from clustersession.wire.requests import ReadTable, TablePage
+from clustersession.protocol.requests import ReadTable, TablePage
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -59,7 +59,7 @@ def checkup(reports: Iterable[NodeReport]) -> "pd.DataFrame":
 
     rows = []
     for row in map(asdict, reports):
-        seen = row.pop("surroundings") or {}
+        seen = row.pop("environment") or {}
         problems, packages = row.pop("problems"), seen.pop("packages", {})
         del row["failure"]  # it is among the problems
         seen.pop("logout", None)

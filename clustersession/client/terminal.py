@@ -15,9 +15,9 @@ from typing import TextIO
 from clustersession.client.connection import Connection
 from clustersession.client.screens import kernel_shell
 from clustersession.model.errors import ClusterError
-from clustersession.wire import frames
-from clustersession.wire.errands import Exit, Keys, Screen
-from clustersession.wire.requests import OpenShell
+from clustersession.protocol import frames
+from clustersession.protocol.operations import Exit, ShellInput, ShellOutput
+from clustersession.protocol.requests import OpenShell
 
 _POLL_SECONDS = 0.1
 
@@ -29,16 +29,18 @@ async def run_shell(connection: Connection, node: str, folder: str, argv: tuple[
     loop, over = asyncio.get_running_loop(), threading.Event()
     async with connection.stream(wish) as (source, sink):
 
-        def send(keys: Keys) -> None:
+        def send(keys: ShellInput) -> None:
             loop.call_soon_threadsafe(sink.write, frames.pack(keys))
 
         if notebook:
             over.set()
-            send(Keys(b""))
+            send(ShellInput(b""))
         with _raw() if size else contextlib.nullcontext():
             typist = loop.run_in_executor(None, _type, send, size, over)
             try:
-                while not isinstance(shown := await frames.receive(Screen | Exit, source), Exit):
+                while not isinstance(
+                    shown := await frames.receive(ShellOutput | Exit, source), Exit
+                ):
                     _show(shown.data, sys.stderr if shown.is_error else sys.stdout)
                 return shown.status
             except (EOFError, ConnectionError):
@@ -49,16 +51,16 @@ async def run_shell(connection: Connection, node: str, folder: str, argv: tuple[
 
 
 def _type(
-    send: Callable[[Keys], None], size: tuple[int, int] | None, over: threading.Event
+    send: Callable[[ShellInput], None], size: tuple[int, int] | None, over: threading.Event
 ) -> None:
     """In a thread, since standard input may be a file, which an event loop cannot watch."""
     while not over.is_set():
         if size and size != (now := _size()):
             size = now
-            send(Keys(b"", size))
+            send(ShellInput(b"", size))
         if select.select([0], [], [], _POLL_SECONDS)[0]:
             data = os.read(0, 65536)
-            send(Keys(data))
+            send(ShellInput(data))
             if not data:
                 return
 

@@ -10,9 +10,9 @@ from clustersession.client.floods import FloodGate
 from clustersession.client.logs import Line
 from clustersession.client.merging import Merged, Merger, bar_name, likeness
 from clustersession.client.screens import find_screen
-from clustersession.model.cells import Shown
+from clustersession.model.display import Shown
 from clustersession.model.words import ranges
-from clustersession.wire import codec
+from clustersession.protocol import codec
 
 _NOTICE = codec.to_line(Shown("notice")).decode().partition('"data"')[0]
 

@@ -9,10 +9,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
 from clustersession.client.connection import Connection
+from clustersession.model.debug import log_and_ignore
 from clustersession.model.durations import Duration, seconds
 from clustersession.model.errors import Timeout, Unreachable
 from clustersession.model.snapshot import Snapshot
-from clustersession.wire.requests import Watch
+from clustersession.protocol.requests import Watch
 
 T = TypeVar("T")
 _QUIET_SECONDS = 2.0
@@ -57,7 +58,7 @@ class Wait:
     ) -> Snapshot:
         """Until there is no obstacle. It looks once even with a timeout of 0."""
         snapshot = None
-        with contextlib.suppress(Unreachable):
+        with log_and_ignore(Unreachable):
             snapshot = await connection.snapshot()
         async with self.deadline():
             snapshot = snapshot or await self.despite_outages(connection.snapshot)

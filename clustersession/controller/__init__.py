@@ -1,1 +1,1 @@
-"""The controller: one detached process a session, which runs the machine's effects."""
+"""The controller: one detached process a session, which runs the scheduler's effects."""

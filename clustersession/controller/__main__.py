@@ -4,7 +4,6 @@ Standard output is closed as soon as clients can connect, or another controller 
 """
 
 import asyncio
-import contextlib
 import functools
 import gc
 import os
@@ -15,22 +14,23 @@ from pathlib import Path
 
 from clustersession.controller.controller import Controller
 from clustersession.controller.server import serve
-from clustersession.history import succession
+from clustersession.history import takeover
 from clustersession.history.sessions import Owner, SessionFolder
 from clustersession.history.writer import StorageError
 from clustersession.host import daemon
 from clustersession.host.libraries import add_bundled_libraries
 from clustersession.model.commands import Stop
-from clustersession.wire.requests import Submit
+from clustersession.model.debug import log_and_ignore
+from clustersession.protocol.requests import Submit
 
 
 async def control(folder: SessionFolder, owner: Owner) -> None:
     controller = Controller(folder, owner)
-    with contextlib.suppress(OSError):
+    with log_and_ignore(OSError):
         folder.reserve_ending()
     stop = Submit("terminated", Stop())
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, controller.submit, stop)
-    succession.watch_for_successor(folder, owner, controller.step_down)
+    takeover.watch_for_successor(folder, owner, controller.step_down)
     await daemon.open_for_clients(functools.partial(serve, controller), Path(owner.socket))
     try:
         await controller.run()
@@ -38,7 +38,7 @@ async def control(folder: SessionFolder, owner: Owner) -> None:
         traceback.print_exc()
         os._exit(1)  # as if killed: a task that is cancelled would give up what it has asked for
     Path(owner.socket).unlink(missing_ok=True)
-    with contextlib.suppress(*StorageError):
+    with log_and_ignore(*StorageError):
         controller.writer.close()
     folder.end(controller.snapshot())
     os._exit(0)  # clients that are cut off by this go on with the stored history
@@ -54,7 +54,7 @@ def main() -> None:
     gc.set_threshold(50_000)
     owner = folder.claim(int(sys.argv[2]))
     if owner and not folder.final_snapshot():
-        succession.see_off_predecessor(folder)
+        takeover.wait_for_predecessor(folder)
         asyncio.run(control(folder, owner))
 
 

@@ -8,26 +8,36 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from clustersession import machine
-from clustersession.controller.cells.crew import Crew
-from clustersession.controller.cells.ledger import Ledger
-from clustersession.controller.cells.porter import Porter
-from clustersession.controller.cells.runner import CellRunner
-from clustersession.controller.conversation import Switchboard
-from clustersession.controller.courier import Courier
+from clustersession import scheduler
+from clustersession.controller.agent_connection import ConnectionContext
+from clustersession.controller.checkpoint_backup import CheckpointBackup
 from clustersession.controller.fleet import Fleet
 from clustersession.controller.folders import Folders
+from clustersession.controller.job_files import JobFiles
+from clustersession.controller.job_monitor import JobMonitor
 from clustersession.controller.pacer import Pacer
 from clustersession.controller.recorder import Recorder
 from clustersession.controller.transfers import Transfers
-from clustersession.controller.vault import Vault
-from clustersession.controller.watchman import Watchman
-from clustersession.history import succession
+from clustersession.history import takeover
 from clustersession.history.sessions import Owner, SessionFolder
 from clustersession.history.writer import Writer
-from clustersession.links.answering import Questions
-from clustersession.links.dialer import Dialer
-from clustersession.machine.events import (
+from clustersession.model.commands import Cancel, ResetCells
+from clustersession.model.debug import log_and_ignore
+from clustersession.model.errors import ClusterError
+from clustersession.model.orders import NO_JOB
+from clustersession.model.records import Progress, code_blob
+from clustersession.model.snapshot import Snapshot, TimelineEvent
+from clustersession.model.specs import Term
+from clustersession.protocol import frames
+from clustersession.protocol.agent import AskStacks
+from clustersession.protocol.requests import Submit
+from clustersession.providers import Desk, find_provider
+from clustersession.runtimes.cells.controller.cell_files import CellFiles
+from clustersession.runtimes.cells.controller.runner import CellRunner
+from clustersession.runtimes.cells.controller.store import CellStore
+from clustersession.runtimes.cells.controller.workers import CellWorkers
+from clustersession.runtimes.cells.messages import CellUpdate
+from clustersession.scheduler.events import (
     Adopted,
     Event,
     Lost,
@@ -37,20 +47,12 @@ from clustersession.machine.events import (
     Reseat,
     Tick,
 )
-from clustersession.machine.orders import orders_for_nodes
-from clustersession.machine.state import State
-from clustersession.machine.turn import Allocate, Boot, Collect, Effect, Release, Turn
-from clustersession.machine.view import snapshot_of
-from clustersession.model.cells import CELLS_JOB, CellNews
-from clustersession.model.commands import Cancel, ResetCells
-from clustersession.model.errors import ClusterError
-from clustersession.model.records import Progress, code_parcel
-from clustersession.model.snapshot import Happening, Snapshot
-from clustersession.model.specs import Term
-from clustersession.providers import Desk, find_provider
-from clustersession.wire import frames
-from clustersession.wire.link import AskStacks
-from clustersession.wire.requests import Submit
+from clustersession.scheduler.orders import orders_for_nodes
+from clustersession.scheduler.state import State
+from clustersession.scheduler.turn import Allocate, Boot, Collect, Effect, Release, Turn
+from clustersession.scheduler.view import snapshot_of
+from clustersession.transport.dialer import Dialer
+from clustersession.transport.serving import Questions
 
 _CATCH_UP_SECONDS = 30.0
 _FLUSH_SECONDS = 2.0
@@ -60,30 +62,28 @@ _TERM_SECONDS = 3.0  # a smaller change in an allocation's end is only rounding
 class Controller:
     def __init__(self, folder: SessionFolder, owner: Owner) -> None:
         self._folder, self._owner = folder, owner
-        self._charter = charter = folder.charter()
+        self._record = record = folder.record()
         self.writer = Writer(folder.path)
         self.ray_token = folder.ray_token()
         self._saved = self.writer.state()
         self.state: State = (
             frames.unpack(State, self._saved)
             if self._saved
-            else State(charter.spec, charter.spec.nodes, charter.capacity)
+            else State(record.spec, record.spec.nodes, record.capacity)
         )
-        self.watchman = Watchman(self.state, self.post, self._ask_stacks)
-        self.recorder = Recorder(
-            self.writer, self.watchman, self._on_news, self._on_cell, self.post
-        )
+        self.monitor = JobMonitor(self.state, self.post, self._ask_stacks)
+        self.recorder = Recorder(self.writer, self.monitor, self._on_news, self._on_cell, self.post)
         self.version = owner.epoch << 32  # never one that an earlier controller gave out
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.questions = Questions()
-        state, spec, desk = self.state, charter.spec, self._desk()
+        state, spec, desk = self.state, record.spec, self._desk()
         provider = find_provider(spec.provider)(**spec.settings).connect(spec, desk)
         self.dialer = Dialer(spec, provider, desk, state.strays)
         self.folders = folders = Folders(self.dialer, spec.remote)
         self.transfers = Transfers(state, folders, folder.path)
-        vault = Vault(state, folders, charter.id)
-        self._courier = Courier(state, folders, self.transfers, vault, self.post)
-        board = Switchboard(
+        backup = CheckpointBackup(state, folders, record.id)
+        self._job_files = JobFiles(state, folders, self.transfers, backup, self.post)
+        context = ConnectionContext(
             owner.epoch,
             self.dialer,
             self.recorder,
@@ -92,13 +92,15 @@ class Controller:
             self.step_down,
             provider.doubt,
         )
-        self._fleet = Fleet(board, provider, self._courier)
-        crew = Crew(state, Porter(state, folders, self.transfers), self.post, self._fleet.brief)
-        ledger = Ledger(self.writer, self.recorder)
+        self._fleet = Fleet(context, provider, self._job_files)
+        crew = CellWorkers(
+            state, CellFiles(state, folders, self.transfers), self.post, self._fleet.brief
+        )
+        store = CellStore(self.writer, self.recorder)
         self.cells: CellRunner = CellRunner(
             state,
             crew,
-            ledger,
+            store,
             self.caught_up,
             lambda job: self.submit(Submit(f"halt {job}", Cancel(job))),
         )
@@ -122,7 +124,7 @@ class Controller:
             if cells.done():
                 cells.result()  # it ends only by a crash
             self.recorder.keep_time(snapshot := self.snapshot())
-            self.watchman.keep_time(snapshot)
+            self.monitor.keep_time(snapshot)
             self.recorder.commit()
             self._fleet.keep_time()
             self.cells.keep_time()
@@ -135,7 +137,7 @@ class Controller:
     def post(self, event: Event) -> None:
         try:
             for each in (*self.recorder.take_progress(), event):
-                self._turns.append(machine.on_news(self.state, each, time.time()))
+                self._turns.append(scheduler.record_event(self.state, each, time.time()))
         except Exception as error:
             # The state may be half changed. The stored one is whole, for the next controller.
             self._die(error)
@@ -146,7 +148,7 @@ class Controller:
             self._pacer.soon()
 
     def submit(self, request: Submit) -> None:
-        with contextlib.suppress(EOFError):
+        with log_and_ignore(EOFError):
             self.accept(request)
         self.carry_out()
 
@@ -168,7 +170,7 @@ class Controller:
             return answer
         if request.code is not None:
             self._keep_code(len(self.state.jobs) + 1, request.code)
-        turn = machine.on_command(self.state, request.command, time.time())
+        turn = scheduler.on_command(self.state, request.command, time.time())
         if isinstance(request.command, ResetCells):
             self.cells.forget_setup()
         self._take(turn)
@@ -184,7 +186,7 @@ class Controller:
         """For a successor. Closing the database now would remove its write-ahead log."""
         if not self.state.spec.remote:  # it cannot reach these nodes, and will start its own
             self._fleet.dismiss()
-        succession.say_farewell(self._folder, self._owner)
+        takeover.mark_left(self._folder, self._owner)
         os._exit(0)
 
     def progress(self) -> Progress | None:
@@ -219,11 +221,11 @@ class Controller:
     async def _keep_flushing(self) -> None:
         while True:
             await asyncio.sleep(_FLUSH_SECONDS)
-            await asyncio.to_thread(succession.flush_history, self._folder.path)
+            await asyncio.to_thread(takeover.flush_history, self._folder.path)
 
     def _present_attempts(self) -> set[tuple[int, int]]:
         job = self.state.current_job
-        return {(CELLS_JOB, self.state.cells.attempt), *([(job.id, job.attempt)] if job else [])}
+        return {(NO_JOB, self.state.cells.attempt), *([(job.id, job.attempt)] if job else [])}
 
     def _desk(self) -> Desk:
         nodes = self.state.nodes
@@ -241,7 +243,7 @@ class Controller:
                 self.post(Noticed(name, detail, term if moved else None))
 
         return Desk(
-            self._charter.id,
+            self._record.id,
             {node.name: node.allocation for node in nodes.values() if node.allocation},
             ask,
             notice,
@@ -268,17 +270,17 @@ class Controller:
             return
         try:
             if self._undecided:
-                self._take(machine.on_event(self.state, Tick(), time.time()))
+                self._take(scheduler.on_event(self.state, Tick(), time.time()))
             self._store()
             effects, self._effects = self._effects, []
             for effect in effects:
                 self._start(effect)
-            orders = orders_for_nodes(self.state, self._charter.id, self.ray_token)
+            orders = orders_for_nodes(self.state, self._record.id, self.ray_token)
             nodes = self.state.nodes
-            self._fleet.command({n: self._courier.gate(nodes[n], o) for n, o in orders.items()})
+            self._fleet.command({n: self._job_files.gate(nodes[n], o) for n, o in orders.items()})
             self._view = snapshot_of(self.state)
-            self.watchman.notice_failures()
-            self.cells.notice([effect for effect in effects if isinstance(effect, Happening)])
+            self.monitor.notice_failures()
+            self.cells.notice([effect for effect in effects if isinstance(effect, TimelineEvent)])
         except Exception as error:
             self._die(error)
         self.version += 1
@@ -293,13 +295,13 @@ class Controller:
         self._turns, self._effects = [], self._effects + effects
         with self.recorder.tolerating_full_disk():
             for effect in effects:
-                if isinstance(effect, Happening):
+                if isinstance(effect, TimelineEvent):
                     self.writer.add_event(effect)
             self.writer.save_state(frames.pack(self.state))
         self.recorder.commit()
         if self._flushed != (promises := self.state.promises):
             self._flushed = promises
-            succession.flush_decisions(self._folder.path)
+            takeover.flush_decisions(self._folder.path)
 
     def _start(self, effect: Effect) -> None:
         match effect:
@@ -318,7 +320,7 @@ class Controller:
         else:
             self._announce()
 
-    def _on_cell(self, news: CellNews) -> None:
+    def _on_cell(self, news: CellUpdate) -> None:
         self.cells.hear(news)
 
     def _ask_stacks(self, node: str, question: AskStacks) -> bool:
@@ -329,7 +331,7 @@ class Controller:
         self._changed.clear()
 
     def _code_path(self, job: int) -> Path:
-        return self.writer.parcel_path(code_parcel(job))
+        return self.writer.blob_path(code_blob(job))
 
     def _keep_code(self, job: int, code: bytes) -> None:
         try:

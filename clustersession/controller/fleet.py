@@ -1,4 +1,4 @@
-"""Runs the machine's effects on nodes. Each node has one task, whose end comes back as an event."""
+"""Runs the effects on nodes. Each node has one task, whose end comes back as an event."""
 
 import asyncio
 import contextlib
@@ -6,15 +6,15 @@ import logging
 from collections.abc import Coroutine
 from typing import Any
 
-from clustersession.controller.conversation import Conversation, Switchboard
-from clustersession.controller.courier import Courier
-from clustersession.machine.events import Allocated, Fenced, Lost, Noted, Released
-from clustersession.machine.state import Job, Node
+from clustersession.controller.agent_connection import AgentConnection, ConnectionContext
+from clustersession.controller.job_files import JobFiles
 from clustersession.model.errors import ClusterError, Hopeless
 from clustersession.model.orders import NodeOrders
 from clustersession.model.specs import Allocation
+from clustersession.protocol.agent import AskStacks, ToWorker
 from clustersession.providers import Provider
-from clustersession.wire.link import AskStacks, Brief
+from clustersession.scheduler.events import Allocated, Fenced, Lost, Noted, Released
+from clustersession.scheduler.state import JobRecord, Node
 
 _FAREWELL_SECONDS = 2.0
 _UNDO_SECONDS = 20.0  # for a task that is cancelled to clear up
@@ -25,44 +25,44 @@ _log = logging.getLogger(__name__)
 
 
 class Fleet:
-    def __init__(self, board: Switchboard, provider: Provider, courier: Courier) -> None:
-        self._board, self._provider, self._courier = board, provider, courier
+    def __init__(self, context: ConnectionContext, provider: Provider, job_files: JobFiles) -> None:
+        self._context, self._provider, self._job_files = context, provider, job_files
         self._background: set[asyncio.Task[None]] = set()
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._conversations: dict[str, Conversation] = {}
+        self._connections: dict[str, AgentConnection] = {}
 
     @property
     def caught_up(self) -> bool:
-        return all(conversation.caught_up for conversation in self._conversations.values())
+        return all(connection.caught_up for connection in self._connections.values())
 
     def allocate(self, node: Node) -> None:
         self._next(node, self._allocate(node.name, node.boot))
 
     def boot(self, node: Node, boot: int) -> None:
         assert node.allocation is not None
-        conversation = Conversation(self._board, node.name, boot, node.allocation)
+        connection = AgentConnection(self._context, node.name, boot, node.allocation)
         farewell = self._part_with(node.name)
-        self._conversations[node.name] = conversation
-        self._next(node, self._converse(node, boot, conversation, farewell))
+        self._connections[node.name] = connection
+        self._next(node, self._converse(node, boot, connection, farewell))
 
-    def release(self, node: Node, job: Job | None) -> None:
+    def release(self, node: Node, job: JobRecord | None) -> None:
         self._next(node, self._release(node, job, self._part_with(node.name)))
 
-    def collect(self, job: Job) -> None:
-        self._in_background(self._courier.collect(job))
+    def collect(self, job: JobRecord) -> None:
+        self._in_background(self._job_files.collect(job))
 
     def fence_all(self) -> None:
         """The strays that an earlier controller was waiting for."""
-        for name, allocation in self._board.dialer.strays.items():
+        for name, allocation in self._context.dialer.strays.items():
             self._in_background(self._fence(name, allocation))
 
     def dismiss(self) -> None:
-        for conversation in self._conversations.values():
-            conversation.ask_to_end()
+        for connection in self._connections.values():
+            connection.ask_to_end()
 
     async def close(self) -> None:
         """A last try for the nodes that did not answer, and then the provider's own ending."""
-        dialer = self._board.dialer
+        dialer = self._context.dialer
         for task in self._background:
             task.cancel()
         endings = (dialer.end(name, allocation) for name, allocation in dialer.strays.items())
@@ -73,19 +73,19 @@ class Fleet:
 
     def command(self, orders: dict[str, NodeOrders]) -> None:
         for name, node_orders in orders.items():
-            if conversation := self._conversations.get(name):
-                conversation.command(node_orders)
+            if connection := self._connections.get(name):
+                connection.command(node_orders)
 
-    def brief(self, node: str, brief: Brief) -> None:
-        if conversation := self._conversations.get(node):
-            conversation.brief(brief)
+    def brief(self, node: str, brief: ToWorker) -> None:
+        if connection := self._connections.get(node):
+            connection.brief(brief)
 
     def ask(self, node: str, question: AskStacks) -> bool:
-        return node in self._conversations and self._conversations[node].ask(question)
+        return node in self._connections and self._connections[node].ask(question)
 
     def keep_time(self) -> None:
-        for conversation in list(self._conversations.values()):
-            conversation.keep_time()
+        for connection in list(self._connections.values()):
+            connection.keep_time()
 
     def _next(self, node: Node, work: Coroutine[Any, Any, None]) -> None:
         self._tasks[node.name] = asyncio.create_task(work)
@@ -97,33 +97,37 @@ class Fleet:
 
     def _part_with(self, name: str) -> "asyncio.Task[None] | None":
         """End the node's present task: at once, or after its agent's last words."""
-        task, conversation = self._tasks.get(name), self._conversations.pop(name, None)
+        task, connection = self._tasks.get(name), self._connections.pop(name, None)
         if task:
-            patience = _FAREWELL_SECONDS if conversation and conversation.ask_to_end() else 0
+            patience = _FAREWELL_SECONDS if connection and connection.ask_to_end() else 0
             asyncio.get_running_loop().call_later(patience, _cancel_for_good, task)
         return task
 
     async def _allocate(self, name: str, boot: int) -> None:
         try:
-            self._board.post(Allocated(name, await self._provider.allocate(name)))
+            self._context.post(Allocated(name, await self._provider.allocate(name)))
         except Exception as error:
-            self._board.post(Lost(name, boot, _reason(error), isinstance(error, Hopeless)))
+            self._context.post(Lost(name, boot, _reason(error), isinstance(error, Hopeless)))
 
     async def _converse(
-        self, node: Node, boot: int, conversation: Conversation, before: "asyncio.Task[None] | None"
+        self,
+        node: Node,
+        boot: int,
+        connection: AgentConnection,
+        before: "asyncio.Task[None] | None",
     ) -> None:
         start = node.facts is None
         await _outlast(before)
         try:
-            await conversation.run(start)
+            await connection.run(start)
         except Exception as error:
-            self._board.post(Lost(node.name, boot, _reason(error), isinstance(error, Hopeless)))
+            self._context.post(Lost(node.name, boot, _reason(error), isinstance(error, Hopeless)))
 
     async def _release(
-        self, node: Node, job: Job | None, before: "asyncio.Task[None] | None"
+        self, node: Node, job: JobRecord | None, before: "asyncio.Task[None] | None"
     ) -> None:
         await _outlast(before)
-        dialer, clean, problems = self._board.dialer, True, []
+        dialer, clean, problems = self._context.dialer, True, []
         try:
             if node.allocation:
                 problems.append(await self._clear_out(node, node.allocation, job))
@@ -138,8 +142,10 @@ class Fleet:
                 self._in_background(self._fence(node.name, node.allocation))
             elif job and job.spec.outputs:
                 message = f"Job {job.id}'s outputs on {node.name} are lost: {_reason(error)}."
-                self._board.post(Noted("output_stranded", message, node.name, job.id, warning=True))
-        self._courier.forget(node)
+                self._context.post(
+                    Noted("output_stranded", message, node.name, job.id, warning=True)
+                )
+        self._job_files.forget(node)
         await dialer.forget(node.name)
         try:
             problems.append(await self._provider.release(node.name, clean))
@@ -147,16 +153,18 @@ class Fleet:
             problems.append(f"it may not be free: {_reason(error)}")
         del self._tasks[node.name]
         problem = ", and ".join(filter(None, problems)) or None
-        self._board.post(Released(node.name, problem, stray=node.name in dialer.strays))
+        self._context.post(Released(node.name, problem, stray=node.name in dialer.strays))
 
-    async def _clear_out(self, node: Node, allocation: Allocation, job: Job | None) -> str | None:
+    async def _clear_out(
+        self, node: Node, allocation: Allocation, job: JobRecord | None
+    ) -> str | None:
         """Its processes end first, and its files go only when what a job made is safe."""
-        dialer, courier = self._board.dialer, self._courier
+        dialer, job_files = self._context.dialer, self._job_files
         patience = _SILENT_END_SECONDS if node.silent and not allocation.address else _END_SECONDS
-        if job and courier.is_owed_by(node, job):
+        if job and job_files.is_owed_by(node, job):
             await asyncio.wait_for(dialer.end(node.name, allocation, keep_files=True), patience)
-            await courier.empty(node, job)
-        stranded = courier.stranded_on(node)
+            await job_files.empty(node, job)
+        stranded = job_files.stranded_on(node)
         if allocation.disposable:  # releasing it ends everything, and needs no link
             return stranded and f"{stranded} and are lost with it"
         await asyncio.wait_for(dialer.end(node.name, allocation, bool(stranded)), patience)
@@ -164,18 +172,18 @@ class Fleet:
 
     async def _fence(self, name: str, allocation: Allocation) -> None:
         """End what a node that was cut off still runs, as soon as its host is back."""
-        dialer, pause = self._board.dialer, _FENCE_SECONDS[0]
+        dialer, pause = self._context.dialer, _FENCE_SECONDS[0]
         while True:
             await asyncio.sleep(pause)
             pause = min(1.2 * pause, _FENCE_SECONDS[1])
             try:
                 await asyncio.wait_for(dialer.end(name, allocation), _END_SECONDS)
             except Hopeless:
-                return self._board.post(Fenced(name, answers=False))
+                return self._context.post(Fenced(name, answers=False))
             except (ClusterError, asyncio.TimeoutError):
                 continue
             del dialer.strays[name]
-            return self._board.post(Fenced(name, answers=True))
+            return self._context.post(Fenced(name, answers=True))
 
 
 def _cancel_for_good(task: "asyncio.Task[None]") -> None:

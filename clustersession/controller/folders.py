@@ -3,9 +3,9 @@
 import contextlib
 import os
 
-from clustersession.links.dialer import Dialer
-from clustersession.links.places import FarHand, Place, is_shared
-from clustersession.machine.state import Node
+from clustersession.files.places import FarHand, Place, is_shared
+from clustersession.scheduler.state import Node
+from clustersession.transport.dialer import Dialer
 
 
 class Folders:

@@ -3,23 +3,20 @@
 import json
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 
-from clustersession.controller.outages import Outages
-from clustersession.controller.ray import RayWatch
+from clustersession.controller.disk_full import DiskFullMonitor
+from clustersession.controller.job_monitor import JobMonitor
 from clustersession.controller.trends import Trends
-from clustersession.controller.watchman import Watchman
 from clustersession.history.writer import StorageError, Writer
-from clustersession.machine.events import Event
-from clustersession.model.cells import CELLS_JOB, CellNews
+from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import ProtocolError
-from clustersession.model.orders import NO_RANK, Label
-from clustersession.model.ray import RayUsage
+from clustersession.model.orders import NO_JOB, NO_RANK, Label
 from clustersession.model.records import (
+    Blob,
     Chunk,
     Output,
-    Parcel,
     Pressure,
     Progress,
     Record,
@@ -30,9 +27,13 @@ from clustersession.model.records import (
 )
 from clustersession.model.snapshot import RankView, Snapshot
 from clustersession.model.status import Load
-from clustersession.wire import codec
-from clustersession.wire.link import Batch
-from clustersession.wire.requests import ReadLogs
+from clustersession.protocol import codec
+from clustersession.protocol.agent import Batch
+from clustersession.protocol.requests import ReadLogs
+from clustersession.runtimes.cells.messages import CellUpdate
+from clustersession.runtimes.ray.controller import RayWatch
+from clustersession.runtimes.ray.messages import RayUsage
+from clustersession.scheduler.events import Event
 
 
 class Recorder:
@@ -41,14 +42,14 @@ class Recorder:
     def __init__(
         self,
         writer: Writer,
-        watchman: Watchman,
+        monitor: JobMonitor,
         on_news: Callable[[bool], None],
-        on_cell: Callable[[CellNews], None],
+        on_cell: Callable[[CellUpdate], None],
         post: Callable[[Event], None],
     ) -> None:
         """`on_news` is told whether an attempt has just reported its first step."""
         self._writer, self._on_news, self._on_cell = writer, on_news, on_cell
-        self._watchman = watchman
+        self._monitor = monitor
         self._stored = writer.cursors()
         self._received = dict(self._stored)
         self._unfinished: dict[tuple[int, str], Chunk] = {}
@@ -58,7 +59,7 @@ class Recorder:
         self._reports: dict[Label, Report] = {}
         self._trends = Trends()
         self.ray = RayWatch()
-        self._outages = Outages(writer, post)
+        self._outages = DiskFullMonitor(writer, post)
 
     def received(self, agent: str) -> int:
         return self._received.get(agent, 0)
@@ -75,10 +76,10 @@ class Recorder:
         for record in batch.records:
             if isinstance(record, Sample):
                 samples.append(record)
-            elif isinstance(record, CellNews):
+            elif isinstance(record, CellUpdate):
                 self._on_cell(record)
             elif isinstance(record, Pressure | StackReply):
-                self._watchman.saw(node, record)
+                self._monitor.saw(node, record)
             else:
                 with self.tolerating_full_disk():
                     self._add(node, record)
@@ -98,10 +99,7 @@ class Recorder:
         return tuple(
             chunk
             for chunk in self._unfinished.values()
-            if (
-                query.job in (None, chunk.label.job)
-                or (query.cells and chunk.label.job == CELLS_JOB)
-            )
+            if (query.job in (None, chunk.label.job) or (query.cells and chunk.label.job == NO_JOB))
             and (query.ranks is None or chunk.label.rank in query.ranks)
             and (query.nodes is None or chunk.node in query.nodes)
             and query.role in (None, chunk.label.role, chunk.label.role.partition("/")[0])
@@ -122,7 +120,7 @@ class Recorder:
             values=report.values if report else {},
             step_seconds=self._trends.step_seconds(label),
             load=rank.load if own_load else self._loads.get(label, rank.load),
-            split=self._watchman.split_of(rank),
+            split=self._monitor.split_of(rank),
         )
 
     def keep_time(self, snapshot: Snapshot) -> None:
@@ -158,8 +156,8 @@ class Recorder:
                 self._add_reports(record)
             case RayUsage():
                 self.ray.usage = record
-            case Parcel():
-                self._writer.add_parcel(record)
+            case Blob():
+                self._writer.add_blob(record)
 
     def _add_samples(self, node: str, samples: list[Sample]) -> None:
         for sample in samples:
@@ -170,7 +168,7 @@ class Recorder:
         self._writer.add_samples(node, samples)
 
     def _add_output(self, node: str, output: Output) -> None:
-        self._watchman.saw_output(output)
+        self._monitor.saw_output(output)
         key = (output.worker, output.stream)
         chunk = Chunk(0, output.time, output.label, node, output.stream, output.lines)
         self._unfinished.pop(key, None)
@@ -182,13 +180,15 @@ class Recorder:
     def _add_reports(self, record: Reports) -> None:
         job, reports = record.label.job, []
         for line in record.lines.splitlines():
-            with suppress(ValueError, ProtocolError):  # a rank can die in the middle of a line
+            with log_and_ignore(
+                ValueError, ProtocolError
+            ):  # a rank can die in the middle of a line
                 reports.append(codec.decode(Report, json.loads(line)))
         if record.label.rank == NO_RANK:  # Ray's workers do not know their job's attempt
             reports = [replace(report, attempt=record.label.attempt) for report in reports]
         for report in reports:
             self._keep_latest(job, report)
-            self._watchman.saw_report(job, report)
+            self._monitor.saw_report(job, report)
         self._writer.add_reports(job, reports)
 
     def _keep_latest(self, job: int, report: Report) -> None:
@@ -199,7 +199,7 @@ class Recorder:
             report = replace(report, values={**earlier.values, **report.values})
         self._reports[label] = report
         known = self._progress.get(attempt)
-        if job == CELLS_JOB or report.step is None:
+        if job == NO_JOB or report.step is None:
             return
         if known is None or report.step > known.step:
             first = (known.first_step, known.first_time) if known else (report.step, report.time)

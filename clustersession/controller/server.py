@@ -5,16 +5,14 @@ import contextlib
 import logging
 from dataclasses import replace
 
-from clustersession.controller import visits
+from clustersession.controller import node_access
 from clustersession.controller.controller import Controller
 from clustersession.history import reader
 from clustersession.history.writer import StorageError
-from clustersession.links.answering import Caller, attend, splice
-from clustersession.machine.events import Noted
+from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import ClusterError
-from clustersession.providers import Link
-from clustersession.wire import frames
-from clustersession.wire.requests import (
+from clustersession.protocol import frames
+from clustersession.protocol.requests import (
     Accepted,
     AnswerCell,
     Checkup,
@@ -42,6 +40,9 @@ from clustersession.wire.requests import (
     Visit,
     Watch,
 )
+from clustersession.providers import Link
+from clustersession.scheduler.events import Noted
+from clustersession.transport.serving import Caller, attend, splice
 
 _log = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ async def serve(
     controller: Controller, source: asyncio.StreamReader, sink: asyncio.StreamWriter
 ) -> None:
     caller = Caller(source, sink)
-    with contextlib.closing(sink), contextlib.suppress(EOFError, OSError):
+    with contextlib.closing(sink), log_and_ignore(EOFError, OSError):
         while await _serve_one(controller, caller):
             pass
 
@@ -102,8 +103,8 @@ async def _answer(controller: Controller, request: Request, shells: list[Link]) 
             return controller.snapshot()
         case RunCell() | FollowCell() | HaltCell() | AnswerCell():
             return await controller.cells.answer(request)
-        case Discard(parcel):
-            controller.writer.parcel_path(parcel).unlink(missing_ok=True)
+        case Discard(blob):
+            controller.writer.blob_path(blob).unlink(missing_ok=True)
             return Done()
         case ReadRayToken():
             return RayToken(controller.ray_token)
@@ -120,18 +121,18 @@ async def _visit(controller: Controller, request: Visit, shells: list[Link]) -> 
         case Download():
             return Done(await controller.transfers.download(request))
         case Doctor():
-            reports = await visits.examine(state, folders)
+            reports = await node_access.examine(state, folders)
             for report in reports if request.record else ():
                 for problem in report.problems:
                     controller.post(Noted("doctor", problem, report.node))
             return Checkup(reports)
         case TakeStacks(job):
             ranks = [rank for rank in controller.snapshot().ranks if rank.job == job]
-            return Taken(await controller.watchman.stacks_of(job, ranks))
+            return Taken(await controller.monitor.stacks_of(job, ranks))
         case OpenShell():
-            shells.append(await visits.open_shell(state, folders, controller.dialer, request))
+            shells.append(await node_access.open_shell(state, folders, controller.dialer, request))
         case OpenTunnel(service):
-            shells.append(await visits.open_tunnel(state, controller.dialer, service))
+            shells.append(await node_access.open_tunnel(state, controller.dialer, service))
     return Done()
 
 

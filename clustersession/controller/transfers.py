@@ -5,11 +5,11 @@ import os
 from pathlib import Path
 
 from clustersession.controller.folders import Folders
-from clustersession.links.places import FarHand, FileError, copy_whole, here
-from clustersession.machine.state import Node, State
+from clustersession.files.places import FarHand, FileError, copy_whole, here
 from clustersession.model.errors import BadInput, ClusterError
-from clustersession.wire import frames
-from clustersession.wire.requests import Download, Upload
+from clustersession.protocol import frames
+from clustersession.protocol.requests import Download, Upload
+from clustersession.scheduler.state import Node, State
 
 
 class Transfers:

@@ -5,8 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from clustersession.model.cells import CELLS_JOB
-from clustersession.model.orders import NO_RANK, Label
+from clustersession.model.orders import NO_JOB, NO_RANK, Label
 from clustersession.model.records import Report
 from clustersession.model.snapshot import RankView, Snapshot
 from clustersession.model.trends import REPORTED, Point, spread_of
@@ -62,7 +61,7 @@ class Trends:
                 by_name[name][number] = value
         if not by_name:
             return None
-        job = max([*(rank.job for rank in ranks), *(label.job for label in reported), CELLS_JOB])
+        job = max([*(rank.job for rank in ranks), *(label.job for label in reported), NO_JOB])
         step = snapshot.jobs[job - 1].step if job else None
         spreads = {name: spread_of(by_name[name], _NOISE.get(name, 0)) for name in by_name}
         return Point(now, job, step, spreads, tuple(sorted(not_finite)))

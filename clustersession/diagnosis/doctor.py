@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from clustersession.model.checkup import NodeReport, Surroundings
+from clustersession.model.checkup import NodeEnvironment, NodeReport
 from clustersession.model.sizes import MIB, size_in_words
 from clustersession.model.versions import OLDEST, is_too_old
 from clustersession.model.words import counted
@@ -20,8 +20,8 @@ _LOGOUT = {
 
 
 def with_problems(reports: Sequence[NodeReport]) -> tuple[NodeReport, ...]:
-    packages = sorted({name for r in reports if r.surroundings for name in r.surroundings.packages})
-    traits = {r.node: _traits(r, r.surroundings, packages) for r in reports if r.surroundings}
+    packages = sorted({name for r in reports if r.environment for name in r.environment.packages})
+    traits = {r.node: _traits(r, r.environment, packages) for r in reports if r.environment}
     usual = [Counter(column).most_common(1)[0] for column in zip(*traits.values(), strict=True)]
     judged = []
     for report in reports:
@@ -35,7 +35,7 @@ def with_problems(reports: Sequence[NodeReport]) -> tuple[NodeReport, ...]:
     return tuple(judged)
 
 
-def _traits(report: NodeReport, seen: Surroundings, packages: list[str]) -> list[str]:
+def _traits(report: NodeReport, seen: NodeEnvironment, packages: list[str]) -> list[str]:
     def limit(value: int | None, words: str) -> str:
         return "no limit" if value is None else f"a limit of {words}"
 
@@ -56,7 +56,7 @@ def _roughly(size: int) -> int:
 
 
 def _faults(report: NodeReport) -> Iterator[str]:
-    seen = report.surroundings
+    seen = report.environment
     if report.unreachable:
         yield f"cannot reach {', '.join(report.unreachable)} over TCP."
     if seen is None:

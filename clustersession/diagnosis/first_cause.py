@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from clustersession.diagnosis import rules, stacks, tracebacks
+from clustersession.diagnosis.outcomes import Finding, RankOutcome
 from clustersession.diagnosis.rules import Weight
-from clustersession.diagnosis.witnesses import Finding, Witness
 from clustersession.model.sizes import size_in_words
 from clustersession.model.snapshot import Diagnosis
 from clustersession.model.vitals import Vitals
@@ -18,45 +18,45 @@ _TAIL_LINES = 20
 _LITTLE_ROOM = 1 << 30
 
 
-def first_cause(witnesses: Sequence[Witness], bystanders: int = 0) -> Diagnosis | None:
+def first_cause(outcomes: Sequence[RankOutcome], bystanders: int = 0) -> Diagnosis | None:
     """Blame a rank that failed for a reason of its own, given ranks in order of failure.
 
     `bystanders` are further ranks that are known to have only lost it.
     """
-    origins = [w for w in witnesses if w.failed and not _was_left_behind(w, witnesses)]
+    origins = [w for w in outcomes if w.failed and not _was_left_behind(w, outcomes)]
     origin = min(origins, key=lambda w: w.finding.weight, default=None)
     if origin is None or origin.finding.weight > Weight.DOUBTFUL:
         return None
     found = origin.finding
-    if found.weight == Weight.DOUBTFUL and len(list(_of_weight(found.weight, witnesses))) > 1:
+    if found.weight == Weight.DOUBTFUL and len(list(_of_weight(found.weight, outcomes))) > 1:
         return None
     if found.kind == "collective_mismatch":
-        origin = _minority(witnesses) or origin
-    return _blame(origin, found, witnesses, bystanders)
+        origin = _minority(outcomes) or origin
+    return _blame(origin, found, outcomes, bystanders)
 
 
-def last_resort(witnesses: Sequence[Witness]) -> Diagnosis:
+def last_resort(outcomes: Sequence[RankOutcome]) -> Diagnosis:
     """What can be said when no rank has failed for a reason of its own."""
-    if cut_off := next(_of_weight(Weight.NETWORK, witnesses), None):
-        return _blame(cut_off, cut_off.finding, witnesses)
-    if early := next((w for w in witnesses if w.status.exit == 0), None):
+    if cut_off := next(_of_weight(Weight.NETWORK, outcomes), None):
+        return _blame(cut_off, cut_off.finding, outcomes)
+    if early := next((w for w in outcomes if w.status.exit == 0), None):
         what = "finished while other ranks still needed it"
         advice = "Make sure that every rank runs the same number of steps and collectives."
-        return _blame(early, Finding(rules.TIMEOUT.kind, Weight.CAUSE, what, advice), witnesses)
-    if waiter := next(_of_weight(Weight.TIMEOUT, witnesses), None):
-        return _timed_out(waiter, witnesses)
-    first = next(w for w in witnesses if w.failed)
+        return _blame(early, Finding(rules.TIMEOUT.kind, Weight.CAUSE, what, advice), outcomes)
+    if waiter := next(_of_weight(Weight.TIMEOUT, outcomes), None):
+        return _timed_out(waiter, outcomes)
+    first = next(w for w in outcomes if w.failed)
     summary = "The ranks lost contact with each other, and none of them shows a cause."
-    if len(witnesses) == 1:
+    if len(outcomes) == 1:
         summary = f"{who(first.rank, first.role)} {first.finding.what}; nothing shows why."
     return Diagnosis("unknown", None, None, summary, _evidence(first))
 
 
-def is_plain_to_see(witnesses: Sequence[Witness]) -> bool:
+def is_plain_to_see(outcomes: Sequence[RankOutcome]) -> bool:
     """Whether what `last_resort` says now would hardly change by waiting."""
-    if any(w.status.exit == 0 for w in witnesses) or any(_of_weight(Weight.NETWORK, witnesses)):
-        return all(w.failed or w.status.exit == 0 or w.stack for w in witnesses)
-    return any(_of_weight(Weight.TIMEOUT, witnesses)) and len(_absentees(witnesses)) == 1
+    if any(w.status.exit == 0 for w in outcomes) or any(_of_weight(Weight.NETWORK, outcomes)):
+        return all(w.failed or w.status.exit == 0 or w.stack for w in outcomes)
+    return any(_of_weight(Weight.TIMEOUT, outcomes)) and len(_absentees(outcomes)) == 1
 
 
 def of_lost_node(node: str, rank: int | None, message: str, bystanders: int) -> Diagnosis:
@@ -76,28 +76,28 @@ def of_failed_collective(error: str) -> Diagnosis:
     return Diagnosis("unknown", None, None, summary, error, advice)
 
 
-def _of_weight(weight: Weight, witnesses: Sequence[Witness]) -> Iterator[Witness]:
-    return (w for w in witnesses if w.failed and w.finding.weight == weight)
+def _of_weight(weight: Weight, outcomes: Sequence[RankOutcome]) -> Iterator[RankOutcome]:
+    return (w for w in outcomes if w.failed and w.finding.weight == weight)
 
 
-def _was_left_behind(witness: Witness, witnesses: Sequence[Witness]) -> bool:
+def _was_left_behind(outcome: RankOutcome, outcomes: Sequence[RankOutcome]) -> bool:
     """A rank that was ended after its peers had timed out did not fail by that."""
-    is_ended = witness.finding.kind == "killed" and witness.signal == signal.SIGTERM
-    return is_ended and any(_of_weight(Weight.TIMEOUT, witnesses[: witnesses.index(witness)]))
+    is_ended = outcome.finding.kind == "killed" and outcome.signal == signal.SIGTERM
+    return is_ended and any(_of_weight(Weight.TIMEOUT, outcomes[: outcomes.index(outcome)]))
 
 
-def _absentees(witnesses: Sequence[Witness]) -> list[Witness]:
-    absent = [w for w in witnesses if not w.failed or w.finding.weight <= Weight.BARE]
+def _absentees(outcomes: Sequence[RankOutcome]) -> list[RankOutcome]:
+    absent = [w for w in outcomes if not w.failed or w.finding.weight <= Weight.BARE]
     return [w for w in absent if not (w.stack and w.stack.waits_in)]
 
 
-def _timed_out(waiter: Witness, witnesses: Sequence[Witness]) -> Diagnosis:
-    absent, rule = _absentees(witnesses), rules.TIMEOUT
-    absent = absent or [w for w in witnesses if not w.failed]  # in another collective
+def _timed_out(waiter: RankOutcome, outcomes: Sequence[RankOutcome]) -> Diagnosis:
+    absent, rule = _absentees(outcomes), rules.TIMEOUT
+    absent = absent or [w for w in outcomes if not w.failed]  # in another collective
     taken = stacks.merge([w.stack for w in absent if w.stack and w.stack.frames])
     evidence = f"{taken}\n{_evidence(waiter)}".strip()
     if len(absent) != 1:
-        count = counted(sum(w.failed for w in witnesses), "rank")
+        count = counted(sum(w.failed for w in outcomes), "rank")
         summary = f"{count} timed out in a collective, and no one rank is to blame."
         return Diagnosis(rule.kind, None, None, summary, evidence, rule.advice, waiter.status.exit)
     place = absent[0].stack.own_frame if absent[0].stack else None
@@ -107,31 +107,31 @@ def _timed_out(waiter: Witness, witnesses: Sequence[Witness]) -> Diagnosis:
     return replace(blamed, evidence=evidence, advice=rule.advice, exit_code=waiter.status.exit)
 
 
-def _minority(witnesses: Sequence[Witness]) -> Witness | None:
+def _minority(outcomes: Sequence[RankOutcome]) -> RankOutcome | None:
     """Each complaint names two ranks that differ, so the odd one is in them all."""
     pairs = {
         frozenset([str(w.rank), *re.findall(r"(?i)\b(?:rank|process) (\d+)", w.finding.sign)][-2:])
-        for w in witnesses
+        for w in outcomes
         if w.failed
     }
     named = Counter(rank for pair in pairs if len(pair) == 2 for rank in pair).most_common(2)
     if not named or named[0][1] == named[1][1]:
         return None
-    return next((w for w in witnesses if w.rank == int(named[0][0])), None)
+    return next((w for w in outcomes if w.rank == int(named[0][0])), None)
 
 
 def _blame(
-    origin: Witness, found: Finding, witnesses: Sequence[Witness], bystanders: int = 0
+    origin: RankOutcome, found: Finding, outcomes: Sequence[RankOutcome], bystanders: int = 0
 ) -> Diagnosis:
     memory = origin.status.vitals.memory if origin.status.vitals else None
     figures = f" ({memory})" if found.kind == "host_oom" and memory and memory.is_telling else ""
-    failed = [w for w in witnesses if w is not origin and w.failed]
+    failed = [w for w in outcomes if w is not origin and w.failed]
     victims = sum(w.finding.weight > Weight.BARE for w in failed)
     alike = sum((w.finding.kind, w.finding.what) == (found.kind, found.what) for w in failed)
     summary = f"{who(origin.rank, origin.role)} on {origin.node} {found.what}{figures}."
     if alike and found.weight <= Weight.BARE and found.kind != "collective_mismatch":
         summary += f" The same goes for {counted(alike, 'other rank')}."
-    summary += _victims_in_words(victims + bystanders, len(witnesses) - 1 + bystanders)
+    summary += _victims_in_words(victims + bystanders, len(outcomes) - 1 + bystanders)
     rank, code = origin.rank if origin.rank >= 0 else None, origin.status.exit
     return Diagnosis(found.kind, rank, origin.node, summary, _evidence(origin), found.advice, code)
 
@@ -145,14 +145,14 @@ def _victims_in_words(victims: int, others: int) -> str:
     return f" The other {who} peer."
 
 
-def _evidence(witness: Witness) -> str:
-    chain = tracebacks.last_chain(witness.text) if not witness.signal else []
+def _evidence(outcome: RankOutcome) -> str:
+    chain = tracebacks.last_chain(outcome.text) if not outcome.signal else []
     text = "".join(
-        tracebacks.TRACEBACK + part for part in chain if tracebacks.TRACEBACK in witness.text
+        tracebacks.TRACEBACK + part for part in chain if tracebacks.TRACEBACK in outcome.text
     )
-    text = text or "\n".join(witness.text.splitlines()[-_TAIL_LINES:])
-    sign = witness.finding.sign if witness.failed else ""
-    parts = [*_vitals_in_words(witness.status.vitals or Vitals()), sign * (sign not in text), text]
+    text = text or "\n".join(outcome.text.splitlines()[-_TAIL_LINES:])
+    sign = outcome.finding.sign if outcome.failed else ""
+    parts = [*_vitals_in_words(outcome.status.vitals or Vitals()), sign * (sign not in text), text]
     return "\n".join(filter(None, parts))
 
 

@@ -9,7 +9,7 @@ from clustersession.model.words import counted, ranks_in_words
 _NAMED = 4  # groups in a sentence, and roles in a heading
 
 
-class Group(NamedTuple):
+class StackGroup(NamedTuple):
     members: tuple[Stack, ...]
 
     @property
@@ -37,7 +37,7 @@ class Group(NamedTuple):
 class Stacks(str):
     """The stacks as text. Each of `groups` has its `ranks` and `frames`, the largest first."""
 
-    groups: tuple[Group, ...] = ()
+    groups: tuple[StackGroup, ...] = ()
 
     def __repr__(self) -> str:
         return str(self)
@@ -50,7 +50,7 @@ def merge(stacks: Sequence[Stack]) -> Stacks:
     return merged
 
 
-def places(stacks: Sequence[Stack]) -> list[Group]:
+def places(stacks: Sequence[Stack]) -> list[StackGroup]:
     """By the line of the user's that they are at."""
     return _grouped((stack, (stack.waits_in, stack.own_frame)) for stack in stacks)
 
@@ -86,7 +86,7 @@ def in_words(stacks: Sequence[Stack]) -> str:
     return "; ".join(_place_in_words(g, odd in g.members, len(stacks)) for g in groups[-_NAMED:])
 
 
-def _place_in_words(group: Group, is_odd: bool, total: int) -> str:
+def _place_in_words(group: StackGroup, is_odd: bool, total: int) -> str:
     first, count = group.members[0], len(group.members)
     who = group.who if is_odd or count == 1 or first.role else counted(count, "rank")
     who = f"all {who}" if count == total > 1 and not first.role else who
@@ -97,8 +97,10 @@ def _place_in_words(group: Group, is_odd: bool, total: int) -> str:
     return f"{who} {'is' if count == 1 else 'are'} at {first.own_frame}"
 
 
-def _grouped(keyed: Iterable[tuple[Stack, object]]) -> list[Group]:
+def _grouped(keyed: Iterable[tuple[Stack, object]]) -> list[StackGroup]:
     alike: dict[object, list[Stack]] = {}
     for stack, key in sorted(keyed, key=lambda pair: pair[0].rank):
         alike.setdefault(key, []).append(stack)
-    return sorted((Group(tuple(each)) for each in alike.values()), key=lambda g: -len(g.members))
+    return sorted(
+        (StackGroup(tuple(each)) for each in alike.values()), key=lambda g: -len(g.members)
+    )

@@ -1,6 +1,5 @@
 """Checkpoints: immutable files, written in the background, that appear whole or not at all."""
 
-import contextlib
 import os
 import pickle
 import secrets
@@ -18,6 +17,7 @@ import torch
 from clustersession.elastic.state import Parts, TrainingState, first_difference
 from clustersession.host.folders import is_planted
 from clustersession.model.checkpoint_names import KEPT, PATTERN, CheckpointName, read_name
+from clustersession.model.debug import log_and_ignore
 from clustersession.model.durations import seconds
 from clustersession.model.errors import BadInput, CheckpointError
 
@@ -150,7 +150,7 @@ class Checkpoints:
             draft.rename(path)
         except (OSError, RuntimeError) as error:
             self._saved = None
-            with contextlib.suppress(OSError):
+            with log_and_ignore(OSError):
                 draft.unlink()
             _warn(f"The checkpoint {path} could not be written, and training goes on: {error}")
             return
@@ -168,7 +168,7 @@ class Checkpoints:
             and name.step <= step
         ]
         for path in own[KEPT:] + drafts:
-            with contextlib.suppress(OSError):
+            with log_and_ignore(OSError):
                 path.unlink()
 
 

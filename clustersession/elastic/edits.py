@@ -12,8 +12,8 @@ from typing import Any
 
 from clustersession.elastic.supervision import supervisor
 from clustersession.model.orders import Edit
-from clustersession.worker import displays, evaluation
-from clustersession.worker.channel import pickled, pickled_value
+from clustersession.rank import displays, evaluation
+from clustersession.rank.channel import pickled, pickled_value
 
 Outcome = tuple[bytes, str]  # the pickled value or output, and any traceback
 _SETTINGS = (bool, int, float, str, FunctionType)
@@ -63,7 +63,7 @@ def _interruptible(edit: int) -> Iterator[None]:
 
     def watch() -> None:
         while not over.wait(_POLL_SECONDS):
-            if supervisor().guidance.interrupted_edit == edit:
+            if supervisor().loop_order.interrupted_edit == edit:
                 signal.pthread_kill(main, signal.SIGURG)  # which by default does nothing
                 return
 

@@ -14,8 +14,8 @@ import torch.distributed as dist
 
 from clustersession.elastic import sockets, torch_private, waiting
 from clustersession.model.orders import Seat
-from clustersession.wire import codec
-from clustersession.worker import seals
+from clustersession.protocol import codec
+from clustersession.rank import signatures
 
 T = TypeVar("T")
 _TRANSPORT_ERROR = re.compile(r"gloo[/\\](transport|common)|Gloo connect|NCCL (error|communicator)")
@@ -60,9 +60,9 @@ class Group:
         keys = [f"exchange/{self._round}/{rank}" for rank in range(self.seat.world_size)]
         # It can hold an edit's code.
         places = [f"{key} of attempt {self.seat.attempt} at port {self.seat.port}" for key in keys]
-        own: Any = seals.sealed(codec.to_line(value), places[self.seat.rank])
+        own: Any = signatures.signed(codec.to_line(value), places[self.seat.rank])
         self.store.set(keys[self.seat.rank], own)
-        texts = map(seals.opened, self.store.multi_get(keys), places)
+        texts = map(signatures.verified, self.store.multi_get(keys), places)
         return [codec.decode(type(value), json.loads(text)) for text in texts]
 
     def connect(self, device: torch.device) -> None:

@@ -27,7 +27,7 @@ from clustersession.elastic.supervision import supervisor
 from clustersession.model.checks import whole_number
 from clustersession.model.errors import BadInput
 from clustersession.model.orders import Edit
-from clustersession.worker.reporting import reporter
+from clustersession.rank.reporting import reporter
 
 _LOADER_OPTIONS = (
     *("num_workers", "pin_memory", "prefetch_factor", "persistent_workers", "timeout"),

@@ -19,8 +19,8 @@ from clustersession.elastic.supervision import supervisor
 from clustersession.elastic.transfer import gather, hand_over
 from clustersession.model.errors import BadInput
 from clustersession.model.orders import Directive, Edit
-from clustersession.model.records import edit_parcel
-from clustersession.worker import channel
+from clustersession.model.records import edit_blob
+from clustersession.rank import channel
 
 ALONE_SECONDS = 3.0  # without a new attempt, before a survivor writes a checkpoint
 _STOP_SECONDS = 1.0  # for the other ranks to call stop() too
@@ -98,7 +98,7 @@ class Member:
         if not group.connected:
             group.connect(self.replica.device)
         if group.seat.rank == 0 and not any(card.position for card in cards):
-            must_resume = boss.guidance.trained and not any(card.veteran for card in cards)
+            must_resume = boss.loop_order.trained and not any(card.veteran for card in cards)
             if joining.load_or_begin(state, self._checkpoints, cards[0], must_resume):
                 boss.announce(resumed=state.position.step)
         joining.equalise(state, cards)
@@ -114,15 +114,15 @@ class Member:
         boss, group = self._supervisor, self.group
         group.check()
         directive, self._agreed = self._agreed, None
-        news = directive is None and boss.guidance.directive.serial > boss.status.serial
+        news = directive is None and boss.loop_order.directive.serial > boss.status.serial
         if news and group.meets_at(self.state.position.step):
-            directive = _newest(group.exchange(boss.guidance.directive))
+            directive = _newest(group.exchange(boss.loop_order.directive))
         while directive:
             directive = self._obey(directive)
 
     def save_if_due(self) -> None:
         seat, checkpoints = self.group.seat, self._checkpoints
-        step, last_call = self.state.position.step, self._supervisor.guidance.save_at
+        step, last_call = self.state.position.step, self._supervisor.loop_order.save_at
         if checkpoints and seat.rank == 0 and checkpoints.is_due(step, last_call):
             checkpoints.save(self.state, seat.attempt, self._data)
 
@@ -170,7 +170,7 @@ class Member:
         boss = self._supervisor
         # Staggered, so that the first survivor's checkpoint spares the others theirs.
         while not (group := boss.take_seat(ALONE_SECONDS * (1 + boss.status.rank))):
-            if boss.guidance.leave:
+            if boss.loop_order.leave:
                 self._leave_for_good()
             self._save_now()
         seat = group.seat
@@ -192,7 +192,7 @@ class Member:
             self._data,
             replace(state.position) if state.held else None,
             boss.status.holds,
-            boss.guidance.directive,
+            boss.loop_order.directive,
         )
 
     def _obey(self, directive: Directive) -> Directive | None:
@@ -208,9 +208,9 @@ class Member:
         boss.announce(phase="paused" if directive.paused else "training", serial=directive.serial)
         if not directive.paused:
             return None
-        boss.wait(lambda: group.severed or boss.guidance.directive.serial > directive.serial)
+        boss.wait(lambda: group.severed or boss.loop_order.directive.serial > directive.serial)
         group.check()
-        return _newest(group.exchange(boss.guidance.directive))
+        return _newest(group.exchange(boss.loop_order.directive))
 
     def _edit(self, edit: Edit) -> None:
         seat = self.group.seat
@@ -223,12 +223,12 @@ class Member:
         if not self.group.all_arrive(f"edit-{edit.id}", _EDIT_SECONDS * failed) and failed:
             # The others may be waiting for this rank in a collective that it never reached.
             outcomes[seat.rank] = outcome
-            channel.deliver(edit_parcel(channel.job_id(), edit.id), outcomes)
+            channel.deliver(edit_blob(channel.job_id(), edit.id), outcomes)
             self._supervisor.call_regroup(self.group)
             self.group.check()
         outcomes = gather(outcome)
         if seat.rank == 0:
-            channel.deliver(edit_parcel(channel.job_id(), edit.id), outcomes)
+            channel.deliver(edit_blob(channel.job_id(), edit.id), outcomes)
         hand_over(self.state, 0, range(1, seat.world_size))
         self.state.position.unsure = False
         self.replica.bind()  # the edit may have frozen or thawed parameters
@@ -246,7 +246,7 @@ class Member:
     def _leave_for_good(self) -> None:
         boss = self._supervisor
         boss.announce(phase="saving")
-        if boss.guidance.directive.save and (boss.status.rank == 0 or not self._parted_cleanly):
+        if boss.loop_order.directive.save and (boss.status.rank == 0 or not self._parted_cleanly):
             self._save_now()
         if self._checkpoints:
             self._checkpoints.finish()

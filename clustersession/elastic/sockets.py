@@ -4,11 +4,12 @@ A rank that waits for a frozen or cut-off peer stays blocked through everything 
 Shutting its sockets down from another thread frees it at once.
 """
 
-import contextlib
 import os
 import socket
 import stat
 from collections.abc import Collection
+
+from clustersession.model.debug import log_and_ignore
 
 Sockets = set[tuple[int, int]]  # descriptor and inode, since descriptors are reused
 
@@ -16,7 +17,7 @@ Sockets = set[tuple[int, int]]  # descriptor and inode, since descriptors are re
 def open_sockets() -> Sockets:
     found = set()
     for descriptor in map(int, os.listdir("/dev/fd")):
-        with contextlib.suppress(OSError):
+        with log_and_ignore(OSError):
             status = os.fstat(descriptor)
             if stat.S_ISSOCK(status.st_mode):
                 found.add((descriptor, status.st_ino))
@@ -26,7 +27,7 @@ def open_sockets() -> Sockets:
 def cut(sockets: Sockets, peers: Collection[str] | None) -> None:
     """Only connections, and only to `peers` if given. Gloo aborts if its listener is touched."""
     for descriptor, inode in sockets:
-        with contextlib.suppress(OSError):
+        with log_and_ignore(OSError):
             copy = os.dup(descriptor)
             if os.fstat(copy).st_ino != inode:
                 os.close(copy)

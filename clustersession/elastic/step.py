@@ -11,7 +11,7 @@ from clustersession.elastic import batches
 from clustersession.elastic.member import Member
 from clustersession.elastic.schedule import Schedule, derive_seed
 from clustersession.model.errors import BadInput
-from clustersession.worker.reporting import numbers, reporter
+from clustersession.rank.reporting import numbers, reporter
 
 
 class Step:

@@ -1,7 +1,6 @@
 """Who gives this process its seats: a session's agent, or else torchrun's variables."""
 
 import atexit
-import contextlib
 import os
 import secrets
 import socket
@@ -18,13 +17,14 @@ import torch.distributed as dist
 from torch import nn
 
 from clustersession.elastic.group import Group, Interrupted
-from clustersession.model.orders import Guidance, Seat
+from clustersession.model.debug import log_and_ignore
+from clustersession.model.orders import LoopOrder, Seat
 from clustersession.model.status import LoopStatus
-from clustersession.wire import frames
-from clustersession.wire.rank import OURS_VARIABLE
-from clustersession.worker import channel
-from clustersession.worker.reporting import reporter
-from clustersession.worker.stores import host_store, wait_for_store
+from clustersession.protocol import frames
+from clustersession.protocol.rank import OURS_VARIABLE
+from clustersession.rank import channel
+from clustersession.rank.reporting import reporter
+from clustersession.rank.stores import host_store, wait_for_store
 
 STUCK_SECONDS = 10.0
 _STORE_SECONDS = 3600.0  # rank 0 may still be loading its data
@@ -36,7 +36,7 @@ class Supervisor:
     """Outside a session: one seat for ever, and a failed peer is an error like any other."""
 
     def __init__(self) -> None:
-        self.guidance = Guidance()
+        self.loop_order = LoopOrder()
         self.status = LoopStatus("waiting")
         self.group: Group | None = None
         self.models: list[weakref.ref[nn.Module]] = []  # of each loop that it has entered
@@ -67,7 +67,7 @@ class Supervisor:
             self.announce(warning=message)
 
     def wait(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
-        """For the guidance to change so that the condition holds."""
+        """For the loop_order to change so that the condition holds."""
         return bool(condition())
 
     def take_seat(self, seconds: float) -> Group | None:
@@ -127,12 +127,12 @@ class SessionSupervisor(Supervisor):
 
     def take_seat(self, seconds: float) -> Group | None:
         with self._changed:
-            self.wait(lambda: self.guidance.leave or self._offered_seat(), seconds)
+            self.wait(lambda: self.loop_order.leave or self._offered_seat(), seconds)
             seat = self._offered_seat()
-            if seat is None or self.guidance.leave:
+            if seat is None or self.loop_order.leave:
                 return None
             self.group, self._trainer = open_group(seat), threading.get_ident()
-        adopt_seat(seat, self.guidance.interface)
+        adopt_seat(seat, self.loop_order.interface)
         return self.group
 
     def call_regroup(self, group: Group) -> None:
@@ -144,7 +144,7 @@ class SessionSupervisor(Supervisor):
 
     def sever(self, group: Group) -> None:
         # Until it is connected, a new socket may as well be one of the script's own.
-        group.sever(None if group.connected else self.guidance.addresses or None)
+        group.sever(None if group.connected else self.loop_order.addresses or None)
 
     def close_group(self) -> None:
         with self._changed:  # so that no socket of the next group is taken for one of this
@@ -163,13 +163,17 @@ class SessionSupervisor(Supervisor):
             retire()
         self.close_group()
         atexit.unregister(self.close_group)
-        with self._agent, contextlib.suppress(OSError):
+        with self._agent, log_and_ignore(OSError):
             self._agent.shutdown(socket.SHUT_WR)
             self._listener.join()  # so that the agent has heard all before the job's end
 
     def _offered_seat(self) -> Seat | None:
-        seat = self.guidance.seat
-        if seat and seat.attempt > self.status.attempt and seat.attempt not in self.guidance.broken:
+        seat = self.loop_order.seat
+        if (
+            seat
+            and seat.attempt > self.status.attempt
+            and seat.attempt not in self.loop_order.broken
+        ):
             return seat
         return None
 
@@ -178,12 +182,12 @@ class SessionSupervisor(Supervisor):
         with self._agent.makefile("rb") as messages:
             while True:
                 try:
-                    guidance: Guidance = frames.read(Guidance, messages)
+                    loop_order: LoopOrder = frames.read(LoopOrder, messages)
                 except (EOFError, OSError):
                     return
                 with self._changed:
-                    self.guidance, group = guidance, self.group
-                    if group and group is not freeing and group.seat.attempt in guidance.broken:
+                    self.loop_order, group = loop_order, self.group
+                    if group and group is not freeing and group.seat.attempt in loop_order.broken:
                         freeing = group
                         threading.Thread(target=self._free, args=(group,), daemon=True).start()
                     self._changed.notify_all()

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parallel import distributed as ddp
 
 from clustersession.model import versions
+from clustersession.model.debug import log_and_ignore
 
 versions.require("torch", torch.__version__, "cells and the elastic loop")
 _HAS_INIT_SYNC = "init_sync" in inspect.signature(DistributedDataParallel).parameters  # from 2.7
@@ -110,7 +111,7 @@ def forget_groups() -> None:
 
 def abort_nccl() -> None:
     """Frees a thread that waits on the GPU for a collective. Call it from another."""
-    with contextlib.suppress(RuntimeError, ValueError, AssertionError):
+    with log_and_ignore(RuntimeError, ValueError, AssertionError):
         c10d._abort_process_group()
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from clustersession.elastic import waiting
 from clustersession.elastic.state import Parts, TrainingState
 from clustersession.elastic.supervision import check_group
-from clustersession.worker import seals
+from clustersession.rank import signatures
 
 _PLACE = "transfer"
 
@@ -43,31 +43,31 @@ def gather(value: object) -> list[Any]:
     sizes = [torch.zeros_like(size) for _ in range(dist.get_world_size())]
     dist.all_gather(sizes, size)
     room = max(map(int, sizes))
-    parcels = [bytearray(room) for _ in sizes] if dist.get_rank() == 0 else []
+    blobs = [bytearray(room) for _ in sizes] if dist.get_rank() == 0 else []
     padded = torch.cat([own, own.new_zeros(room - len(own))])
-    dist.gather(padded, [_tensor(parcel) for parcel in parcels] or None)
-    return [_load(parcel[: int(size)]) for parcel, size in zip(parcels, sizes, strict=False)]
+    dist.gather(padded, [_tensor(blob) for blob in blobs] or None)
+    return [_load(blob[: int(size)]) for blob, size in zip(blobs, sizes, strict=False)]
 
 
 def _header(value: object) -> list[torch.Tensor]:
-    parcel = bytearray(seals.sealed(pickle.dumps(value), _PLACE))
-    return [torch.tensor([len(parcel)], device="cpu"), _tensor(parcel)]
+    blob = bytearray(signatures.signed(pickle.dumps(value), _PLACE))
+    return [torch.tensor([len(blob)], device="cpu"), _tensor(blob)]
 
 
 def _receive(source: int, receivers: Sequence[int]) -> Any:
     size = torch.zeros(1, dtype=torch.int64, device="cpu")
     _move([size], source, receivers)
-    parcel = bytearray(int(size))
-    _move([_tensor(parcel)], source, receivers)
-    return _load(parcel)
+    blob = bytearray(int(size))
+    _move([_tensor(blob)], source, receivers)
+    return _load(blob)
 
 
-def _load(parcel: bytearray) -> Any:
-    return pickle.loads(seals.opened(parcel, _PLACE))
+def _load(blob: bytearray) -> Any:
+    return pickle.loads(signatures.verified(blob, _PLACE))
 
 
-def _tensor(parcel: bytearray) -> torch.Tensor:
-    return torch.frombuffer(parcel, dtype=torch.uint8)
+def _tensor(blob: bytearray) -> torch.Tensor:
+    return torch.frombuffer(blob, dtype=torch.uint8)
 
 
 def _move(tensors: Sequence[torch.Tensor], source: int, receivers: Sequence[int]) -> None:

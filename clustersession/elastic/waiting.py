@@ -5,13 +5,14 @@ sockets is not enough. A thread is left to wait for such a one, and holds its pr
 could not be destroyed.
 """
 
-import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
+
+from clustersession.model.debug import log_and_ignore
 
 _DIRECTLY = timedelta(seconds=0.1)  # after that, a thread's cost does not count
 _POLL_SECONDS = 0.02
@@ -20,7 +21,7 @@ Check = Callable[[], None]  # raises once the wait is in vain
 
 
 def for_collectives(works: Sequence[Any], check: Check) -> None:
-    with contextlib.suppress(RuntimeError):  # a real failure comes again below
+    with log_and_ignore(RuntimeError):  # a real failure comes again below
         for work in works:
             work.wait(_DIRECTLY)
         return

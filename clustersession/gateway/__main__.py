@@ -7,7 +7,7 @@ from pathlib import Path
 
 from clustersession.gateway.gateway import Gateway
 from clustersession.history.sessions import Owner, SessionFolder
-from clustersession.history.succession import watch_for_successor
+from clustersession.history.takeover import watch_for_successor
 from clustersession.host import daemon
 
 

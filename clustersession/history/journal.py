@@ -4,12 +4,13 @@ SQLite forgets a transaction that it cannot write. So each change is remembered 
 committed, and made again after a failure; queries see it all the while.
 """
 
-import contextlib
 import os
 import sqlite3
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
+
+from clustersession.model.debug import log_and_ignore
 
 RESERVE_BYTES = 2 << 20
 
@@ -65,7 +66,7 @@ class Journal:
 
     def _merge_log(self) -> None:
         """Then the next commit writes over the log's old pages, and needs no new room."""
-        with contextlib.suppress(sqlite3.OperationalError):
+        with log_and_ignore(sqlite3.OperationalError):
             self._database.execute("PRAGMA wal_checkpoint").fetchall()
 
     def _take_reserve(self, room: int) -> bool:
@@ -78,5 +79,5 @@ class Journal:
         return True
 
     def _drop_reserve(self) -> None:
-        with contextlib.suppress(OSError):
+        with log_and_ignore(OSError):
             self._reserve.unlink()

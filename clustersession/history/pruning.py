@@ -1,6 +1,5 @@
 """Finds and removes what ended sessions have left on this machine."""
 
-import contextlib
 import os
 import secrets
 import shutil
@@ -10,6 +9,7 @@ from typing import Literal
 
 from clustersession.history.sessions import SessionFolder, home
 from clustersession.host.folders import runtime_folder
+from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import ClusterError
 
 _GOING = "pruned-"
@@ -31,7 +31,7 @@ def leftovers(before: float, names: tuple[str, ...] = ()) -> list[Leftover]:
         name = path.parent.name
         if (names and name not in names) or path.is_symlink():
             continue
-        with contextlib.suppress(FileNotFoundError):
+        with log_and_ignore(FileNotFoundError):
             if path.name.startswith(_GOING):  # a removal was interrupted
                 found.append(_leftover("remains", name, path, path))
             elif path.name.isdigit() and _is_over(SessionFolder(path)):
@@ -57,7 +57,7 @@ def remove(leftover: Leftover) -> bool:
     except OSError as error:
         raise ClusterError(f"Cannot remove {path}: {error.strerror}.") from None
     if leftover.kind != "bundle":
-        with contextlib.suppress(OSError):
+        with log_and_ignore(OSError):
             path.parent.rmdir()
     return True
 
@@ -66,7 +66,7 @@ def _is_over(folder: SessionFolder) -> bool:
     """One whose controller has died is not: its nodes may be at work."""
     if not folder.has_ended:
         return False
-    with contextlib.suppress(ClusterError):
+    with log_and_ignore(ClusterError):
         return not ((owner := folder.owner()) and owner.is_alive)
     return True
 

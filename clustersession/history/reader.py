@@ -7,14 +7,14 @@ from pathlib import Path
 
 from clustersession.history.search import LogSearch
 from clustersession.model.trends import Point
-from clustersession.wire import codec
-from clustersession.wire.requests import (
+from clustersession.protocol import codec
+from clustersession.protocol.requests import (
+    BlobPage,
     LogPage,
     Page,
-    ParcelPage,
     Query,
+    ReadBlob,
     ReadLogs,
-    ReadParcel,
     ReadState,
     ReadTable,
     ReadTrends,
@@ -35,10 +35,10 @@ def answer(folder: Path, database: sqlite3.Connection, query: Query) -> Page:
             return logs(folder, database, query)
         case ReadTrends():
             return _trends(database, query)
-        case ReadParcel():
-            return _parcel(folder, query)
+        case ReadBlob():
+            return _blob(folder, query)
         case ReadState():
-            return ParcelPage(database.execute("SELECT frame FROM state").fetchone()[0])
+            return BlobPage(database.execute("SELECT frame FROM state").fetchone()[0])
 
 
 def _table(database: sqlite3.Connection, query: ReadTable) -> TablePage:
@@ -90,11 +90,11 @@ def _trends(database: sqlite3.Connection, query: ReadTrends) -> TrendPage:
     return TrendPage(tuple(codec.decode(Point, json.loads(text)) for _, text in (*rows, last)))
 
 
-def _parcel(folder: Path, query: ReadParcel) -> ParcelPage:
+def _blob(folder: Path, query: ReadBlob) -> BlobPage:
     try:
         with (folder / "parcels" / Path(query.name).name).open("rb") as file:
             file.seek(query.offset)
             data = file.read(_PAGE_BYTES)
     except FileNotFoundError:
-        return ParcelPage(None)
-    return ParcelPage(data, more=len(data) == _PAGE_BYTES)
+        return BlobPage(None)
+    return BlobPage(data, more=len(data) == _PAGE_BYTES)

@@ -7,10 +7,9 @@ from typing import Any
 
 from clustersession.history import logfiles
 from clustersession.history.sieve import Sieve
-from clustersession.model.cells import CELLS_JOB
-from clustersession.model.orders import NO_RANK, Label
+from clustersession.model.orders import NO_JOB, NO_RANK, Label
 from clustersession.model.records import Chunk
-from clustersession.wire.requests import LogPage, ReadLogs
+from clustersession.protocol.requests import LogPage, ReadLogs
 
 WINDOW_CHUNKS = 1000
 WINDOW_BYTES = 512 << 10
@@ -26,7 +25,7 @@ class LogSearch:
     def __init__(self, folder: Path, database: sqlite3.Connection, query: ReadLogs) -> None:
         self._folder, self._database, self._query = folder, database, query
         self._sieve = Sieve(query.words) if query.words else None
-        self._jobs = None if query.job is None else (query.job, *[CELLS_JOB] * query.cells)
+        self._jobs = None if query.job is None else (query.job, *[NO_JOB] * query.cells)
         self._filter, self._values = _filter(query, self._jobs)
 
     def page(self) -> LogPage:

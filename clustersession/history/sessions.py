@@ -19,16 +19,16 @@ from clustersession import __version__
 from clustersession.host import processes
 from clustersession.host.folders import check_ours, private_folder, runtime_folder
 from clustersession.model.errors import ClusterError
-from clustersession.model.ray import TOKEN_FILE
 from clustersession.model.snapshot import Snapshot
 from clustersession.model.specs import Capacity, SessionSpec
-from clustersession.wire import codec, frames
+from clustersession.protocol import codec, frames
+from clustersession.runtimes.ray.messages import TOKEN_FILE
 
 FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Charter:
+class SessionRecord:
     """What a session was started with. It never changes."""
 
     format: int
@@ -72,12 +72,12 @@ class SessionFolder:
     def is_readable(self) -> bool:
         """One that is damaged, or from a later version, must not hide the others."""
         try:
-            self.charter()
+            self.record()
         except ClusterError:
             return False
         return True
 
-    def charter(self) -> Charter:
+    def record(self) -> SessionRecord:
         check_ours(self.path)
         data = _read_json(self.path / "session.json")
         if data["format"] > FORMAT:
@@ -85,8 +85,8 @@ class SessionFolder:
                 f"{self.path} was written by clustersession {data.get('version')}, in a format "
                 f"that this {__version__} cannot read. Upgrade to that version or a later one."
             )
-        charter: Charter = codec.decode(Charter, data)
-        return charter
+        record: SessionRecord = codec.decode(SessionRecord, data)
+        return record
 
     def final_snapshot(self) -> Snapshot | None:
         """It exists once the session has ended and its history is closed."""
@@ -134,8 +134,8 @@ class SessionFolder:
         """Make this process the controller of that epoch, unless another one was quicker."""
         me = processes.look(os.getpid())
         assert me is not None
-        charter = self.charter()
-        address = runtime_folder() / f"{charter.id}{'-gateway' if charter.spec.login else ''}.sock"
+        record = self.record()
+        address = runtime_folder() / f"{record.id}{'-gateway' if record.spec.login else ''}.sock"
         here = (socket.gethostname(), _boot_id(), me.pid, me.started)
         owner = Owner(epoch, *here, str(address), __version__)
         draft = _write_json(self.path / f"claim-{secrets.token_hex(4)}", owner)
@@ -164,7 +164,7 @@ def newest(name: str) -> SessionFolder | None:
 def with_id(name: str, id: str) -> SessionFolder | None:
     parent = home() / "sessions" / Path(name).name
     newest_first = map(SessionFolder, reversed(_numbered(parent)))
-    return next((folder for folder in newest_first if folder.charter().id == id), None)
+    return next((folder for folder in newest_first if folder.record().id == id), None)
 
 
 def newest_of_each_name() -> list[SessionFolder]:
@@ -177,11 +177,11 @@ def create(
 ) -> SessionFolder | None:
     """The next session of that name, or None if another process has just made it."""
     parent = private_folder(private_folder(home() / "sessions") / spec.name)
-    charter = Charter(
+    record = SessionRecord(
         FORMAT, secrets.token_hex(5), time.time(), spec, capacity, __version__, frames.VERSION
     )
-    draft = private_folder(parent / f"new-{charter.id}")
-    _write_json(draft / "session.json", charter)
+    draft = private_folder(parent / f"new-{record.id}")
+    _write_json(draft / "session.json", record)
     path = parent / str(int(after.path.name) + 1 if after else 1)
     try:
         draft.rename(path)
@@ -193,11 +193,11 @@ def create(
     return SessionFolder(path)
 
 
-def host(state: Path, charter: Charter) -> SessionFolder:
+def host(state: Path, record: SessionRecord) -> SessionFolder:
     """On a login host: the folder of a session that was started from another machine."""
-    path = private_folder(private_folder(state / "hosted") / charter.id)
+    path = private_folder(private_folder(state / "hosted") / record.id)
     if not (path / "session.json").exists():
-        _write_json(path / "session.new", charter).replace(path / "session.json")
+        _write_json(path / "session.new", record).replace(path / "session.json")
     return SessionFolder(path)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from clustersession.wire.requests import Words
+from clustersession.protocol.requests import Words
 
 _LIKE_ASCII = "\u0130\u0131\u017f\u212a"  # to a pattern that ignores case, these are i, s and k
 

@@ -16,11 +16,11 @@ from clustersession.history.journal import Journal
 from clustersession.history.logfiles import LogFiles
 from clustersession.history.thinning import Levels, Thinner
 from clustersession.model.orders import Label
-from clustersession.model.records import Chunk, Parcel, Report, Sample
+from clustersession.model.records import Blob, Chunk, Report, Sample
 from clustersession.model.sizes import size_in_words
-from clustersession.model.snapshot import Happening
+from clustersession.model.snapshot import TimelineEvent
 from clustersession.model.trends import Point
-from clustersession.wire import codec
+from clustersession.protocol import codec
 
 StorageError = (OSError, sqlite3.OperationalError)
 MOST_EVENTS = 100_000
@@ -72,7 +72,7 @@ class Writer:
             change = "REPLACE INTO cursors VALUES (?, ?)"
             self.journal.change(change, (agent, batch), key=("cursor", agent))
 
-    def add_event(self, event: Happening) -> None:
+    def add_event(self, event: TimelineEvent) -> None:
         # A message can quote a path that is not UTF-8, which SQLite refuses.
         message = event.message.encode(errors="backslashreplace").decode()
         row = (event.time, event.kind, event.node, message, event.job)
@@ -122,24 +122,24 @@ class Writer:
             self._gaps.add((chunk.label, chunk.node))
             self._index(self._logs.skip(), 0, chunk, "notice")
 
-    def parcel_path(self, name: str) -> Path:
+    def blob_path(self, name: str) -> Path:
         return self.folder / "parcels" / Path(name).name
 
-    def add_parcel(self, parcel: Parcel) -> None:
+    def add_blob(self, blob: Blob) -> None:
         """If a piece cannot be written, there is no draft for the later ones to go into."""
-        path = self.parcel_path(parcel.name)
+        path = self.blob_path(blob.name)
         draft = path.with_suffix(".part")
-        if parcel.offset and not draft.exists():
+        if blob.offset and not draft.exists():
             return
         try:
-            with draft.open("r+b" if parcel.offset else "wb") as file:
-                file.seek(parcel.offset)
-                file.write(parcel.data)
+            with draft.open("r+b" if blob.offset else "wb") as file:
+                file.seek(blob.offset)
+                file.write(blob.data)
         except OSError:
             draft.unlink(missing_ok=True)
             self.missing["result"] += 1
             raise
-        if parcel.offset + len(parcel.data) == parcel.size:
+        if blob.offset + len(blob.data) == blob.size:
             draft.replace(path)
 
     def commit(self) -> None:
@@ -195,7 +195,7 @@ class Writer:
         if (name, job) not in self._thinned:
             self._thinned.add((name, job))
             self.journal.change("INSERT INTO thinned VALUES (?, ?)", (name, job))
-            self.add_event(Happening(time.time(), "history_thinned", None, message, job))
+            self.add_event(TimelineEvent(time.time(), "history_thinned", None, message, job))
 
     def _number(self, query: str, *values: int) -> int:
         return self.database.execute(query, values).fetchone()[0] or 0

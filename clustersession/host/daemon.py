@@ -1,7 +1,6 @@
 """What the controller and the gateway do alike, as the one process that serves a session."""
 
 import asyncio
-import contextlib
 import gc
 import os
 import resource
@@ -9,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from clustersession.host.processes import keep_buffers_on_the_heap
+from clustersession.model.debug import log_and_ignore
 
 Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
 
@@ -23,7 +23,7 @@ def detach() -> None:
 
 def raise_file_limit() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError):
+    with log_and_ignore(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
 
 

@@ -68,7 +68,7 @@ def is_planted(file: Path) -> bool:
 def runtime_folder() -> Path:
     """Where sockets go: short, on this host, and still there after the last logout.
 
-    A name that someone else has taken is passed over. `links/bootstrap.py` does the same.
+    A name that someone else has taken is passed over. `transport/bootstrap.py` does the same.
     """
     above = Path(os.environ.get("CLUSTERSESSION_TMP") or "/tmp").absolute()
     usual = above / f"clustersession-{os.getuid()}"

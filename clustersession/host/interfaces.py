@@ -1,6 +1,5 @@
 """This host's IPv4 interfaces, the most promising for ranks' traffic first."""
 
-import contextlib
 import fcntl
 import ipaddress
 import os
@@ -9,6 +8,7 @@ import struct
 import sys
 from pathlib import Path
 
+from clustersession.model.debug import log_and_ignore
 from clustersession.model.status import Interface
 
 INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
@@ -35,7 +35,7 @@ def candidates(address: str, network: str | None) -> tuple[Interface, ...]:
 
 def _interface(name: str) -> Interface | None:
     request = struct.pack("256s", name.encode())
-    with socket.socket(type=socket.SOCK_DGRAM) as handle, contextlib.suppress(OSError):
+    with socket.socket(type=socket.SOCK_DGRAM) as handle, log_and_ignore(OSError):
         [flags] = struct.unpack_from("H", fcntl.ioctl(handle, _SIOCGIFFLAGS, request), 16)
         address = socket.inet_ntoa(fcntl.ioctl(handle, _SIOCGIFADDR, request)[20:24])
         return Interface(name, address) if flags & _UP_AND_RUNNING == _UP_AND_RUNNING else None

@@ -14,7 +14,7 @@ class Room(NamedTuple):
     limit: int
 
 
-class Group(NamedTuple):
+class Cgroup(NamedTuple):
     """A cgroup, by its files."""
 
     limit: Path
@@ -26,7 +26,7 @@ def limit() -> int:
     return room(groups_of(os.getpid())).limit
 
 
-def groups_of(pid: int, root: Path = Path("/")) -> list[Group]:
+def groups_of(pid: int, root: Path = Path("/")) -> list[Cgroup]:
     """The process's own cgroup, and then each one above it."""
     groups = []
     for line in _read(root / f"proc/{pid}/cgroup").splitlines():
@@ -35,11 +35,11 @@ def groups_of(pid: int, root: Path = Path("/")) -> list[Group]:
             own = Path(path.lstrip("/"))
             base = root / "sys/fs/cgroup" / ("memory" if controllers else "")
             names = _VERSION_1 if controllers else _VERSION_2
-            groups += [Group(*(base / up / name for name in names)) for up in (own, *own.parents)]
+            groups += [Cgroup(*(base / up / name for name in names)) for up in (own, *own.parents)]
     return [group for group in groups if group.limit.exists()]
 
 
-def room(groups: list[Group]) -> Room:
+def room(groups: list[Cgroup]) -> Room:
     """Under whichever limit is the nearest to being reached, the host's own among them."""
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     available = _number(_read(Path("/proc/meminfo")), "MemAvailable:")
@@ -59,7 +59,7 @@ def kills() -> int:
     return _number(_read(Path("/proc/vmstat")), "oom_kill")
 
 
-def kills_in(groups: list[Group]) -> int:
+def kills_in(groups: list[Cgroup]) -> int:
     """The same, in the first of these cgroups."""
     return _number(_read(groups[0].events), "oom_kill") if groups else 0
 

@@ -1,11 +1,12 @@
 """Processes, identified by pid and start time, since a pid alone can be reused."""
 
-import contextlib
 import ctypes
 import os
 import sys
 from collections.abc import Iterable
 from typing import NamedTuple
+
+from clustersession.model.debug import log_and_ignore
 
 LINUX = sys.platform == "linux"
 FROZEN_SECONDS = 0.5  # profilers and CPU limiters stop a process for less than this
@@ -45,7 +46,7 @@ def is_running(pid: int, started: float) -> bool:
 def send_signal(process: Process, number: int) -> None:
     found = look(process.pid)
     if found and found.started == process.started:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
+        with log_and_ignore(ProcessLookupError, PermissionError):
             os.kill(process.pid, number)
 
 

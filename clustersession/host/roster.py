@@ -1,6 +1,5 @@
 """A node's roster lists the roots of its process trees, so that anyone can end them all."""
 
-import contextlib
 import os
 import shutil
 import time
@@ -8,6 +7,7 @@ from collections.abc import Iterable
 
 from clustersession.host import processes, trees
 from clustersession.host.processes import Process
+from clustersession.model.debug import log_and_ignore
 
 _POLL_SECONDS = 0.005
 _DEADLINE_SECONDS = 30.0
@@ -22,7 +22,7 @@ def write_roster(folder: str, roots: Iterable[Process]) -> None:
 def end_node(folder: str) -> None:
     """End a node from outside. Its folder moves first, so that a late starter finds none."""
     ending = folder if folder.endswith(".ending") else f"{folder}.ending"
-    with contextlib.suppress(FileNotFoundError):
+    with log_and_ignore(FileNotFoundError):
         os.rename(folder, ending)
     clear_out(ending)
 

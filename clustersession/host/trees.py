@@ -1,12 +1,12 @@
 """Ending a whole process tree, and what it leaves in shared memory."""
 
-import contextlib
 import glob
 import os
 import signal
 from collections.abc import Iterable
 
 from clustersession.host.processes import Process, proc_file, send_signal
+from clustersession.model.debug import log_and_ignore
 
 # These unlink the tree's shared memory once the rest of it is dead, and then exit.
 _JANITORS = (b"resource_tracker", b"torch_shm_manager")
@@ -31,5 +31,5 @@ def remove_shared_tensors(pids: Iterable[int]) -> None:
     owners = {str(pid) for pid in pids}
     for path in glob.glob("/dev/shm/torch_*_*"):
         if path.split("_")[1] in owners:
-            with contextlib.suppress(OSError):
+            with log_and_ignore(OSError):
                 os.unlink(path)

@@ -1,6 +1,5 @@
 """Checks of arguments, each with one sentence for what is wrong."""
 
-import contextlib
 import operator
 import os
 import re
@@ -10,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import BadInput
 
 PathLike = str | os.PathLike[str]
@@ -123,7 +123,7 @@ def pattern(text: str | re.Pattern[str]) -> re.Pattern[str]:
 
 def _variable(name: str, value: object) -> str:
     """The value is never quoted, since it may be a secret."""
-    with contextlib.suppress(BadInput, UnicodeError):
+    with log_and_ignore(BadInput, UnicodeError):
         return os.fsdecode(os.fsencode(_text(value, name)))
     raise BadInput(
         f"env[{name!r}] can hold only text, numbers and paths, not this {type(value).__name__}."

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class NodeEnvironment:
     """What a node's interpreter sees. A limit of None is no limit."""
 
     interpreter: str
@@ -26,6 +26,6 @@ class NodeReport:
     interface: str
     address: str
     unreachable: tuple[str, ...] = ()  # the peers that it cannot reach
-    surroundings: Surroundings | None = None
+    environment: NodeEnvironment | None = None
     failure: str = ""  # why there are none
     problems: tuple[str, ...] = ()

@@ -1,7 +1,11 @@
 """Every exception that clustersession raises."""
 
-from clustersession.model.snapshot import Diagnosis
+from typing import TYPE_CHECKING
+
 from clustersession.model.words import ranks_in_words
+
+if TYPE_CHECKING:
+    from clustersession.model.snapshot import Diagnosis
 
 
 class ClusterError(Exception):
@@ -27,7 +31,7 @@ class JobCancelled(ClusterError):
 class JobFailed(ClusterError):
     """The job failed; `diagnosis` says why."""
 
-    def __init__(self, diagnosis: Diagnosis) -> None:
+    def __init__(self, diagnosis: "Diagnosis") -> None:
         super().__init__(diagnosis)
         self.diagnosis = diagnosis
 

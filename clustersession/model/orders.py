@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from clustersession.model.preparation import Preparation
-from clustersession.model.ray import RayOrder
 from clustersession.model.specs import Allocation, Program
+from clustersession.runtimes.ray.messages import RayOrder
 
 NO_RANK = -1
-# A server is a rank whose end the job does not wait for. An aide, such as mpirun, is no rank.
-Duty = Literal["rank", "server", "aide"]
+NO_JOB = 0  # in tables, the job of workers that outlive jobs
+# A server is a rank whose end the job does not wait for. A helper, such as mpirun, is no rank.
+ProcessKind = Literal["rank", "server", "helper"]
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Placement:
     nodes: int
     threads: int
     role: str = ""
-    duty: Duty = "rank"
+    duty: ProcessKind = "rank"
     crowded: bool = False  # there are more ranks than CPUs
 
 
@@ -74,7 +75,7 @@ class Directive:
 
 
 @dataclass(frozen=True)
-class Guidance:
+class LoopOrder:
     """What one worker's elastic loop is told."""
 
     directive: Directive = field(default_factory=Directive)
@@ -97,7 +98,7 @@ class WorkerOrder:
     local_rank: int
     threads: int
     stop_within: float | None = None  # seconds from `signal` to SIGKILL
-    guidance: Guidance | None = None
+    loop_order: LoopOrder | None = None
     signal: str = "SIGTERM"
     interface: str = ""
     staging: bool = False  # it must not start yet, since its files are on their way

@@ -1,14 +1,14 @@
-"""What streams from the ranks into history, bypassing the state machine."""
+"""What streams from the ranks into history, bypassing the scheduler."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
-from clustersession.model.cells import CellNews
 from clustersession.model.orders import Label
-from clustersession.model.ray import RayUsage
 from clustersession.model.stacks import Stack
 from clustersession.model.status import Load, Split
 from clustersession.model.vitals import Memory
+from clustersession.runtimes.cells.messages import CellUpdate
+from clustersession.runtimes.ray.messages import RayUsage
 
 Stream = Literal["stdout", "stderr", "notice", "shown"]
 
@@ -52,7 +52,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Blob:
     """A piece of a value on its way from a rank to a client."""
 
     name: str
@@ -75,7 +75,7 @@ class StackReply:
     stacks: tuple[Stack, ...]
 
 
-Record = Output | Reports | Sample | Parcel | CellNews | RayUsage | Pressure | StackReply
+Record = Output | Reports | Sample | Blob | CellUpdate | RayUsage | Pressure | StackReply
 
 
 @dataclass(frozen=True)
@@ -102,17 +102,17 @@ class Progress:
     values: dict[str, float] = field(default_factory=dict)  # reported with it
 
 
-def code_parcel(job: int) -> str:
+def code_blob(job: int) -> str:
     return f"code-{job}"
 
 
-def result_parcel(worker: int) -> str:
+def result_blob(worker: int) -> str:
     return f"result-{worker}"
 
 
-def edit_parcel(job: int, edit: int) -> str:
+def edit_blob(job: int, edit: int) -> str:
     return f"edit-{job}-{edit}"
 
 
-def value_parcel(rank: int, cell: int) -> str:
+def value_blob(rank: int, cell: int) -> str:
     return f"value-{cell}-{rank}"

@@ -6,9 +6,9 @@ An ended session's last snapshot is stored, so a new field needs a default.
 from dataclasses import dataclass, field
 from typing import Literal
 
-from clustersession.model.cells import CELLS_JOB
-from clustersession.model.ray import RayView
+from clustersession.model.orders import NO_JOB
 from clustersession.model.status import Load, Split
+from clustersession.runtimes.ray.messages import RayView
 
 SessionState = Literal["starting", "ready", "changing", "stopping", "stopped", "unreachable"]
 NodeState = Literal["requested", "booting", "ready", "unreachable", "draining", "releasing"]
@@ -37,7 +37,7 @@ class Diagnosis:
 
 
 @dataclass(frozen=True)
-class Happening:
+class TimelineEvent:
     """One line of the session's timeline."""
 
     time: float
@@ -92,7 +92,7 @@ class JobView:
     pause_wanted: bool = False
     checkpoint_step: int | None = None
     diagnosis: Diagnosis | None = None
-    results: tuple[str | None, ...] = ()  # each rank's parcel; None where it returns nothing
+    results: tuple[str | None, ...] = ()  # each rank's blob; None where it returns nothing
     edit: int = 0  # the last edit that every rank has run
     cell: int | None = None  # that it is
     checkpoint_time: float | None = None
@@ -142,4 +142,4 @@ class Snapshot:
     @property
     def at_work(self) -> list[RankView]:
         """A job's ranks or, where there are none, the cell workers."""
-        return [rank for rank in self.ranks if rank.job != CELLS_JOB] or list(self.ranks)
+        return [rank for rank in self.ranks if rank.job != NO_JOB] or list(self.ranks)

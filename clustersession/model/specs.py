@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any, Literal
 
-from clustersession.model.roles import RolesSpec
+from clustersession.runtimes.roles.messages import RolesSpec
 
 
 @dataclass(frozen=True)

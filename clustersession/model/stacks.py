@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 _LIBRARY = re.compile(
     r"/(site|dist)-packages/|/lib/python\d|^<frozen "
-    r"|/clustersession/(elastic|worker|cells|raynode)/"
+    r"|/clustersession/(elastic|rank|runtimes)/"
 )
 _COMMUNICATING = re.compile(r"/torch/(distributed|nn/parallel)/|/clustersession/elastic/group")
 _IN_TORCHS_PLACE = re.compile(r"/clustersession/elastic/(waiting|averaging|replica)")

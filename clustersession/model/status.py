@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from clustersession.model.preparation import Prepared
-from clustersession.model.ray import RayStatus
 from clustersession.model.vitals import Vitals
+from clustersession.runtimes.ray.messages import RayStatus
 
 
 @dataclass(frozen=True)

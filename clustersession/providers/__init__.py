@@ -1,19 +1,14 @@
 """A provider allocates nodes, runs a command on them, and releases them."""
 
 import asyncio
-import importlib
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Protocol, cast
 
-from clustersession.model.errors import BadInput
+from clustersession.model import registry
 from clustersession.model.snapshot import Cost
 from clustersession.model.specs import Allocation, Capacity, SessionSpec, Term
-
-# Known by name, since a controller that runs from the bundle has no entry points.
-_OWN = {"local": "Local", "ssh": "SSH", "slurm": "Slurm", "command": "Command", "ec2": "EC2"}
-_GROUP = "clustersession.providers"
 
 Ask = Callable[[str], Awaitable[str]]
 
@@ -82,17 +77,8 @@ class ProviderSpec(Protocol):
 
 
 def provider_names() -> list[str]:
-    from importlib import metadata
-
-    return sorted({*_OWN, *metadata.entry_points(group=_GROUP).names})
+    return registry.names("providers")
 
 
 def find_provider(name: str) -> type[ProviderSpec]:
-    if name in _OWN:
-        own = importlib.import_module(f"{__name__}.{name}")
-        return cast(type[ProviderSpec], getattr(own, _OWN[name]))
-    from importlib import metadata
-
-    if name not in (known := provider_names()):
-        raise BadInput(f"There is no provider {name!r}; there are: {', '.join(known)}.")
-    return cast(type[ProviderSpec], metadata.entry_points(group=_GROUP)[name].load())
+    return cast(type[ProviderSpec], registry.find("providers", name))

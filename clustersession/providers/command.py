@@ -46,3 +46,6 @@ class _Runner:
 
     async def close(self) -> None:
         pass
+
+
+PLUGIN = Command

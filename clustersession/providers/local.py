@@ -91,3 +91,6 @@ class LocalProvider:
 
 def _gpus(session: SessionSpec) -> list[str]:
     return [gpu.entry for gpu in visible_gpus({**os.environ, **session.env})]
+
+
+PLUGIN = Local

@@ -1,12 +1,12 @@
 """A link that is a child process."""
 
 import asyncio
-import contextlib
 import os
 import signal
 from collections.abc import Mapping, Sequence
 from subprocess import PIPE
 
+from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import ClusterError
 
 _TAIL_BYTES = 4000
@@ -51,11 +51,11 @@ class SubprocessLink:
     async def close(self) -> None:
         self._stdin.close()
         if self._process.returncode is None:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
+            with log_and_ignore(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
         self._listener.cancel()
         # Unread output would keep the process from being seen to end.
-        with contextlib.suppress(asyncio.TimeoutError, ClusterError):
+        with log_and_ignore(asyncio.TimeoutError, ClusterError):
             await asyncio.wait_for(self._process.communicate(), _STDERR_SECONDS)
 
     async def _keep_tail(self, stderr: asyncio.StreamReader) -> None:

@@ -1,4 +1,4 @@
-// Generated from jupyter/views/messages.py by `python -m tests.protocol`.
+// Generated from frontends/jupyter/views/messages.py by `python -m tests.protocol`.
 
 export interface Target {
   name: string;
@@ -225,11 +225,11 @@ export interface Outcome {
   started: Target | null;
 }
 
-export interface Question {
-  "@": "Question";
+export interface LoginPrompt {
+  "@": "LoginPrompt";
   id: number;
   prompt: string;
 }
 
 export type FromPage = Wish | Act | Start | Reply;
-export type ToPage = Beat | Listing | Nodes | Overview | Events | Points | Logs | Summary | Unavailable | Outcome | Question;
+export type ToPage = Beat | Listing | Nodes | Overview | Events | Points | Logs | Summary | Unavailable | Outcome | LoginPrompt;

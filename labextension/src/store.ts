@@ -121,7 +121,7 @@ export class Store {
         this.waiting.get(message.id)?.(message);
         this.waiting.delete(message.id);
         return;
-      case "Question":
+      case "LoginPrompt":
         void this.ask(message.prompt).then((text) =>
           this.transport.send({ "@": "Reply", id: message.id, text }),
         );

@@ -13,7 +13,7 @@ from clustersession.history import reader
 from clustersession.history.writer import Writer
 from clustersession.model.orders import Label
 from clustersession.model.records import Chunk
-from clustersession.wire.requests import ReadTrends
+from clustersession.protocol.requests import ReadTrends
 from tests.benchmarks.local import ROUNDS, say, verdict
 from tests.browser.lab import Lab, Server, chromium
 from tests.integration.helpers import controller_pid, write
@@ -59,8 +59,8 @@ def open_lab():
 
 
 def open_dashboard(lab, session):
-    charter = session._async._connection.folder.charter()
-    lab.command("clustersession:open-dashboard", name=session.name, id=charter.id)
+    record = session._async._connection.folder.record()
+    lab.command("clustersession:open-dashboard", name=session.name, id=record.id)
     lab.page.locator('[data-chart="CPU"] canvas').wait_for()
     lab.page.locator(".cs-log > div").first.wait_for()
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 import clustersession as cs
-from clustersession.client.portal import run_blocking
+from clustersession.client.background_loop import run_blocking
 from tests.benchmarks import simulated
 from tests.benchmarks.local import verdict
 from tests.integration.helpers import controller_pid

@@ -18,8 +18,8 @@ from clustersession.host import daemon
 from clustersession.model.records import Output, Report, Reports, Sample
 from clustersession.model.specs import Allocation
 from clustersession.model.status import Facts, Interface, Load, LoopStatus, NodeStatus, WorkerStatus
-from clustersession.wire import codec, frames
-from clustersession.wire.link import Batch, Heartbeat, NodeOrders, Shutdown, ToAgent, Update
+from clustersession.protocol import codec, frames
+from clustersession.protocol.agent import Batch, Heartbeat, NodeOrders, Shutdown, ToAgent, Update
 
 
 @dataclass(frozen=True)
@@ -116,13 +116,16 @@ class Agent:
     def _worker(self, order):
         if order.stop_within is not None:
             return WorkerStatus(order.id, gone=True)
-        guidance, attempt, rank = order.guidance, order.label.attempt, order.label.rank
-        size, serial = int(order.env["WORLD_SIZE"]), guidance.directive.serial if guidance else 0
-        if guidance and guidance.seat:
+        loop_order, attempt, rank = order.loop_order, order.label.attempt, order.label.rank
+        size, serial = (
+            int(order.env["WORLD_SIZE"]),
+            loop_order.directive.serial if loop_order else 0,
+        )
+        if loop_order and loop_order.seat:
             attempt, rank, size = (
-                guidance.seat.attempt,
-                guidance.seat.rank,
-                guidance.seat.world_size,
+                loop_order.seat.attempt,
+                loop_order.seat.rank,
+                loop_order.seat.world_size,
             )
         self.labels[order.id] = replace(order.label, attempt=attempt, rank=rank)
         loop = LoopStatus("training", attempt, rank, size, True, serial)

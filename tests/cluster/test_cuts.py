@@ -94,7 +94,7 @@ def test_with_the_laptop_away_a_crash_is_repaired_and_the_history_comes_home(per
         bed("cut", "login", "n1") if kind == "ssh" else drop_ssh_to_n1()
         waiting = pool.submit(job.wait, 240)
         bed("crash", victim)
-        until(lambda: "clustersession.worker" in bed("ps", "n4"))
+        until(lambda: "clustersession.rank" in bed("ps", "n4"))
         until(lambda: not list(Path("/tmp/clustersession-0").glob("*g-ssh-*")))
         Path("stop").touch()
         until(lambda: len(list(Path().glob("last-*"))) == 2)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from clustersession.client.portal import run_blocking
+from clustersession.client.background_loop import run_blocking
 from tests.isolation import until
 from tests.programs.training import plain
 

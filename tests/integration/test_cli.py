@@ -25,7 +25,7 @@ print("done")
 def cli(*words, status=0):
     done = subprocess.run([*COMMAND, *words], capture_output=True, text=True, check=False)
     assert done.returncode == status, done.stderr
-    assert "clustersession/cli" not in done.stderr
+    assert "clustersession/frontends" not in done.stderr
     return done
 
 

@@ -11,8 +11,8 @@ import pytest
 from click.testing import CliRunner
 
 import clustersession as cs
-from clustersession.cli import follow
-from clustersession.cli.main import verbs
+from clustersession.frontends.cli import follow
+from clustersession.frontends.cli.main import verbs
 from tests.integration.helpers import PATIENCE, controller_pid, printed
 from tests.isolation import is_running, until
 

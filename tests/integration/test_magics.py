@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from clustersession.cli.main import verbs
+from clustersession.frontends.cli.main import verbs
 from tests.integration.helpers import write
 from tests.integration.kernel import Kernel
 

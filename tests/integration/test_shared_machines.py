@@ -14,12 +14,12 @@ import psutil
 import pytest
 
 import clustersession as cs
-from clustersession.client.portal import run_blocking
-from clustersession.machine.state import State
+from clustersession.client.background_loop import run_blocking
 from clustersession.model.orders import Directive, Edit, Seat
-from clustersession.wire import frames
-from clustersession.wire.link import FromAgent, Misheard
-from clustersession.wire.requests import ReadState, Refused, Reply
+from clustersession.protocol import frames
+from clustersession.protocol.agent import DamagedMessage, FromAgent
+from clustersession.protocol.requests import ReadState, Refused, Reply
+from clustersession.scheduler.state import State
 from tests.engines import open_mpi
 from tests.exposure import STRANGER, commands_with, listeners, needs_root, open_to_a_stranger
 from tests.integration.helpers import (
@@ -171,7 +171,7 @@ def test_bad_frames_cost_their_connection_and_nothing_else(s):
     facts = state_of(s).nodes["node-0"].facts
     doors = (
         (s._async._connection.folder.owner().socket, Reply, Refused),
-        (f"{facts.folder}/link.sock", FromAgent, Misheard),
+        (f"{facts.folder}/link.sock", FromAgent, DamagedMessage),
     )
     for frame in (*BAD_FRAMES, TRUNCATED):
         for address, kind, refusal in doors:
@@ -232,7 +232,7 @@ def test_a_session_listens_only_where_the_docs_say_and_its_loop_takes_no_forgery
     assert job.eval("'x' * dist.get_rank()") == ["", "x"]
 
     # Rank 1 turns into a program that has the group's ports, and not the session's key.
-    keyless = "from clustersession.worker import seals\nif dist.get_rank(): seals._key = bytes"
+    keyless = "from clustersession.rank import signatures as s\nif dist.get_rank(): s._key = bytes"
     with pytest.raises(cs.ClusterError):
         job.eval(keyless)
     with pytest.raises(cs.JobFailed, match=r"\(transfer\) lacks this session's seal"):

@@ -76,7 +76,7 @@ def other_release(name, *edits):
 
 
 def test_an_earlier_releases_session_works_and_says_how_to_get_a_call_that_it_lacks():
-    other_release("earlier", ("wire/requests.py", " | TakeStacks", ""))
+    other_release("earlier", ("protocol/requests.py", " | TakeStacks", ""))
     session = cs.attach("earlier")
     before = ranks_when(session, 1).pid[0]
     with pytest.raises(cs.ClusterError, match=f"0.0.1.*kill -KILL {controller_pid(session)}"):
@@ -88,7 +88,7 @@ def test_an_earlier_releases_session_works_and_says_how_to_get_a_call_that_it_la
 
 
 def test_a_session_with_another_protocol_is_left_alone_and_can_be_stopped_as_it_says():
-    other_release("foreign", ("wire/frames.py", "\nVERSION = ", "\nVERSION = 100 + "))
+    other_release("foreign", ("protocol/frames.py", "\nVERSION = ", "\nVERSION = 100 + "))
     pid = newest("foreign").owner().pid
     with pytest.raises(cs.ClusterError, match=f"use clustersession 0.0.1 .*`kill {pid}`"):
         cs.attach("foreign")

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from clustersession.errands.workdir import list_workdir
-from clustersession.links.places import FileError, copy, here
-from clustersession.wire.errands import Entry
+from clustersession.files.places import FileError, copy, here
+from clustersession.files.workdir import list_workdir
+from clustersession.protocol.operations import Entry
 from tests.integration.helpers import write
 
 

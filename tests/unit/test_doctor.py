@@ -1,15 +1,15 @@
 from dataclasses import replace
 
 from clustersession.diagnosis.doctor import with_problems
-from clustersession.errands.examination import logout_hazards
-from clustersession.model.checkup import NodeReport, Surroundings
+from clustersession.model.checkup import NodeEnvironment, NodeReport
+from clustersession.transport.remote.checkup import logout_hazards
 
-USUAL = Surroundings("/bin/python", "3.11.2", {"torch": "2.6.0"}, 64 << 30, 65536, None, 0.1)
+USUAL = NodeEnvironment("/bin/python", "3.11.2", {"torch": "2.6.0"}, 64 << 30, 65536, None, 0.1)
 
 
 def problems(gpus=4, **changes):
     odd = NodeReport("node-0", "g0", 8, gpus, "ib0", "", (), replace(USUAL, **changes))
-    others = [replace(odd, node=f"node-{n}", gpus=4, surroundings=USUAL) for n in (1, 2)]
+    others = [replace(odd, node=f"node-{n}", gpus=4, environment=USUAL) for n in (1, 2)]
     first, *rest = with_problems([odd, *others])
     assert [report.problems for report in rest] == [(), ()]
     return " ".join(first.problems)

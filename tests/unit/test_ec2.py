@@ -14,9 +14,9 @@ from click.testing import CliRunner
 from werkzeug.wrappers import Response
 
 import clustersession as cs
-from clustersession.cli import cloud_verbs
+from clustersession.frontends.cli import cloud_verbs
+from clustersession.frontends.jupyter.views import forms
 from clustersession.history import sessions as stored
-from clustersession.jupyter.views import forms
 from clustersession.model.errors import Hopeless
 from clustersession.model.specs import SessionSpec
 from clustersession.providers import Desk
@@ -167,8 +167,9 @@ def test_the_form_starts_spot_instances_and_blames_the_right_field(tmp_path):
 def test_without_boto3_only_ec2_is_missing_and_says_what_to_install():
     code = (
         "import sys; sys.modules['boto3'] = None;"
-        "import pathlib, clustersession as cs, clustersession.cli.main;"
-        "from clustersession.jupyter.views import forms; forms.choices(pathlib.Path.cwd());"
+        "import pathlib, clustersession as cs, clustersession.frontends.cli.main;"
+        "from clustersession.frontends.jupyter.views import forms;"
+        "forms.choices(pathlib.Path.cwd());"
         "cs.EC2(instance_type='g5.xlarge')"
     )
     root = Path(__file__).parents[2]
@@ -183,8 +184,8 @@ def test_without_boto3_only_ec2_is_missing_and_says_what_to_install():
         ("VcpuLimitExceeded", 400, api.OverQuota, "your quota in us-east-1 .* Service Quotas"),
         ("MaxSpotInstanceCountExceeded", 400, api.OverQuota, "your quota"),
         ("AuthFailure", 401, api.BadCredentials, "refused your credentials .*aws sso login"),
-        ("UnauthorizedOperation", 403, api.Refused, r"allowed ec2:RunInstances \(So it is\)"),
-        ("PendingVerification", 400, api.Refused, r"RunInstances in us-east-1 \(PendingVeri"),
+        ("UnauthorizedOperation", 403, api.AwsError, r"allowed ec2:RunInstances \(So it is\)"),
+        ("PendingVerification", 400, api.AwsError, r"RunInstances in us-east-1 \(PendingVeri"),
     ],
 )
 def test_each_refusal_has_its_sentence_and_is_not_repeated(stubbed, code, status, kind, sentence):

@@ -9,8 +9,8 @@ from clustersession.diagnosis.first_cause import (
     last_resort,
     of_lost_node,
 )
+from clustersession.diagnosis.outcomes import RankOutcome
 from clustersession.diagnosis.rules import RULES, rule_for
-from clustersession.diagnosis.witnesses import Witness
 from clustersession.model.status import WorkerStatus
 from clustersession.model.vitals import Memory, Vitals
 from tests.unit.world import BUG, ECHO
@@ -24,7 +24,7 @@ DOWNLOAD = (
 
 def ranks(*endings):
     return [
-        Witness(rank, f"node-{rank}", WorkerStatus(rank, exit=exit, tail=tail))
+        RankOutcome(rank, f"node-{rank}", WorkerStatus(rank, exit=exit, tail=tail))
         for rank, (exit, tail) in enumerate(endings)
     ]
 
@@ -48,9 +48,9 @@ def test_the_origin_is_told_from_an_earlier_echo(origin, kind):
 
 
 def test_with_only_echoes_nothing_is_guessed():
-    witnesses = ranks((1, ECHO), (1, ECHO + DURING + BUG))
-    assert first_cause(witnesses) is None
-    assert (last_resort(witnesses).kind, last_resort(witnesses).rank) == ("unknown", None)
+    outcomes = ranks((1, ECHO), (1, ECHO + DURING + BUG))
+    assert first_cause(outcomes) is None
+    assert (last_resort(outcomes).kind, last_resort(outcomes).rank) == ("unknown", None)
 
 
 def test_a_rank_that_finished_early_is_named():
@@ -59,7 +59,7 @@ def test_a_rank_that_finished_early_is_named():
 
 def test_a_handled_error_is_not_blamed_for_a_later_exit():
     status = WorkerStatus(1, exit=1, tail=BUG + "step 7\nthe loss diverged\n")
-    diagnosis = first_cause([Witness(0, "node-0", status)])
+    diagnosis = first_cause([RankOutcome(0, "node-0", status)])
     assert (
         diagnosis.summary
         == "Rank 0 on node-0 exited with status 1, after writing 'the loss diverged'."
@@ -111,8 +111,8 @@ SIGNS = [
 
 @pytest.mark.parametrize(("kind", "sign"), SIGNS)
 def test_each_rule_knows_its_kind(kind, sign):
-    witnesses = ranks((1, ECHO), (1, sign if sign.startswith("slurm") else raised(sign)))
-    assert (first_cause(witnesses) or last_resort(witnesses)).kind == kind
+    outcomes = ranks((1, ECHO), (1, sign if sign.startswith("slurm") else raised(sign)))
+    assert (first_cause(outcomes) or last_resort(outcomes)).kind == kind
 
 
 def test_every_rule_has_a_sign_here():
@@ -156,7 +156,7 @@ def test_memory_is_blamed_only_on_the_kernels_word():
 
     def cause(oom_killed):
         status = WorkerStatus(9, exit=-9, vitals=Vitals(memory=memory, oom_killed=oom_killed))
-        return first_cause([*echoes, Witness(7, "node-2", status)])
+        return first_cause([*echoes, RankOutcome(7, "node-2", status)])
 
     assert cause(False).kind == "killed"
     assert cause(True).summary == (
@@ -184,12 +184,12 @@ TRICKY = json.loads(Path(__file__).with_name("tricky_failures.json").read_text()
 
 @pytest.mark.parametrize("case", TRICKY, ids=[case["id"] for case in TRICKY])
 def test_a_tricky_case_has_its_label(case):
-    witnesses = ranks(*((part["exit"], part["stderr"]) for part in case["ranks"]))
-    witnesses.sort(key=lambda witness: case["ranks"][witness.rank]["delay"])
-    found = first_cause(witnesses) or last_resort(witnesses)
+    outcomes = ranks(*((part["exit"], part["stderr"]) for part in case["ranks"]))
+    outcomes.sort(key=lambda outcome: case["ranks"][outcome.rank]["delay"])
+    found = first_cause(outcomes) or last_resort(outcomes)
     assert (found.kind, found.rank) == (case["kind"], case["first_rank"])
 
 
 def test_words_from_long_before_an_exit_are_not_its_cause():
     status = WorkerStatus(1, exit=-15, tail=BUG, vitals=Vitals(stderr_is_stale=True))
-    assert first_cause([Witness(0, "node-0", status)]).kind == "killed"
+    assert first_cause([RankOutcome(0, "node-0", status)]).kind == "killed"

@@ -18,11 +18,11 @@ from clustersession.model.orders import Label, NodeOrders, Peer, WorkerOrder
 from clustersession.model.records import Output
 from clustersession.model.sizes import size_in_bytes
 from clustersession.model.specs import JobSpec, Program
+from clustersession.protocol import codec, frames
+from clustersession.protocol.agent import Batch, FromAgent, JobCode, ToAgent
+from clustersession.protocol.requests import ReadTrends, Request, Submit
 from clustersession.providers.hostlists import expand, read_hosts
 from clustersession.providers.slurm import Slurm, commands
-from clustersession.wire import codec, frames
-from clustersession.wire.link import Batch, FromAgent, JobCode, ToAgent
-from clustersession.wire.requests import ReadTrends, Request, Submit
 
 PROGRAM = Program("script", "train.py", ("--epochs", "3"), env={"TOKEN": "s3cr3t"})
 ORDER = WorkerOrder(1, Label(1, 1, 0), PROGRAM, {"RANK": "0"}, 0, 1, stop_within=1.5)

@@ -16,9 +16,9 @@ from clustersession.history.thinning import Limit
 from clustersession.history.writer import Writer
 from clustersession.model.orders import Label
 from clustersession.model.records import Chunk, Report, Sample
-from clustersession.model.snapshot import Happening
+from clustersession.model.snapshot import TimelineEvent
 from clustersession.model.status import Load
-from clustersession.wire.requests import ReadLogs, ReadTable
+from clustersession.protocol.requests import ReadLogs, ReadTable
 
 
 @pytest.fixture
@@ -156,7 +156,7 @@ def test_only_the_newest_events_and_commands_are_kept(writer, monkeypatch):
     monkeypatch.setattr(writing, "MOST_EVENTS", 10)
     monkeypatch.setattr(writing, "MOST_COMMANDS", 10)
     for number in range(15):
-        writer.add_event(Happening(number, "kind", None, ""))
+        writer.add_event(TimelineEvent(number, "kind", None, ""))
         writer.save_answer(str(number), number)
     kinds = [event["kind"] for event in table(writer, "events")]
     assert (len(kinds), kinds.count("history_thinned")) == (10, 1)
@@ -169,7 +169,7 @@ def test_what_a_full_database_refused_is_not_lost(writer):
     writer.save_state(b"state")
     writer.database.execute("PRAGMA max_page_count = 1")  # no more than it has
     with pytest.raises(writing.StorageError):
-        writer.add_event(Happening(0, "kind", None, "x" * 100_000))
+        writer.add_event(TimelineEvent(0, "kind", None, "x" * 100_000))
     add(writer, b"during\n")
     add(writer, b"during\n")
     writer.commit()

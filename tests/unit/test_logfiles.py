@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from clustersession.agent.logfiles import LogFiles
+from clustersession.runtimes.roles.logfiles import FollowedLogs
 
 
 @pytest.mark.parametrize(
@@ -12,7 +12,7 @@ def test_only_what_is_new_is_read_of_a_file_that_an_earlier_run_left(tmp_path, m
     log = tmp_path / "ps.log"
     log.write_text("ready\n")
     os.utime(log, (0, 0))
-    files = LogFiles(str(tmp_path), ["*.log"])
+    files = FollowedLogs(str(tmp_path), ["*.log"])
     assert files.read([]) == b""
     with log.open(mode) as file:
         file.write(text)

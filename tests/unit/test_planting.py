@@ -9,7 +9,7 @@ import pytest
 import clustersession as cs
 from clustersession.client import profiles
 from clustersession.host.folders import runtime_folder
-from clustersession.links.bootstrap import private_base
+from clustersession.transport.bootstrap import private_base
 from tests.exposure import STRANGER, needs_root
 
 CHOOSERS = [runtime_folder, lambda: Path(private_base(None))]

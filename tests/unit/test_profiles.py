@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 import clustersession as cs
+from clustersession.api.specs import with_given
 from clustersession.client import profiles
-from clustersession.client.specs import with_given
 from clustersession.providers.hostlists import expand
 
 BIG = """

@@ -3,9 +3,9 @@ import pytest
 from clustersession.agent import spool as spooling
 from clustersession.agent.spool import Spool
 from clustersession.model.orders import Label
-from clustersession.model.records import Output, Parcel, Reports
-from clustersession.wire import frames
-from clustersession.wire.link import Batch
+from clustersession.model.records import Blob, Output, Reports
+from clustersession.protocol import frames
+from clustersession.protocol.agent import Batch
 
 
 def fill(spool, numbers):
@@ -43,11 +43,11 @@ def test_a_gap_is_marked_and_results_are_never_dropped(spool):
     fill(spool, range(300))
     spool.add(Reports(Label(1, 1, 0), b"{}\n" * 200))
     spool.seal()
-    spool.add(Parcel("result-1", 0, 1, b"x"))
+    spool.add(Blob("result-1", 0, 1, b"x"))
     spool.seal()
-    *kept, notice, parcel = records(spool)
+    *kept, notice, blob = records(spool)
     assert notice.lines.endswith(b": %d lines, 200 reports.]\n" % (300 - len(kept)))
-    assert parcel.data == b"x"
+    assert blob.data == b"x"
 
 
 def test_the_last_of_the_disk_is_left_to_the_ranks(spool, monkeypatch):

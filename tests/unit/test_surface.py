@@ -23,7 +23,7 @@ def test_every_exported_error_is_a_cluster_error():
 
 def test_heavy_libraries_are_not_imported_until_they_are_used():
     code = (
-        "import sys, clustersession as cs, clustersession.cli.main;"
+        "import sys, clustersession as cs, clustersession.frontends.cli.main;"
         "import clustersession.controller.server;"
         "cs.start, cs.aio.start, cs.report(step=1, loss=2);"
         "print(*{'torch', 'ray', 'pandas', 'numpy', 'asyncssh'} & set(sys.modules))"

@@ -3,12 +3,12 @@ from pathlib import Path
 import pytest
 
 from clustersession.client.logs import Line
+from clustersession.frontends.jupyter.views import forms
+from clustersession.frontends.jupyter.views.folding import Folder
 from clustersession.history import reader
 from clustersession.history.writer import Writer
-from clustersession.jupyter.views import forms
-from clustersession.jupyter.views.folding import Folder
 from clustersession.model.trends import Point, spread_of
-from clustersession.wire.requests import ReadTrends
+from clustersession.protocol.requests import ReadTrends
 from tests import protocol
 
 

@@ -8,7 +8,7 @@ from clustersession.diagnosis.concerns import Concerns
 from clustersession.diagnosis.hangs import HangWatch
 from clustersession.diagnosis.secrets import Redactor
 from clustersession.diagnosis.stragglers import StragglerWatch
-from clustersession.jupyter.views.folding import Folder
+from clustersession.frontends.jupyter.views.folding import Folder
 from clustersession.model.records import Report
 from clustersession.model.snapshot import RankView
 from clustersession.model.stacks import Frame, Stack

@@ -3,8 +3,13 @@
 import itertools
 from dataclasses import dataclass, field, replace
 
-from clustersession import machine
-from clustersession.machine.events import (
+from clustersession import scheduler
+from clustersession.model.commands import Run
+from clustersession.model.snapshot import TimelineEvent
+from clustersession.model.specs import Allocation, JobSpec, Program, SessionSpec
+from clustersession.model.status import Facts, Interface, LoopStatus, NodeStatus, WorkerStatus
+from clustersession.protocol import frames
+from clustersession.scheduler.events import (
     Adopted,
     Allocated,
     Heard,
@@ -13,15 +18,10 @@ from clustersession.machine.events import (
     Released,
     Tick,
 )
-from clustersession.machine.orders import orders_for_nodes
-from clustersession.machine.state import State
-from clustersession.machine.turn import Allocate, Boot, Release
-from clustersession.machine.view import snapshot_of
-from clustersession.model.commands import Run
-from clustersession.model.snapshot import Happening
-from clustersession.model.specs import Allocation, JobSpec, Program, SessionSpec
-from clustersession.model.status import Facts, Interface, LoopStatus, NodeStatus, WorkerStatus
-from clustersession.wire import frames
+from clustersession.scheduler.orders import orders_for_nodes
+from clustersession.scheduler.state import State
+from clustersession.scheduler.turn import Allocate, Boot, Release
+from clustersession.scheduler.view import snapshot_of
 
 NETWORKS = ("ib0", "eth0")
 BUG = 'Traceback (most recent call last):\n  File "train.py", line 1\nKeyError: 7\n'
@@ -46,10 +46,10 @@ class World:
         self.state = State(SessionSpec("test", "local", {}, nodes, "python", **settings), nodes)
         self.now, self.wake_at, self.ranks = 1000.0, None, ranks
         self.pending = {}  # each node's effect that has not finished
-        self.agents, self.allocated, self.happenings = {}, set(), []
+        self.agents, self.allocated, self.events = {}, set(), []
         self.cuts = set()  # two nodes, and the network on which they cannot reach each other
         self.arrived = {}  # the workers that have reached each attempt
-        self._rushed = None  # the orders, while the machine only takes note
+        self._rushed = None  # the orders, while the scheduler only takes note
         self._ports = itertools.count(20000)
         self.event(Tick())
 
@@ -62,13 +62,13 @@ class World:
         return self.view.jobs[-1]
 
     def kinds(self):
-        return [happening.kind for happening in self.happenings]
+        return [event.kind for event in self.events]
 
     def command(self, command):
-        return self._take(machine.on_command(self.state, command, self.now))
+        return self._take(scheduler.on_command(self.state, command, self.now))
 
     def event(self, event):
-        take = machine.on_event if self._rushed is None else machine.on_news
+        take = scheduler.on_event if self._rushed is None else scheduler.record_event
         self._take(take(self.state, event, self.now))
 
     def run(self, kind="ordinary", **settings):
@@ -142,8 +142,8 @@ class World:
     def _take(self, turn):
         self.wake_at = turn.wake_at
         for effect in turn.effects:
-            if isinstance(effect, Happening):
-                self.happenings.append(effect)
+            if isinstance(effect, TimelineEvent):
+                self.events.append(effect)
             else:
                 self.pending[effect.node] = effect
         return turn.answer
@@ -184,9 +184,12 @@ class World:
             return replace(worker or WorkerStatus(order.id), gone=True)
         if worker is None:
             return WorkerStatus(order.id, pid=order.id)
-        if worker.gone or order.program.target in ("ordinary", "clustersession.cells"):
+        if worker.gone or order.program.target in (
+            "ordinary",
+            "clustersession.runtimes.cells.worker",
+        ):
             return worker
-        if worker.loop is None or order.guidance is None:
+        if worker.loop is None or order.loop_order is None:
             loop = LoopStatus(
                 "waiting", checkpoints="saved" * (order.program.target == "checkpointing")
             )
@@ -194,19 +197,19 @@ class World:
         return replace(worker, loop=self._loop(order, worker.loop))
 
     def _loop(self, order, loop):
-        guidance, seat = order.guidance, order.guidance.seat
-        if loop.phase in ("training", "paused", "forming") and loop.attempt in guidance.broken:
+        loop_order, seat = order.loop_order, order.loop_order.seat
+        if loop.phase in ("training", "paused", "forming") and loop.attempt in loop_order.broken:
             return replace(loop, phase="broken")
         if loop.phase in ("training", "paused", "forming"):
             if len(self.arrived[order.label.job, loop.attempt]) < loop.world_size:
                 return loop
-            if guidance.directive.dissolved >= loop.attempt:
+            if loop_order.directive.dissolved >= loop.attempt:
                 return replace(loop, phase="waiting", holds=True)
-            phase = "paused" if guidance.directive.paused else "training"
-            return replace(loop, phase=phase, holds=True, serial=guidance.directive.serial)
-        if guidance.leave:
+            phase = "paused" if loop_order.directive.paused else "training"
+            return replace(loop, phase=phase, holds=True, serial=loop_order.directive.serial)
+        if loop_order.leave:
             return replace(loop, phase="left")
-        if seat and seat.attempt > loop.attempt and seat.attempt not in guidance.broken:
+        if seat and seat.attempt > loop.attempt and seat.attempt not in loop_order.broken:
             self.arrived.setdefault((order.label.job, seat.attempt), set()).add(order.id)
             place = {"attempt": seat.attempt, "rank": seat.rank, "world_size": seat.world_size}
             return replace(loop, phase="forming", **place)

@@ -106,9 +106,9 @@ class EC2:
 
     def connect(self, session: SessionSpec, desk: Desk) -> Provider:
         from clustersession.providers.ec2.provider import EC2Provider
-        from clustersession.providers.ec2.request import Request
+        from clustersession.providers.ec2.request import EC2Request
 
-        request = Request(session.name, desk.session_id, session.auto_replace, **vars(self))
+        request = EC2Request(session.name, desk.session_id, session.auto_replace, **vars(self))
         return EC2Provider(request, desk)
 
     def _check_switches(self) -> None:
@@ -188,3 +188,6 @@ def _launch(launch: object) -> dict[str, Any]:
     if ours := next((name for name in launch if name in _OURS), None):
         raise BadInput(f"{ours} cannot be in launch: the session sets it itself.")
     return dict(launch)
+
+
+PLUGIN = EC2

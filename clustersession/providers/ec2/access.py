@@ -6,7 +6,7 @@ from pathlib import Path
 
 from clustersession.model.errors import Hopeless
 from clustersession.providers import Desk, Link
-from clustersession.providers.ec2.request import VPC_FILE, Request
+from clustersession.providers.ec2.request import VPC_FILE, EC2Request
 from clustersession.providers.ssh.connections import Connections
 from clustersession.providers.subprocess_link import run_to_end
 
@@ -28,7 +28,7 @@ class Keys:
 class Access:
     """All of it is in files, for a later controller, and for `ssh -F` by hand."""
 
-    def __init__(self, request: Request, desk: Desk) -> None:
+    def __init__(self, request: EC2Request, desk: Desk) -> None:
         self._request, self._folder = request, desk.folder / "ec2"
         self._hosts, self._vpc = self._folder / "hosts", desk.folder / VPC_FILE
         self._connections = Connections(request.id, str(self._folder / "ssh_config"), desk.ask)

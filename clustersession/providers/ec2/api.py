@@ -49,21 +49,21 @@ class Passing(ClusterError):
     """It may work later. It may also have worked, if only the answer was lost."""
 
 
-class Refused(Hopeless):
+class AwsError(Hopeless):
     def __init__(self, message: str, code: str = "") -> None:
         super().__init__(message)
         self.code = code
 
 
-class NoRoom(Refused):
+class NoRoom(AwsError):
     """Another zone may have it."""
 
 
-class OverQuota(Refused):
+class OverQuota(AwsError):
     pass
 
 
-class BadCredentials(Refused):
+class BadCredentials(AwsError):
     pass
 
 
@@ -122,7 +122,7 @@ class Api:
         except _NO_ANSWER as error:
             failure = Passing(f"AWS does not answer ({_plain(error)[:_MOST_QUOTED]})")
         except exceptions.ParamValidationError as error:
-            failure = Refused(f"boto3 refused the call ({_plain(error)}). Check launch=")
+            failure = AwsError(f"boto3 refused the call ({_plain(error)}). Check launch=")
         # The second is what botocore raises if renewed credentials have expired too.
         except (exceptions.BotoCoreError, RuntimeError) as error:
             failure = BadCredentials(f"there are no AWS credentials ({_plain(error)}). {_SIGN_IN}")
@@ -159,8 +159,8 @@ def _refusal(error: Any, service: str, region: str) -> ClusterError:
         return BadCredentials(f"AWS refused your credentials ({code}: {said}). {_SIGN_IN}", code)
     if code in _FORBIDDEN:
         advice = "docs/ec2.md has the IAM policy that is needed"
-        return Refused(f"you are not allowed {service}:{action} ({said}). {advice}", code)
-    return Refused(f"AWS refused {action} in {region} ({code}: {said})", code)
+        return AwsError(f"you are not allowed {service}:{action} ({said}). {advice}", code)
+    return AwsError(f"AWS refused {action} in {region} ({code}: {said})", code)
 
 
 def _plain(said: object) -> str:

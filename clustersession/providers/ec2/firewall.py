@@ -1,7 +1,6 @@
 """The session's security group: SSH from the user, and everything between its nodes."""
 
 import asyncio
-import contextlib
 import http.client
 import ipaddress
 import os
@@ -10,10 +9,11 @@ import urllib.request
 from collections.abc import Sequence
 from typing import Any
 
+from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import Hopeless
-from clustersession.providers.ec2.api import Api, Passing, Refused
+from clustersession.providers.ec2.api import Api, AwsError, Passing
 from clustersession.providers.ec2.lookup import Subnet
-from clustersession.providers.ec2.request import Request
+from clustersession.providers.ec2.request import EC2Request
 
 _OWN_ADDRESS_URL = "https://checkip.amazonaws.com"
 _LOOKUP_SECONDS = 10.0
@@ -21,7 +21,7 @@ _SSH = {"IpProtocol": "tcp", "FromPort": 22, "ToPort": 22}
 
 
 class Firewall:
-    def __init__(self, api: Api, request: Request, subnets: Sequence[Subnet]) -> None:
+    def __init__(self, api: Api, request: EC2Request, subnets: Sequence[Subnet]) -> None:
         self._api, self._request, self._subnets = api, request, subnets
         self.groups = list(request.security_groups)
         self._admitted: list[str] = []
@@ -51,7 +51,7 @@ class Firewall:
                 VpcId=vpc,
                 TagSpecifications=self._request.tagging("security-group"),
             )
-        except Refused as error:
+        except AwsError as error:
             if error.code != "InvalidGroup.Duplicate":
                 raise
             where = {"group-name": [name], "vpc-id": [vpc]}
@@ -71,7 +71,7 @@ class Firewall:
             await self._api.call(
                 "authorize_security_group_ingress", GroupId=self.groups[0], IpPermissions=[rule]
             )
-        except Refused as error:
+        except AwsError as error:
             if error.code == "InvalidGroup.NotFound":
                 raise Passing("its security group is not listed yet") from None
             if error.code != "InvalidPermission.Duplicate":
@@ -94,7 +94,7 @@ class Firewall:
 
 def _address_toward(subnet: Subnet) -> list[str]:
     """Ours on a VPN or in a peered VPC. The kernel picks it, and nothing is sent."""
-    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+    with log_and_ignore(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((str(ipaddress.IPv4Network(subnet.range)[1]), 22))
         return [f"{probe.getsockname()[0]}/32"]
     return []

@@ -11,9 +11,9 @@ from clustersession.model.errors import ClusterError, Hopeless
 from clustersession.providers import Desk
 from clustersession.providers.ec2 import lookup, scripts
 from clustersession.providers.ec2.access import Access, Keys
-from clustersession.providers.ec2.api import Api, NoRoom, OverQuota, Passing, Refused
+from clustersession.providers.ec2.api import Api, AwsError, NoRoom, OverQuota, Passing
 from clustersession.providers.ec2.firewall import Firewall
-from clustersession.providers.ec2.request import Request
+from clustersession.providers.ec2.request import EC2Request
 
 _AT_ONCE = 5  # as many calls to RunInstances as AWS takes in a burst
 _PRICE_SECONDS = 600.0
@@ -39,8 +39,8 @@ class Launched:
     price: float | None
 
 
-class Launcher:
-    def __init__(self, api: Api, request: Request, access: Access, desk: Desk) -> None:
+class InstanceLauncher:
+    def __init__(self, api: Api, request: EC2Request, access: Access, desk: Desk) -> None:
         self._api, self._request, self._access, self._desk = api, request, access, desk
         self._ground: asyncio.Task[Ground] | None = None
         self._calls: dict[str, asyncio.Task[str]] = {}  # each node's last
@@ -154,7 +154,7 @@ class Launcher:
             async with self._turns:
                 self._calls[node] = _owned(call())
                 return await asyncio.shield(self._calls[node])
-        except Refused as error:
+        except AwsError as error:
             if error.code == "InvalidGroup.NotFound" and not self._request.security_groups:
                 raise Passing("its security group is not listed yet") from None
             raise

@@ -8,8 +8,8 @@ from datetime import datetime, timezone
 from typing import Any
 
 from clustersession.model.errors import Hopeless
-from clustersession.providers.ec2.api import Api, BadCredentials, Refused
-from clustersession.providers.ec2.request import Request
+from clustersession.providers.ec2.api import Api, AwsError, BadCredentials
+from clustersession.providers.ec2.request import EC2Request
 
 # The names for x86 and for Arm have these words in common.
 _DEEP_LEARNING = "Deep Learning *OSS Nvidia Driver *GPU PyTorch * (Ubuntu *"
@@ -38,7 +38,7 @@ class Subnet:
     public: bool  # its instances get a public address
 
 
-async def find_image(api: Api, request: Request, chosen: str | None) -> Image:
+async def find_image(api: Api, request: EC2Request, chosen: str | None) -> Image:
     kinds = await api.find(
         "describe_instance_types", "InstanceTypes", {"instance-type": [request.instance_type]}
     )
@@ -68,7 +68,7 @@ async def find_image(api: Api, request: Request, chosen: str | None) -> Image:
     return Image(image["ImageId"], user, _disks(image, request.disk))
 
 
-async def find_subnets(api: Api, request: Request) -> list[Subnet]:
+async def find_subnets(api: Api, request: EC2Request) -> list[Subnet]:
     """In the order in which they are tried."""
     where = {"subnet-id": request.subnet} if request.subnet else {"default-for-az": ["true"]}
     listed, offers = await asyncio.gather(
@@ -118,7 +118,7 @@ async def spot_price(api: Api, instance_type: str, zone: str) -> float:
         StartTime=datetime.now(timezone.utc),
     )
     if not history:
-        raise Refused(f"AWS lists no spot price in {zone}")
+        raise AwsError(f"AWS lists no spot price in {zone}")
     return float(max(history, key=lambda entry: entry["Timestamp"])["SpotPrice"])
 
 
@@ -134,7 +134,7 @@ async def on_demand_price(api: Api, instance_type: str) -> float:
     )
     if price := max(prices, default=0.0):  # a capacity block is listed too, at nothing
         return price
-    raise Refused("AWS's price list does not have it")
+    raise AwsError("AWS's price list does not have it")
 
 
 def _recency(image: dict[str, Any]) -> tuple[list[int], str]:
@@ -163,7 +163,7 @@ def _disks(image: dict[str, Any], root_gib: int | None) -> list[dict[str, Any]]:
     return disks
 
 
-def _subnet(found: dict[str, Any], request: Request) -> Subnet:
+def _subnet(found: dict[str, Any], request: EC2Request) -> Subnet:
     public = found["MapPublicIpOnLaunch"] if request.public_ip is None else request.public_ip
     return Subnet(
         found["SubnetId"], found["AvailabilityZone"], found["VpcId"], found["CidrBlock"], public

@@ -5,22 +5,22 @@ controller launched, is found like any other: it is used if its node wants one, 
 """
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from typing import Any
 
+from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import ClusterError, Hopeless
 from clustersession.model.specs import Allocation
 from clustersession.model.words import length_in_words
 from clustersession.providers import Desk, Link
-from clustersession.providers.ec2 import errands, lookup, scripts, sweeping
+from clustersession.providers.ec2 import lookup, remote_scripts, scripts, sweeping
 from clustersession.providers.ec2.access import Access
 from clustersession.providers.ec2.api import Api, NoRoom, OverQuota, Passing
-from clustersession.providers.ec2.launcher import Launched, Launcher
-from clustersession.providers.ec2.request import NODE_TAG, SESSION_TAG, Request, tags_of
+from clustersession.providers.ec2.launcher import InstanceLauncher, Launched
+from clustersession.providers.ec2.request import NODE_TAG, SESSION_TAG, EC2Request, tags_of
 
 _POLL_SECONDS = (0.5, 20.0)
 _ASK_AGAIN_SECONDS = (1.0, 30.0)
@@ -48,10 +48,10 @@ class _Instance:
 
 
 class EC2Provider:
-    def __init__(self, request: Request, desk: Desk) -> None:
+    def __init__(self, request: EC2Request, desk: Desk) -> None:
         self._request, self._desk = request, desk
         self._api, self._access = Api(request.region, request.aws_profile), Access(request, desk)
-        self._launcher = Launcher(self._api, request, self._access, desk)
+        self._launcher = InstanceLauncher(self._api, request, self._access, desk)
         self._held = {n: _Instance(a.host, float(a.handle)) for n, a in desk.held.items()}
         self._asking: set[str] = set()
         self._ending: set[str] = set()  # released instances, which fill a quota until they end
@@ -142,13 +142,13 @@ class EC2Provider:
     async def _end_from_inside(self, instance: _Instance) -> str:
         """Credentials often expire before a long job ends, and our SSH key does not."""
         if self._access.has_answered(instance.id):
-            with contextlib.suppress(ClusterError, asyncio.TimeoutError):
+            with log_and_ignore(ClusterError, asyncio.TimeoutError):
                 await asyncio.wait_for(self._move_deadline(instance, 0), _SSH_SECONDS)
                 return "It was told over SSH to end itself now"
         return f"It ends itself within {length_in_words(scripts.ABANDONED_SECONDS)} of its agent"
 
     async def _move_deadline(self, instance: _Instance, deadline: float) -> None:
-        await errands.move_deadline(await self._access.open(instance.id), deadline)
+        await remote_scripts.move_deadline(await self._access.open(instance.id), deadline)
 
     async def _insist(self, node: str) -> Launched:
         """Not for ever, since the nodes that did start are paid for meanwhile."""
@@ -224,7 +224,7 @@ class EC2Provider:
     async def _await_notice(self, node: str, instance: _Instance) -> None:
         while True:
             try:
-                left = await errands.await_spot_notice(await self._access.open(instance.id))
+                left = await remote_scripts.await_spot_notice(await self._access.open(instance.id))
             except Hopeless as error:
                 message = f"{node} cannot be watched for a spot notice: {error}."
                 return self._desk.note("spot_unwatched", message)
@@ -240,7 +240,7 @@ class EC2Provider:
         while True:
             deadline = self._deadline()
             if deadline and abs(deadline - known) > _DRIFT_SECONDS:
-                with contextlib.suppress(ClusterError):
+                with log_and_ignore(ClusterError):
                     await self._move_deadline(instance, deadline)
                     known = deadline
             await asyncio.sleep(_RETRY_SECONDS)
@@ -248,7 +248,7 @@ class EC2Provider:
     async def _follow_the_user(self) -> None:
         """Until it works, since a laptop that has just woken may have no network yet."""
         while True:
-            with contextlib.suppress(ClusterError):
+            with log_and_ignore(ClusterError):
                 return await (await self._launcher.ground()).firewall.follow()
             await asyncio.sleep(_POLL_SECONDS[1])
 

@@ -12,7 +12,7 @@ VPC_FILE = "ec2-vpc"
 
 
 @dataclass(frozen=True)
-class Request:
+class EC2Request:
     session: str
     id: str
     auto_replace: bool

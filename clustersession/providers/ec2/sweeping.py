@@ -1,7 +1,6 @@
 """Finds what our tags still own, and removes it."""
 
 import asyncio
-import contextlib
 import subprocess
 import sys
 import time
@@ -10,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import ClusterError
-from clustersession.providers.ec2.api import Api, Passing, Refused
+from clustersession.providers.ec2.api import Api, AwsError, Passing
 from clustersession.providers.ec2.request import NAME_TAG, OWNER_TAG, SESSION_TAG, tags_of
 
 INSTANCE, GROUP, VOLUME = "instance", "security group", "volume"
@@ -23,7 +23,7 @@ _JANITOR_SECONDS = 1800.0
 
 
 @dataclass(frozen=True)
-class Leftover:
+class CloudResource:
     region: str
     kind: str
     id: str
@@ -33,7 +33,7 @@ class Leftover:
     owner: str
 
 
-async def find(api: Api, session_id: str | None = None) -> list[Leftover]:
+async def find(api: Api, session_id: str | None = None) -> list[CloudResource]:
     """Instances first, since a group can go only after them."""
     ours = {f"tag:{SESSION_TAG}": [session_id]} if session_id else {"tag-key": [SESSION_TAG]}
     instances, volumes, groups = await asyncio.gather(
@@ -42,10 +42,10 @@ async def find(api: Api, session_id: str | None = None) -> list[Leftover]:
         api.find("describe_security_groups", "SecurityGroups", ours),
     )
 
-    def leftover(kind: str, id: str, detail: str, resource: dict[str, Any]) -> Leftover:
+    def leftover(kind: str, id: str, detail: str, resource: dict[str, Any]) -> CloudResource:
         tags = tags_of(resource)
         marks = (tags.get(tag, "") for tag in (NAME_TAG, SESSION_TAG, OWNER_TAG))
-        return Leftover(api.region, kind, id, detail, *marks)
+        return CloudResource(api.region, kind, id, detail, *marks)
 
     return [
         *(leftover(INSTANCE, each["InstanceId"], _described(each), each) for each in instances),
@@ -54,7 +54,7 @@ async def find(api: Api, session_id: str | None = None) -> list[Leftover]:
     ]
 
 
-async def remove(api: Api, leftover: Leftover) -> bool:
+async def remove(api: Api, leftover: CloudResource) -> bool:
     """False for a group whose instances have yet to shut down."""
     try:
         if leftover.kind == INSTANCE:
@@ -63,7 +63,7 @@ async def remove(api: Api, leftover: Leftover) -> bool:
             await api.call("delete_volume", VolumeId=leftover.id)
         else:
             await api.call("delete_security_group", GroupId=leftover.id)
-    except Refused as error:
+    except AwsError as error:
         if error.code == "DependencyViolation":
             return False
         if not error.code.endswith(".NotFound"):
@@ -76,7 +76,7 @@ async def terminate(api: Api, instance: str, may_be_new: bool) -> bool:
     for pause in _NOT_FOUND_PAUSES:
         try:
             await api.call("terminate_instances", InstanceIds=[instance])
-        except Refused as error:
+        except AwsError as error:
             if error.code != "InvalidInstanceID.NotFound":
                 raise
             if not may_be_new:
@@ -95,7 +95,7 @@ async def sweep(api: Api, session_id: str) -> bool:
 
 async def sweep_or_hand_over(api: Api, session_id: str) -> None:
     """Instances take minutes to shut down, and `stop` should not wait for that."""
-    with contextlib.suppress(ClusterError, asyncio.TimeoutError):
+    with log_and_ignore(ClusterError, asyncio.TimeoutError):
         if await asyncio.wait_for(sweep(api, session_id), _CLOSE_SECONDS):
             return
     subprocess.Popen(
@@ -114,9 +114,9 @@ async def regions(api: Api) -> Sequence[str]:
 async def _sweep_until_clean(session_id: str, region: str, profile: str | None = None) -> None:
     api, pause = Api(region, profile), _PAUSE_SECONDS[0]
     give_up = time.monotonic() + _JANITOR_SECONDS
-    with contextlib.suppress(Refused):  # what is left then is for `gc`
+    with log_and_ignore(AwsError):  # what is left then is for `gc`
         while time.monotonic() < give_up:
-            with contextlib.suppress(Passing):
+            with log_and_ignore(Passing):
                 if await sweep(api, session_id):
                     return
             await asyncio.sleep(pause)

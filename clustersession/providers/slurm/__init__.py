@@ -14,7 +14,7 @@ from clustersession.model.sizes import MIB, size_in_bytes
 from clustersession.model.specs import SessionSpec
 from clustersession.providers import Desk
 from clustersession.providers.slurm.commands import slurm_seconds, slurm_time
-from clustersession.providers.slurm.provider import Request, SlurmProvider
+from clustersession.providers.slurm.provider import SlurmProvider, SlurmRequest
 from clustersession.providers.ssh import config_path, login_host
 
 _OURS = ("--nodes", "-N", "--job-name", "-J", "--wrap", "--array", "-a", "--wait", "-W")
@@ -91,7 +91,7 @@ class Slurm:
         defaults = ["--no-kill", "--no-requeue", "--output=/dev/null", "--chdir=/tmp"]
         defaults += ["--ntasks-per-node=1"] * (not any("--ntasks" in o for o in self.options))
         flags = [flag for flag in defaults if _flag(flag) not in self.omit] + self._wishes()
-        request = Request(
+        request = SlurmRequest(
             flags=tuple(flags),
             job_per_node=bool(self.job_per_node),
             borrowed=None if self.job_id is None else str(self.job_id),
@@ -130,3 +130,6 @@ def _gpus(gpus: object) -> int | str | None:
 
 def _flag(option: str) -> str:
     return option.partition("=")[0] if option.startswith("--") else option[:2]
+
+
+PLUGIN = Slurm

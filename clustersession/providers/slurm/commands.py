@@ -38,7 +38,7 @@ class Passing(ClusterError):
 
 
 @dataclass(frozen=True)
-class Job:
+class SlurmJob:
     id: str
     cluster: str
     name: str
@@ -101,14 +101,14 @@ async def submit(name: str, nodes: int, flags: Sequence[str]) -> str:
     raise _error("Slurm refused the job", complaint or output)
 
 
-async def list_jobs(cluster: str) -> list[Job]:
+async def list_jobs(cluster: str) -> list[SlurmJob]:
     """All of this user's, in one call."""
     argv = ["squeue", f"--user={os.getuid()}", "--states=all", "--all", "--noheader"]
     output = await _checked([*argv, f"--format={_FORMAT}"], cluster)
     return read_jobs(output, cluster, time.time())
 
 
-def read_jobs(output: str, cluster: str, now: float) -> list[Job]:
+def read_jobs(output: str, cluster: str, now: float) -> list[SlurmJob]:
     jobs = []
     for line in output.splitlines():
         fields = line.strip().split("|")
@@ -116,7 +116,7 @@ def read_jobs(output: str, cluster: str, now: float) -> list[Job]:
             number, *name, state, nodes, left, limit, start, hosts, reason = fields
             remaining, size = slurm_seconds(left), _NUMBER.match(nodes)
             jobs.append(
-                Job(
+                SlurmJob(
                     number,
                     cluster,
                     "|".join(name),
@@ -132,7 +132,7 @@ def read_jobs(output: str, cluster: str, now: float) -> list[Job]:
     return jobs
 
 
-async def shares(job: Job) -> dict[str, Share]:
+async def shares(job: SlurmJob) -> dict[str, Share]:
     details = await _checked(["scontrol", "--details", "show", "job", job.id], job.cluster)
     argv = ["sinfo", "--all", "--noheader", "--Node", f"--nodes={','.join(job.hosts)}"]
     try:
@@ -156,7 +156,7 @@ def read_shares(details: str, hosts_with_gpus: set[str]) -> dict[str, Share]:
     return found
 
 
-async def flags_like(job: Job) -> list[str]:
+async def flags_like(job: SlurmJob) -> list[str]:
     return read_flags(await _checked(["scontrol", "--details", "show", "job", job.id], job.cluster))
 
 
@@ -178,7 +178,7 @@ def read_flags(details: str) -> list[str]:
     return [f"--{flag}={value}" for flag, value in named.items() if value not in unset]
 
 
-async def shrink(job: Job, hosts: Sequence[str]) -> None:
+async def shrink(job: SlurmJob, hosts: Sequence[str]) -> None:
     setting = f"NodeList={','.join(hosts)}"
     await _checked(["scontrol", "update", f"JobId={job.id}", setting], job.cluster)
     for suffix in ("sh", "csh"):  # scontrol leaves these where it runs
@@ -187,7 +187,7 @@ async def shrink(job: Job, hosts: Sequence[str]) -> None:
             os.unlink(script)
 
 
-async def cancel(job: Job) -> None:
+async def cancel(job: SlurmJob) -> None:
     await _checked(["scancel", job.id], job.cluster)
 
 

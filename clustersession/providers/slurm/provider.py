@@ -17,7 +17,7 @@ from clustersession.model.errors import ClusterError, Hopeless
 from clustersession.model.specs import Allocation, Term
 from clustersession.providers import Desk
 from clustersession.providers.slurm import commands
-from clustersession.providers.slurm.commands import Job
+from clustersession.providers.slurm.commands import SlurmJob
 from clustersession.providers.subprocess_link import SubprocessLink
 
 _POLL_SECONDS = (0.1, 20.0)
@@ -41,14 +41,14 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Request:
+class SlurmRequest:
     flags: tuple[str, ...]
     job_per_node: bool
     borrowed: str | None  # a job that the user already has, and that we never change
     renew: bool | float
     margin: float | None
 
-    def term(self, job: Job) -> Term | None:
+    def term(self, job: SlurmJob) -> Term | None:
         if job.ends_at is None or job.seconds is None:
             return None
         margin = min(max(job.seconds / 20, 15.0), 300.0) if self.margin is None else self.margin
@@ -58,13 +58,13 @@ class Request:
 
 
 class SlurmProvider:
-    def __init__(self, session: str, request: Request, desk: Desk) -> None:
+    def __init__(self, session: str, request: SlurmRequest, desk: Desk) -> None:
         self._request, self._desk = request, desk
         self._prefix = f"cs-{session}-{desk.session_id}-"
         self._held = dict(desk.held)
         self._waiting: dict[str, asyncio.Future[Allocation]] = {}
         self._clusters = {each.handle.partition(";")[2] for each in desk.held.values()} or {""}
-        self._jobs: dict[str, Job] = {}  # live ones, by handle
+        self._jobs: dict[str, SlurmJob] = {}  # live ones, by handle
         self._unseen: dict[str, tuple[int, float]] = {}  # by name: nodes, and when submitted
         self._spoiled: set[tuple[str, str]] = set()  # a job's hosts that stopped answering
         self._kept: dict[tuple[str, str], str] = {}  # its hosts that it cannot give back, and why
@@ -173,7 +173,7 @@ class SlurmProvider:
         if borrowed and not self._has_granted and self._wishes() and not self._jobs:
             raise Hopeless(f"you have no Slurm job {borrowed} that is running or queued")
 
-    def _review(self, node: str, allocation: Allocation, job: Job | None) -> None:
+    def _review(self, node: str, allocation: Allocation, job: SlurmJob | None) -> None:
         number = allocation.handle.partition(";")[0]
         if job is None or job.state in _ENDINGS or job.state in _QUEUED:
             what = _ENDINGS.get(job.state, "was requeued") if job else "has ended"
@@ -216,7 +216,7 @@ class SlurmProvider:
             else:
                 await self._shrink(job, [h for h in spare if (job.handle, h) not in self._kept])
 
-    async def _shrink(self, job: Job, leaving: list[str]) -> None:
+    async def _shrink(self, job: SlurmJob, leaving: list[str]) -> None:
         """The host that runs the batch script can never go, and must not hold the others back."""
         others = [n for n, each in self._held.items() if each.handle == job.handle]
         if not leaving or all(map(self._desk.is_leaving, others)):
@@ -258,7 +258,7 @@ class SlurmProvider:
         for nodes in [1] * missing if self._request.job_per_node else [missing] * (missing > 0):
             await self._submit(nodes)
 
-    async def _fit(self, job: Job, needed: int) -> None:
+    async def _fit(self, job: SlurmJob, needed: int) -> None:
         """A job that is too large is submitted anew: made smaller in place, it may never start."""
         for_ever = bool(_FOR_EVER.search(job.reason))
         if needed >= job.nodes and not for_ever:
@@ -294,17 +294,17 @@ class SlurmProvider:
     def _wishes(self) -> list[tuple[str, asyncio.Future[Allocation]]]:
         return [(node, granted) for node, granted in self._waiting.items() if not granted.done()]
 
-    def _running(self) -> list[Job]:
+    def _running(self) -> list[SlurmJob]:
         return [job for job in self._jobs.values() if job.state == "RUNNING"]
 
-    def _own_jobs(self) -> list[Job]:
+    def _own_jobs(self) -> list[SlurmJob]:
         return [job for job in self._jobs.values() if job.id != self._request.borrowed]
 
-    def _spare_hosts(self, job: Job) -> list[str]:
+    def _spare_hosts(self, job: SlurmJob) -> list[str]:
         held = {each.host for each in self._held.values() if each.handle == job.handle}
         return [host for host in job.hosts if host not in held]
 
-    def _usable_hosts(self, job: Job) -> list[str]:
+    def _usable_hosts(self, job: SlurmJob) -> list[str]:
         term = self._request.term(job)
         if term and time.time() > (term.renew_at or term.ends_at - term.margin) - 1:
             return []

@@ -53,3 +53,6 @@ def login_host(login: object) -> str | None:
     if login is not None and (not isinstance(login, str) or expand(login) != [login]):
         raise BadInput(f"login must be one host, such as 'me@login.example.org', not {login!r}.")
     return login
+
+
+PLUGIN = SSH

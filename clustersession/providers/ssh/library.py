@@ -1,12 +1,12 @@
 """Connections through asyncssh, on the settings that OpenSSH has worked out."""
 
 import asyncio
-import contextlib
 import os
 from pathlib import Path
 
 import asyncssh
 
+from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import ClusterError
 from clustersession.providers.ssh.routes import Crowded, Route
 
@@ -130,7 +130,7 @@ def _known_hosts(route: Route) -> asyncssh.SSHKnownHosts:
     for setting in ("userknownhostsfile", "globalknownhostsfile"):
         paths = route.get(setting) or ""
         for path in {paths, *paths.split()}:  # `ssh -G` does not quote one that has a space
-            with contextlib.suppress(OSError):
+            with log_and_ignore(OSError):
                 known.load(Path(path).expanduser().read_text(errors="replace"))
     return known
 
@@ -139,7 +139,7 @@ def _keys(route: Route) -> list[asyncssh.SSHKeyPair]:
     """Those that need no passphrase."""
     keys: list[asyncssh.SSHKeyPair] = []
     for path in route.settings.get("identityfile", []):
-        with contextlib.suppress(OSError, ValueError):
+        with log_and_ignore(OSError, ValueError):
             keys += asyncssh.load_keypairs(os.path.expanduser(path))
     return keys
 

@@ -1,7 +1,6 @@
 """Connections through the system's `ssh`: the user's own master, or one of ours."""
 
 import asyncio
-import contextlib
 import hashlib
 import os
 import re
@@ -14,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from clustersession.host.folders import runtime_folder
+from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import ClusterError
 from clustersession.providers.ssh.prompts import Login, Prompts
 from clustersession.providers.ssh.routes import Crowded, Route
@@ -58,7 +58,7 @@ class Masters:
 
     async def start(self, hops: tuple[str, ...], route: Route, jump: Master | None) -> Master:
         master = self._own(hops, route)
-        with contextlib.suppress(FileNotFoundError):
+        with log_and_ignore(FileNotFoundError):
             os.unlink(master.path)
         settings: tuple[str, ...] = (*_MASTER, f"ConnectTimeout={route.seconds}")
         if jump:
@@ -97,7 +97,7 @@ async def _log_in(argv: list[str], login: Login) -> tuple[int, str]:
             await asyncio.wait([ended, login.given_up], return_when=asyncio.FIRST_COMPLETED)
         finally:
             if ssh.returncode is None:  # left without an answer, it would send an empty one
-                with contextlib.suppress(ProcessLookupError):
+                with log_and_ignore(ProcessLookupError):
                     os.killpg(ssh.pid, signal.SIGKILL)
         status = await ended
         log.seek(0)

@@ -1,0 +1,376 @@
+"""A session, for async code."""
+
+import os
+import secrets
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from clustersession.client import dashboards, floods, programs, tables
+from clustersession.client.background_loop import run_blocking
+from clustersession.client.connection import Connection
+from clustersession.client.job import AsyncJob
+from clustersession.client.logs import LogReader, Nodes, Pattern, Ranks, rank_numbers
+from clustersession.client.terminal import run_shell
+from clustersession.client.waiting import Wait, unready_nodes
+from clustersession.model import checks
+from clustersession.model.commands import Chaos, Kill, ResetCells, Restart, Run, Scale, Stop
+from clustersession.model.durations import Duration, seconds
+from clustersession.model.errors import BadInput, ClusterError, Overtaken
+from clustersession.model.snapshot import SessionState, Snapshot
+from clustersession.model.specs import JobSpec, Program
+from clustersession.model.words import counted
+from clustersession.protocol import frames
+from clustersession.protocol.requests import Checkup, Doctor, Done, Download, ReadTable, Upload
+from clustersession.runtimes.cells.client import packed_for_push, run_cell
+from clustersession.runtimes.cells.messages import Cell, CellKind
+from clustersession.runtimes.ray import client
+from clustersession.runtimes.roles.client import (
+    Roles,
+    check_target,
+    choose_runtime,
+    split_arguments,
+)
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from ipywidgets import DOMWidget
+
+_LEAST_CHAOS_SECONDS = 0.01
+
+
+class AsyncSession:
+    """A named set of nodes. It outlives this object and this process, until `stop`."""
+
+    def __init__(self, connection: Connection, created: bool = False) -> None:
+        self._connection, self._created = connection, created
+        self.name = connection.name
+
+    def __repr__(self) -> str:
+        snapshot = run_blocking(self._connection.snapshot())
+        return f"<Session {self.name!r}: {snapshot.state}, {counted(len(snapshot.nodes), 'node')}>"
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._created:
+            await self.stop()
+
+    @property
+    def state(self) -> SessionState:
+        """starting, ready, changing, stopping or stopped."""
+        return run_blocking(self._connection.snapshot()).state
+
+    def dashboard(self) -> "DOMWidget":
+        """A widget with live charts, logs and controls. Displaying this object shows one too."""
+        return dashboards.dashboard(self._connection)
+
+    def _repr_mimebundle_(self, **_: object) -> Any:
+        return dashboards.displayed(self._connection)
+
+    async def run(
+        self,
+        target: programs.Target,
+        *,
+        args: Sequence[Any] = (),
+        runtime: str | Roles = "ddp",
+        module: bool = False,
+        nodes: int | tuple[int, int] | None = None,
+        ranks_per_node: int | None = None,
+        env: Mapping[str, object] | None = None,
+        python: checks.PathLike | None = None,
+        max_restarts: int | None = None,
+        resume_args: Sequence[Any] = (),
+        outputs: Sequence[checks.PathLike] = (),
+        warm: bool | Literal["auto"] = "auto",
+        grace: Duration = 10,
+        signal: str | int = "SIGTERM",
+        hang_timeout: Duration | None = None,
+    ) -> AsyncJob:
+        """Start a script, a module, an argv or a function on every rank. Returns at once.
+
+        `runtime` is "ddp", "ray", "mpi", or roles such as `Roles(ps=2, worker=2)`.
+        """
+        session = self._connection.spec
+        runtime, roles = choose_runtime(runtime)
+        check_target(runtime, target)
+        if warm not in (True, False, "auto"):
+            raise BadInput(f"warm must be True, False or 'auto', not {warm!r}.")
+        if python is not None and not session.setup and not session.remote:
+            python = checks.program_on_path(python, "The interpreter")
+        other_python = None if python in (None, session.python) else str(python)
+        if other_python and runtime == "ray":
+            raise BadInput("A driver needs its Ray's own Python; give python= to start() instead.")
+        folder = self._folder()
+        base = Program("argv", "", (), folder, other_python, checks.environment(env), home=folder)
+        if callable(target):
+            args, to_fill = split_arguments(args, roles)
+            base = replace(base, args=to_fill)
+        program, code = programs.prepare(target, args, module, base, session)
+        forks = (program.warm if warm == "auto" else warm) and program.kind != "argv"
+        spec = JobSpec(
+            name=Path(program.target).name,
+            program=replace(program, warm=bool(forks) and other_python is None),
+            runtime=runtime,
+            size=_size(nodes),
+            ranks_per_node=checks.ranks_per_node(ranks_per_node),
+            max_restarts=checks.optional_number(max_restarts, "max_restarts", 0),
+            resume_args=checks.words(resume_args, "resume_args"),
+            outputs=tuple(_within(folder, path) for path in checks.words(outputs, "outputs")),
+            signal=checks.signal_name(signal),
+            grace=seconds(grace, "grace"),
+            hang_timeout=_hang_timeout(hang_timeout),
+            roles=roles,
+        )
+        accepted = await self._connection.submit(Run(spec), frames.pack(code))
+        return AsyncJob(self._connection, accepted.answer, spec.name)
+
+    async def execute(self, code: str, *, ranks: Ranks = None, setup: bool = False) -> list[Any]:
+        """Run code on all ranks, or on these, and return each one's last value, in rank order.
+
+        Ranks keep their variables from one call to the next, and their output is printed here.
+        New ranks replay `setup` code, which may not communicate. Raises CellFailed.
+        """
+        if not isinstance(code, str):
+            raise BadInput(f"execute takes Python source as a string, not a {type(code).__name__}.")
+        if setup and ranks is not None:
+            raise BadInput("Setup code runs on all ranks; leave out ranks=.")
+        cell = self._cell(_dedented(code), "setup" if setup else "plain", ranks, shows=False)
+        return await (await run_cell(self._connection, cell)).values()
+
+    async def push(self, /, **values: object) -> None:
+        """Give every rank these variables, those that come later included."""
+        if not values:
+            raise BadInput("push needs variables, as in push(batch_size=64).")
+        with packed_for_push(self._connection, values) as file:
+            cell = Cell(", ".join(values), self._folder(), "push", file=file)
+            await (await run_cell(self._connection, cell)).values()
+
+    async def ray(self, /, *, timeout: Duration | None = None, **options: Any) -> Any:
+        """Bring Ray up on the nodes if need be, connect this process to it, and return Ray's own
+        context. `options`, such as `runtime_env`, go to `ray.init`.
+        """
+        view = await client.bring_up(self._connection, self._folder(), Wait("Ray", timeout))
+        return await client.connect(self._connection, view, options)
+
+    async def chaos(
+        self,
+        every: Duration,
+        count: int | None = None,
+        seed: int | None = None,
+        *,
+        spare_head: bool = False,
+    ) -> None:
+        """Kill and replace a random node every so often, `count` times or until `stop_chaos`.
+
+        It returns at once. `spare_head` leaves out Ray's head or, without Ray, rank 0's node.
+        """
+        if (pause := seconds(every, "every")) < _LEAST_CHAOS_SECONDS:
+            raise BadInput(f"every must be {_LEAST_CHAOS_SECONDS} s or more, not {every!r}.")
+        seed = secrets.randbits(32) if seed is None else checks.whole_number(seed, "seed", 0)
+        wish = Chaos(pause, checks.optional_number(count, "count", 0), seed, bool(spare_head))
+        await self._connection.submit(wish)
+
+    async def stop_chaos(self) -> None:
+        """Kill no more nodes."""
+        await self._connection.submit(Chaos(0, count=0))
+
+    async def reset_cells(self) -> None:
+        """End the cell workers, and forget their variables, the pushes and the setup code."""
+        await self._connection.submit(ResetCells())
+
+    async def jobs(self) -> list[AsyncJob]:
+        """Every job of the session, oldest first."""
+        snapshot = await self._connection.snapshot()
+        return [AsyncJob(self._connection, view.id, view.name) for view in snapshot.jobs]
+
+    async def job(self, id: int | None = None) -> AsyncJob:
+        """The job with this id, or the latest."""
+        jobs = await self.jobs()
+        number = len(jobs) if id is None else checks.whole_number(id, "A job's id", 1)
+        if not 1 <= number <= len(jobs):
+            which = "jobs yet" if id is None else f"job {id}; it has had {len(jobs)}"
+            raise BadInput(f"Session {self.name!r} has no {which}.")
+        return jobs[number - 1]
+
+    async def kill(
+        self,
+        node: str,
+        replace: bool = False,
+        *,
+        wait: bool = True,
+        timeout: Duration | None = None,
+    ) -> None:
+        """End a node now and release it. The session wants one fewer, unless `replace`."""
+        waiting = Wait(f"{node} to be released", timeout)
+        await self._connection.submit(Kill(str(node), bool(replace)))
+        if wait:
+            await waiting.until(
+                self._connection,
+                lambda s: (
+                    "Its processes are ending." if any(n.node == node for n in s.nodes) else None
+                ),
+            )
+
+    async def restart(
+        self, node: str, *, wait: bool = True, timeout: Duration | None = None
+    ) -> None:
+        """Give a node new processes on the same allocation, and wait until it is ready."""
+        waiting = Wait(f"{node} to restart", timeout)
+        restarts = (await self._connection.submit(Restart(str(node)))).answer
+
+        def obstacle(snapshot: Snapshot) -> str | None:
+            view = next((n for n in snapshot.nodes if n.node == node), None)
+            if view is None or view.state == "releasing":
+                raise Overtaken(f"{node} was released or lost before it had restarted.")
+            done = view.restarts >= restarts and view.state == "ready"
+            return client.obstacle_in(snapshot) if done else f"It is {view.state}."
+
+        if wait:
+            await waiting.until(self._connection, obstacle)
+
+    async def scale(self, n: int, *, wait: bool = True, timeout: Duration | None = None) -> None:
+        """Want `n` nodes, and wait until they are ready. Shrinking is graceful."""
+        wanted = checks.whole_number(n, "The number of nodes", 0, checks.MOST_NODES)
+        waiting = Wait(counted(wanted, "node"), timeout)
+        await self._connection.submit(Scale(wanted))
+        if wait:
+            await wait_until_ready(self._connection, waiting, wanted)
+
+    async def stop(self, *, wait: bool = True, timeout: Duration | None = None) -> None:
+        """Cancel the jobs and release every node. The history stays readable."""
+        waiting = Wait(f"session {self.name!r} to stop", timeout)
+        await client.disconnect(self._connection)
+        await self._connection.submit(Stop())
+        if wait:
+            await wait_until_stopped(self._connection, waiting)
+
+    async def upload(
+        self, path: checks.PathLike, to: checks.PathLike | None = None, *, node: str | None = None
+    ) -> None:
+        """Copy a file or a folder to every node, those that come later included, or to one.
+
+        A relative `to` lies in the folder where ranks run. By default it keeps its name.
+        """
+        source = os.path.abspath(os.path.expanduser(path))
+        if not os.path.exists(source):
+            raise BadInput(f"There is no {source} to upload.")
+        await self._connection.read(Upload(source, _named(to, source), self._folder(), node))
+
+    async def download(
+        self, path: checks.PathLike, to: checks.PathLike | None = None, *, node: str | None = None
+    ) -> Path:
+        """Copy a file or a folder to this machine, by default from the first node with it."""
+        source = os.fspath(path)
+        target = os.path.abspath(os.path.expanduser(_named(to, source)))
+        done: Done = await self._connection.read(Download(source, target, self._folder(), node))
+        return Path(done.path)
+
+    async def shell(self, node: str, argv: Sequence[Any] = ()) -> int:
+        """Open a shell on a node, or run a command there, in the ranks' folder and environment.
+
+        It uses this process's terminal, and returns the exit status.
+        """
+        words = checks.words(argv, "argv")
+        return await run_shell(self._connection, str(node), self._folder(), words)
+
+    async def doctor(self) -> "pd.DataFrame":
+        """Each node's interpreter, packages, limits, clock and network, and its `problems`."""
+        checkup: Checkup = await self._connection.read(Doctor())
+        return tables.checkup(checkup.reports)
+
+    async def nodes(self) -> "pd.DataFrame":
+        """The current nodes. One that can work is `ready`; `pid` is its agent's."""
+        return tables.nodes(await self._connection.snapshot())
+
+    async def ranks(self) -> "pd.DataFrame":
+        """The live ranks, with their latest step and load."""
+        return tables.ranks(await self._connection.snapshot())
+
+    async def metrics(self) -> "pd.DataFrame":
+        """Each rank's load, once a second. Beyond 500,000 rows, old ones are thinned."""
+        return await tables.metrics(self._connection)
+
+    async def events(self) -> "pd.DataFrame":
+        """The session's timeline."""
+        rows = await tables.RowReader(self._connection, ReadTable("events")).read()
+        return tables.frame(rows, tables.EVENTS)
+
+    async def logs(
+        self,
+        *,
+        rank: Ranks = None,
+        node: Nodes = None,
+        grep: Pattern | None = None,
+        tail: int | None = None,
+        role: str | None = None,
+        fold: bool = False,
+    ) -> "pd.DataFrame":
+        """The output of all jobs, a row a line. With `fold`, a flood of one message is one row."""
+        lines = await LogReader(self._connection, None, rank, node, grep, role).read_all(tail)
+        return tables.logs(floods.folded(lines) if fold else lines)
+
+    def _cell(self, source: str, kind: CellKind, ranks: Ranks, shows: bool) -> Cell:
+        numbers = rank_numbers(ranks)
+        if numbers == ():
+            raise BadInput("ranks is empty; leave it out to run on all.")
+        return Cell(source, self._folder(), kind, numbers and tuple(sorted(set(numbers))), shows)
+
+    def _folder(self) -> str:
+        return self._connection.spec.workdir or os.getcwd()
+
+
+async def wait_until_ready(connection: Connection, wait: Wait, wanted: int | None) -> None:
+    def obstacle(snapshot: Snapshot) -> str | None:
+        if snapshot.problem:
+            raise ClusterError(snapshot.problem)
+        if snapshot.state in ("stopping", "stopped"):
+            raise Overtaken(f"Session {snapshot.name!r} was stopped before its nodes were ready.")
+        if wanted not in (None, snapshot.wanted):
+            now = counted(snapshot.wanted, "node")
+            raise Overtaken(f"Another command has asked for {now}, in place of {wanted}.")
+        return (
+            client.obstacle_in(snapshot) if snapshot.state == "ready" else unready_nodes(snapshot)
+        )
+
+    await wait.until(connection, obstacle)
+
+
+async def wait_until_stopped(connection: Connection, wait: Wait) -> None:
+    await wait.until(connection, lambda s: None if s.state == "stopped" else unready_nodes(s))
+    await connection.controller_gone()
+
+
+def _dedented(code: str) -> str:
+    """Code in triple quotes is often indented as a whole."""
+    return textwrap.dedent(code) if code.lstrip("\n")[:1].isspace() else code
+
+
+def _within(folder: str, path: str) -> str:
+    """Relative, if it lies in the folder, since that may be elsewhere on a node."""
+    return os.path.relpath(path, folder) if Path(path).is_relative_to(folder) else path
+
+
+def _named(target: checks.PathLike | None, source: str) -> str:
+    """With a slash at its end, a target is the folder to put it in."""
+    given, name = os.fspath(target or ""), os.path.basename(os.path.normpath(source))
+    return given + name if given.endswith("/") or not given else given
+
+
+def _hang_timeout(given: Duration | None) -> float | None:
+    if given is not None and seconds(given, "hang_timeout") < 1:
+        raise BadInput(f"hang_timeout must be 1 s or more, not {given!r}; None never ends a hang.")
+    return None if given is None else seconds(given, "hang_timeout")
+
+
+def _size(nodes: Any) -> tuple[int, int] | None:
+    if nodes is None:
+        return None
+    pair = nodes if isinstance(nodes, tuple | list) and len(nodes) == 2 else (nodes, nodes)
+    fewest, most = (checks.whole_number(number, "nodes", 1) for number in pair)
+    if fewest > most:
+        raise BadInput(f"nodes must run from the fewest to the most, not from {fewest} to {most}.")
+    return fewest, most

@@ -1,0 +1,161 @@
+"""Starts sessions, and finds them again."""
+
+import asyncio
+import dataclasses
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from clustersession.api.session import AsyncSession, wait_until_ready, wait_until_stopped
+from clustersession.api.specs import session_spec, with_given
+from clustersession.client import profiles
+from clustersession.client.connection import Connection
+from clustersession.client.waiting import Wait
+from clustersession.history import sessions as stored
+from clustersession.model import checks
+from clustersession.model.durations import Duration
+from clustersession.model.errors import BadInput
+from clustersession.model.specs import Capacity, SessionSpec
+from clustersession.model.words import counted, suggestion
+from clustersession.protocol.requests import Doctor
+from clustersession.providers import ProviderSpec, find_provider
+
+_log = logging.getLogger("clustersession")
+
+
+async def start(
+    provider: ProviderSpec | str | None = None,
+    *,
+    nodes: int | None = None,
+    ranks_per_node: int | None = None,
+    name: str | None = None,
+    python: checks.PathLike | None = None,
+    setup: str | Sequence[str] | None = None,
+    wrapper: Sequence[str] | None = None,
+    env: Mapping[str, object] | None = None,
+    workdir: checks.PathLike | None = None,
+    network: str | None = None,
+    sync_limit: int | str | None = None,
+    idle_timeout: Duration | None = None,
+    auto_replace: bool | None = None,
+    warm: bool | None = None,
+    takeover: bool = False,
+    wait: bool = True,
+    timeout: Duration | None = None,
+) -> AsyncSession:
+    """Start a session and wait for its nodes, or attach to the live one of that name.
+
+    What is not given comes from the profile, if `provider` names one. Failing that, there is one
+    node, and `auto_replace` and `warm` are on.
+    """
+    given = {key: value for key, value in locals().items() if key in profiles.SESSION_KEYS}
+    chosen, profile = _provider(provider)
+    spec = session_spec(chosen, name, with_given(profile, given))
+    waiting = Wait(f"session {spec.name!r}", timeout)
+    if takeover and (last := stored.newest(spec.name)):
+        await Connection(last).take_over()
+    connection, created = await _create_or_find(spec, chosen, waiting)
+    session = AsyncSession(connection, created)
+    try:
+        snapshot = await connection.snapshot()
+        if wait and (created or snapshot.state == "starting"):
+            await wait_until_ready(connection, waiting, None)
+        if wait and created and spec.remote:
+            for report in (await connection.read(Doctor(record=True))).reports:
+                for problem in report.problems:
+                    _log.warning(problem)
+    except BaseException:
+        if created and connection.folder.owner():  # the caller never gets it, so could not stop it
+            await asyncio.shield(session.stop())
+        raise
+    return session
+
+
+async def attach(name: str | None = None, *, takeover: bool = False) -> AsyncSession:
+    """The newest session of that name; one that has ended opens read-only.
+
+    Without a name: the only live session or, if there is none, the last one. `takeover` moves its
+    controller here, from another host that shares this home.
+    """
+    connection = Connection(_default() if name is None else _named(checks.session_name(name)))
+    if takeover:
+        await connection.take_over()
+    await connection.snapshot()
+    return AsyncSession(connection)
+
+
+async def sessions() -> list[AsyncSession]:
+    """The newest session of each name, live or ended."""
+    return [AsyncSession(Connection(folder)) for folder in stored.newest_of_each_name()]
+
+
+def live_names() -> list[str]:
+    folders = stored.newest_of_each_name()
+    return [folder.record().spec.name for folder in folders if not folder.has_ended]
+
+
+def _provider(provider: Any) -> tuple[ProviderSpec, dict[str, Any]]:
+    if provider is None:
+        return find_provider("local")(), {}
+    if isinstance(provider, str):
+        return profiles.resolve(provider, {})
+    if isinstance(provider, type) or not dataclasses.is_dataclass(provider):
+        raise BadInput(f"The first argument must be a provider, such as Local(), not {provider!r}.")
+    chosen: Any = provider
+    find_provider(chosen.name)
+    spec: ProviderSpec = chosen
+    return spec, {}
+
+
+async def _create_or_find(
+    spec: SessionSpec, provider: ProviderSpec, wait: Wait
+) -> tuple[Connection, bool]:
+    while True:
+        last = stored.newest(spec.name)
+        if last and not last.has_ended:
+            connection = Connection(last)
+            if (await connection.snapshot()).state not in ("stopping", "stopped"):
+                _check_same(last.record().spec, spec)
+                return connection, False
+            await wait_until_stopped(connection, wait)
+        if folder := stored.create(spec, checked_capacity(spec, provider), after=last):
+            return Connection(folder), True
+
+
+def checked_capacity(spec: SessionSpec, provider: ProviderSpec) -> Capacity | None:
+    capacity = provider.capacity(spec)
+    if capacity and spec.nodes > capacity.nodes:
+        raise BadInput(f"Cannot have {counted(spec.nodes, 'node')}: {capacity.reason}.")
+    return capacity
+
+
+def _check_same(live: SessionSpec, asked: SessionSpec) -> None:
+    for field in dataclasses.fields(SessionSpec):
+        theirs, ours = getattr(live, field.name), getattr(asked, field.name)
+        if field.name == "ranks_per_node" and ours is None:
+            continue
+        if field.name not in ("nodes", "origin", "python_given") and theirs != ours:
+            # Values of `env` can be secrets.
+            values = "" if field.name == "env" else f" ({theirs!r}, not {ours!r})"
+            raise BadInput(
+                f"Session {live.name!r} is running with another {field.name}{values}; "
+                "attach to it, stop it first, or choose another name."
+            )
+
+
+def _named(name: str) -> stored.SessionFolder:
+    if folder := stored.newest(name):
+        return folder
+    names = (folder.record().spec.name for folder in stored.newest_of_each_name())
+    raise BadInput(f"There is no session {name!r}{suggestion(name, names)}")
+
+
+def _default() -> stored.SessionFolder:
+    live = live_names()
+    if len(live) > 1:
+        raise BadInput(f"Several sessions are live ({', '.join(live)}); name one of them.")
+    if live:
+        return _named(live[0])
+    if folders := stored.newest_of_each_name():
+        return max(folders, key=lambda folder: folder.record().created)
+    raise BadInput("There is no session yet; start one first.")

@@ -1,0 +1,28 @@
+"""Fetches the values that ranks have sent back."""
+
+import io
+from typing import Any
+
+from clustersession.client.connection import Connection
+from clustersession.model.errors import ClusterError
+from clustersession.protocol import values
+from clustersession.protocol.requests import BlobPage, ReadBlob
+
+
+async def fetch(connection: Connection, blob: str, what: str) -> Any:
+    data = io.BytesIO()
+    while True:
+        page: BlobPage = await connection.read(ReadBlob(blob, data.tell()))
+        if page.data is None:
+            raise ClusterError(f"{what} was lost on its way, with a node or to a full disk.")
+        data.write(page.data)
+        if not page.more:
+            return unpickle(data.getvalue(), what)
+
+
+def unpickle(data: bytes, what: str) -> Any:
+    try:
+        return values.load(io.BytesIO(data))
+    except Exception as error:
+        hint = " Of a DDP wrapper, take its `.module`." * ("init_process_group" in str(error))
+        raise ClusterError(f"{what} cannot be loaded in this process: {error!r}.{hint}") from error

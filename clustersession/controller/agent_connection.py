@@ -1,0 +1,179 @@
+"""The controller's side of one agent's life, across as many links as that takes."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from clustersession.controller.recorder import Recorder
+from clustersession.model.errors import ClusterError, Hopeless
+from clustersession.model.orders import NO_JOB, NodeOrders
+from clustersession.model.specs import Allocation
+from clustersession.protocol import frames
+from clustersession.protocol.agent import (
+    Ack,
+    AskStacks,
+    Batch,
+    DamagedMessage,
+    FromAgent,
+    Hello,
+    JobCode,
+    Shutdown,
+    Superseded,
+    ToAgent,
+    ToWorker,
+    Update,
+)
+from clustersession.providers import Link
+from clustersession.scheduler.events import Event, Heard, Observed
+from clustersession.transport.dialer import Dialer
+from clustersession.transport.handshake import AgentGone, why_ended
+
+SILENCE_SECONDS = 3.0  # three heartbeats
+_REDIAL_SECONDS = (0.1, 10.0)
+_REFUSED_SECONDS = 60.0  # before a login that needed a person is tried again
+_DEAD_LINK_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class ConnectionContext:
+    """What every connection needs from the controller."""
+
+    epoch: int
+    dialer: Dialer
+    recorder: Recorder
+    post: Callable[[Event], None]
+    code_of: Callable[[int], bytes]
+    step_down: Callable[[], None]
+    doubt: Callable[[], None]
+
+
+class AgentConnection:
+    def __init__(
+        self, context: ConnectionContext, node: str, boot: int, allocation: Allocation
+    ) -> None:
+        self._context, self._node, self._boot, self._allocation = context, node, boot, allocation
+        self._agent = f"{node}/{boot}"
+        self._link: Link | None = None
+        self._orders: NodeOrders | None = None
+        self._briefs: dict[int, ToWorker] = {}
+        self._code_sent: set[int] = set()
+        self._acknowledged = self._announced = 0
+        self._heard_at, self._silent = time.monotonic(), False
+        self._linked_at = 0.0
+        self._met = False  # this agent has spoken, to us or to an earlier controller
+        self._parting = False
+
+    @property
+    def caught_up(self) -> bool:
+        """Whether all that the ranks wrote before the last status has arrived, or cannot."""
+        received = self._context.recorder.received(self._agent)
+        return received >= self._announced or self._link is None or self._silent
+
+    async def run(self, start: bool) -> None:
+        """Raises ClusterError, with the reason, once the agent is known to be gone."""
+        delay = _REDIAL_SECONDS[0]
+        try:
+            while not self._parting:
+                try:
+                    await self._talk(start)
+                except ClusterError as error:
+                    if isinstance(error, AgentGone) or self._parting or (start and not self._met):
+                        raise
+                    fresh = time.monotonic() - self._heard_at < SILENCE_SECONDS
+                    delay = _REDIAL_SECONDS[0] if fresh else min(2 * delay, _REDIAL_SECONDS[1])
+                    self._fall_silent()
+                    await asyncio.sleep(_REFUSED_SECONDS if isinstance(error, Hopeless) else delay)
+                start = False
+        finally:
+            self._context.recorder.finish_lines(self._node)
+
+    def command(self, orders: NodeOrders) -> None:
+        if orders != self._orders:
+            self._orders = orders
+            self._briefs = {w.id: b for w in orders.workers if (b := self._briefs.get(w.id))}
+            self._send_orders()
+
+    def brief(self, brief: ToWorker) -> None:
+        self._briefs[brief.worker] = brief
+        self._send(brief)
+
+    def ask(self, question: AskStacks) -> bool:
+        """Whether an answer can be expected."""
+        self._send(question)
+        return self._link is not None and not self._silent
+
+    def ask_to_end(self) -> bool:
+        """Whether the agent can be expected to hand in its last output and go."""
+        self._parting = True
+        self._send(Shutdown())
+        return self._link is not None and self._met and not self._silent
+
+    def keep_time(self) -> None:
+        stored = self._context.recorder.stored(self._agent)
+        if stored > self._acknowledged:
+            self._acknowledged = stored
+            self._send(Ack(stored))
+        now = time.monotonic()
+        if self._met and now - self._heard_at > SILENCE_SECONDS:
+            self._fall_silent()
+        if (
+            self._link
+            and self._met
+            and now - max(self._heard_at, self._linked_at) > _DEAD_LINK_SECONDS
+        ):
+            self._link.reader.set_exception(ClusterError("its link has gone quiet"))
+
+    def _fall_silent(self) -> None:
+        if not self._silent:
+            self._context.doubt()
+        self._silent = True
+        self._context.post(Heard(self._node, self._boot, silent=True))
+
+    async def _talk(self, start: bool) -> None:
+        context = self._context
+        self._met |= not start
+        link = await context.dialer.link(self._node, self._allocation, self._boot, start)
+        try:
+            self._link, self._code_sent, self._linked_at = link, set(), time.monotonic()
+            self._send(Hello(context.epoch, context.recorder.received(self._agent)))
+            self._send_orders()
+            for brief in self._briefs.values():
+                self._send(brief)
+            while True:
+                self._hear(await frames.receive(FromAgent, link.reader))
+        except EOFError:
+            raise await why_ended(link) from None
+        finally:
+            self._link = None
+            await link.close()
+
+    def _hear(self, message: FromAgent) -> None:
+        context = self._context
+        self._heard_at, self._met = time.monotonic(), True
+        if self._silent:
+            self._silent = False
+            context.post(Heard(self._node, self._boot, silent=False))
+        match message:
+            case Batch():
+                context.recorder.add_batch(self._node, self._agent, message)
+            case Update(status, after):
+                self._announced = after
+                context.post(Observed(self._node, self._boot, status))
+            case Superseded():
+                context.step_down()
+            case DamagedMessage():
+                raise ClusterError("its agent got a damaged message")
+
+    def _send_orders(self) -> None:
+        if self._orders is None or self._link is None:
+            return
+        jobs = {worker.label.job for worker in self._orders.workers}
+        for job in jobs - self._code_sent - {NO_JOB}:
+            self._code_sent.add(job)
+            self._send(JobCode(job, self._context.code_of(job)))
+        self._send(self._orders)
+
+    def _send(self, message: ToAgent) -> None:
+        if self._link:
+            self._link.write(frames.pack(message))

@@ -1,0 +1,95 @@
+"""Options and helpers that the verbs share."""
+
+import dataclasses
+import functools
+import json
+import math
+import os
+import shlex
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, ParamSpec
+
+import click
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from clustersession.client.background_loop import run_blocking
+from clustersession.model.errors import BadInput, ClusterError, JobFailed, Timeout
+
+P = ParamSpec("P")
+
+session_option = click.option(
+    "--session",
+    "-s",
+    "name",
+    metavar="NAME",
+    envvar="CLUSTERSESSION_SESSION",
+    help="Default: the only live session, or else the last one.",
+)
+job_option = click.option(
+    "--job", "-j", "job_id", type=int, help="Default: the job that runs, or else the latest."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+timeout_option = click.option(
+    "--timeout", metavar="TIME", help="Stop waiting after, say, 90 or 5m."
+)
+wait_option = click.option(
+    "--wait/--no-wait", default=True, help="Whether to wait until it is done."
+)
+env_option = click.option(
+    "--env",
+    "-e",
+    multiple=True,
+    metavar="NAME[=VALUE]",
+    help="May be repeated. A name alone takes this shell's value, which keeps it out of `ps`.",
+)
+
+
+def blocking(verb: Callable[P, Coroutine[Any, Any, None]]) -> Callable[P, None]:
+    @functools.wraps(verb)
+    def call(*args: P.args, **kwargs: P.kwargs) -> None:
+        run_blocking(verb(*args, **kwargs))
+
+    return call
+
+
+def variables(pairs: Iterable[str]) -> dict[str, str]:
+    split = [pair.partition("=") for pair in pairs]
+    for name, equals, _ in split:
+        if not equals and name not in os.environ:
+            raise BadInput(f"--env takes NAME=VALUE, and {name!r} has no value.")
+    return {name: value if equals else os.environ[name] for name, equals, value in split}
+
+
+def words(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise BadInput(f"Cannot split {text!r} into words: {error}.") from None
+
+
+def show(value: object, text: RenderableType, as_json: bool) -> None:
+    if as_json:
+        print_json(value)
+    else:
+        Console(soft_wrap=isinstance(text, Text)).print(text)
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(_plain(value)))
+
+
+def exit_status(error: ClusterError) -> int:
+    if isinstance(error, JobFailed) and (code := error.diagnosis.exit_code):
+        return code if code > 0 else 128 - code
+    return 2 if isinstance(error, BadInput) else 124 if isinstance(error, Timeout) else 1
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

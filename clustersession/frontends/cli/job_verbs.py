@@ -1,0 +1,259 @@
+"""Verbs about jobs."""
+
+import os
+import re
+from typing import Any
+
+import click
+from rich.text import Text
+
+from clustersession.api import starting
+from clustersession.api.session import AsyncSession
+from clustersession.client.job import AsyncJob
+from clustersession.client.logs import LogReader
+from clustersession.diagnosis.health import job_in_focus
+from clustersession.frontends.cli import render
+from clustersession.frontends.cli.common import (
+    blocking,
+    env_option,
+    job_option,
+    json_option,
+    print_json,
+    session_option,
+    show,
+    timeout_option,
+    variables,
+    words,
+)
+from clustersession.frontends.cli.follow import Printer, follow, print_logs
+from clustersession.frontends.cli.fronts import front
+from clustersession.frontends.cli.role_options import runtime_options, take_runtime
+from clustersession.frontends.cli.watching import how_to_go_on, show_job, watch_cell, watch_job
+from clustersession.host.cpus import usable_cpus
+from clustersession.model.errors import BadInput
+from clustersession.model.snapshot import ENDED
+from clustersession.runtimes.cells import client
+
+_SPARE_SECONDS = 10  # that a session made for one job waits for another
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("target")
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+@session_option
+@click.option("--module", "-m", is_flag=True, help="TARGET is a module.")
+@click.option("--no-python", "--no_python", is_flag=True, help="TARGET is any program.")
+@click.option("--nodes", "--nnodes", metavar="N|MIN:MAX", help="Default: the session's size.")
+@click.option("--ranks-per-node", "--nproc-per-node", "--nproc_per_node", metavar="N|gpu|cpu|auto")
+@click.option("--max-restarts", "--max_restarts", type=int, help="Covers exceptions too.")
+@click.option("--resume-args", default="", help="Appended on every attempt but the first.")
+@click.option("--output", "outputs", multiple=True, help="A file or folder that the job makes.")
+@click.option("--python", help="Another interpreter for this job.")
+@runtime_options
+@click.option("--grace", default="10", metavar="TIME", help="From the signal to SIGKILL.")
+@click.option("--signal", default="SIGTERM", show_default=True, help="What asks the ranks to stop.")
+@click.option("--hang-timeout", metavar="TIME", help="Restart it after so long without progress.")
+@click.option("--warm/--cold", default=None, help="Fork the ranks, or not. Default: where safe.")
+@click.option("--standalone", is_flag=True, hidden=True, expose_value=False)
+@click.option("--detach", "-d", is_flag=True, help="Return at once, and leave the job running.")
+@env_option
+@json_option
+@blocking
+async def run(
+    name: str | None, target: str, no_python: bool, detach: bool, as_json: bool, **options: Any
+) -> None:
+    """Run TARGET on every rank, follow it, and exit with its status.
+
+    Options come before TARGET. With no live session, a local one is started for this job.
+    """
+    size = options["nodes"] = _size(options["nodes"])
+    ranks = options["ranks_per_node"] = _ranks_per_node(options["ranks_per_node"])
+    options["runtime"] = take_runtime(options)
+    options["env"] = variables(options["env"])
+    options["resume_args"] = words(options["resume_args"])
+    options["warm"] = "auto" if options["warm"] is None else options["warm"]
+    own = name is None and not starting.live_names()
+    if own:
+        if not (no_python or options["module"] or os.path.exists(target)):
+            raise BadInput(f"There is no script {os.path.abspath(target)}.")
+        nodes = size[1] if size else 1
+        session = await starting.start(
+            nodes=nodes, ranks_per_node=ranks, idle_timeout=_SPARE_SECONDS
+        )
+    else:
+        session = await starting.attach(name)
+    try:
+        job = await session.run([target] if no_python else target, **options)
+    except BadInput:
+        if own:
+            await session.stop()
+        raise
+    front.get().give(job)
+    if detach:
+        click.echo(how_to_go_on(session, job), err=as_json)
+        if as_json:
+            print_json({"session": session.name, "job": job.id})
+        return
+    try:
+        await watch_job(session, job, as_json)
+    finally:
+        if own and all(j.state in ENDED for j in (await session._connection.snapshot()).jobs):
+            await session.stop()
+
+
+@click.command()
+@click.argument("named", metavar="[NAME]", required=False)
+@session_option
+@job_option
+@click.option(
+    "--follow/--no-follow",
+    "-f",
+    "following",
+    default=None,
+    help="Whether to go on until it ends. Default: in a terminal, but not in a notebook.",
+)
+@json_option
+@blocking
+async def attach(
+    named: str | None, name: str | None, job_id: int | None, following: bool | None, as_json: bool
+) -> None:
+    """Follow a session's job or cell from its beginning, and exit with its status."""
+    session = await starting.attach(named or name)
+    front.get().give(session)
+    follows = front.get().has_terminal if following is None else following
+    snapshot = await session._connection.snapshot()
+    if job_id is None and not as_json and (cell := await client.latest_work(session._connection)):
+        await watch_cell(cell, follows)
+    elif job_id or snapshot.jobs:
+        await watch_job(session, await chosen_job(session.name, job_id), as_json, follows)
+    else:
+        show(snapshot, render.status(snapshot), as_json)
+
+
+@click.command()
+@session_option
+@click.option(
+    "--job", "-j", "job_id", type=int, help="Default: all jobs; with -f, the current one."
+)
+@click.option("--rank", "-r", type=int, multiple=True)
+@click.option("--node", multiple=True)
+@click.option("--role", help="Such as ps, ps/0, mpirun, or a Ray task's name.")
+@click.option("--grep", metavar="REGEX")
+@click.option("--tail", "-n", type=int, help="Only this many of the last lines.")
+@click.option("--follow", "-f", "following", is_flag=True, help="Go on until the job ends.")
+@click.option("--all", "whole", is_flag=True, help="Do not fold a message that floods.")
+@json_option
+@blocking
+async def logs(
+    name: str | None,
+    job_id: int | None,
+    tail: int | None,
+    following: bool,
+    whole: bool,
+    as_json: bool,
+    **filters: Any,
+) -> None:
+    """Print the ranks' output. With --json, an object a line."""
+    session = await starting.attach(name)
+    job = await session.job(job_id) if job_id is not None else None
+    if following and job is None and await session.jobs():
+        job = await _current_job(session)
+    number = job.id if job else None
+    reader = LogReader(session._connection, number, **{k: v or None for k, v in filters.items()})
+    if not following:
+        await print_logs(reader, tail, as_json, folds=not (whole or as_json))
+        return
+    printer = Printer(as_json, folds=False) if whole else front.get().printer(as_json)
+    if tail is not None:
+        printer.lines(await reader.read_last(tail))
+    await follow(session._connection, number, reader, printer)
+
+
+@click.command()
+@click.argument("numbered", metavar="[JOB]", type=int, required=False)
+@session_option
+@job_option
+@timeout_option
+@json_option
+@blocking
+async def cancel(
+    numbered: int | None, name: str | None, job_id: int | None, timeout: str | None, as_json: bool
+) -> None:
+    """End a job, or interrupt the running cell. The nodes stay."""
+    connection = (await starting.attach(name))._connection
+    if numbered is None and job_id is None and (cell := await client.halt_running(connection)):
+        show({"cell": cell}, Text(f"Cell {cell} was interrupted."), as_json)
+        return
+    job = await chosen_job(name, job_id if numbered is None else numbered)
+    await job.cancel(timeout=timeout)
+    await show_job(job, as_json)
+
+
+@click.command()
+@session_option
+@job_option
+@timeout_option
+@json_option
+@blocking
+async def pause(name: str | None, job_id: int | None, timeout: str | None, as_json: bool) -> None:
+    """Hold an elastic loop at its next step boundary."""
+    job = await chosen_job(name, job_id)
+    await job.pause(timeout)
+    await show_job(job, as_json)
+
+
+@click.command()
+@session_option
+@job_option
+@timeout_option
+@json_option
+@blocking
+async def resume(name: str | None, job_id: int | None, timeout: str | None, as_json: bool) -> None:
+    """Let a paused loop go on."""
+    job = await chosen_job(name, job_id)
+    await job.resume(timeout)
+    await show_job(job, as_json)
+
+
+@click.command("eval")
+@click.argument("code")
+@session_option
+@job_option
+@timeout_option
+@json_option
+@blocking
+async def evaluate(
+    code: str, name: str | None, job_id: int | None, timeout: str | None, as_json: bool
+) -> None:
+    """Run CODE on every rank of an elastic loop, and print each rank's value."""
+    values = [repr(value) for value in await (await chosen_job(name, job_id)).eval(code, timeout)]
+    show(values, Text("\n".join(f"[{r}] {value}" for r, value in enumerate(values))), as_json)
+
+
+async def chosen_job(name: str | None, job_id: int | None) -> AsyncJob:
+    session = await starting.attach(name)
+    return await (_current_job(session) if job_id is None else session.job(job_id))
+
+
+async def _current_job(session: AsyncSession) -> AsyncJob:
+    view = job_in_focus(await session._connection.snapshot())
+    return await session.job(view.id if view else None)
+
+
+def _size(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"(\d+)(?::(\d+))?", text)):
+        raise BadInput(f"--nnodes takes a number or a range such as 1:4, not {text!r}.")
+    return int(found[1]), int(found[2] or found[1])
+
+
+def _ranks_per_node(text: str | None) -> int | None:
+    if text is None or text in ("gpu", "auto"):
+        return None
+    if text != "cpu" and not text.isdigit():
+        raise BadInput(f"--nproc-per-node takes a number, 'gpu', 'cpu' or 'auto', not {text!r}.")
+    return usable_cpus() if text == "cpu" else int(text)
+
+
+VERBS = (run, attach, logs, cancel, pause, resume, evaluate)

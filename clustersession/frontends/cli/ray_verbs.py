@@ -1,0 +1,70 @@
+"""The verb for a session's Ray."""
+
+import asyncio
+
+import click
+from rich.text import Text
+
+from clustersession.api import starting
+from clustersession.api.session import AsyncSession
+from clustersession.client.waiting import Wait
+from clustersession.frontends.cli import render
+from clustersession.frontends.cli.common import (
+    blocking,
+    json_option,
+    session_option,
+    show,
+    timeout_option,
+)
+from clustersession.frontends.cli.fronts import front
+from clustersession.model.commands import StopRay
+from clustersession.model.errors import ClusterError
+from clustersession.runtimes.ray import client as cluster
+
+
+@click.command()
+@click.option("--dashboard", is_flag=True, help="Lead a port of this machine to Ray's dashboard.")
+@click.option("--stop", is_flag=True, help="End Ray, and keep the nodes.")
+@session_option
+@timeout_option
+@json_option
+@blocking
+async def ray(
+    name: str | None, dashboard: bool, stop: bool, timeout: str | None, as_json: bool
+) -> None:
+    """Bring Ray up on the nodes. In a notebook, connect the kernel to it too."""
+    session = await starting.attach(name)
+    connection = session._connection
+    if stop:
+        await connection.submit(StopRay())
+        show(None, Text("Ray is stopped."), as_json)
+        return
+    await bring_up(session, timeout)
+    view = (await connection.snapshot()).ray
+    show(view, render.ray(view) if view else Text("Ray is stopped."), as_json)
+    if dashboard:
+        await _lead_to_dashboard(session, timeout or "3m")
+
+
+async def bring_up(session: AsyncSession, timeout: str | None) -> None:
+    if front.get().has_terminal:
+        await cluster.bring_up(session._connection, session._folder(), Wait("Ray", timeout))
+    else:
+        await session.ray(timeout=timeout)
+
+
+async def _lead_to_dashboard(session: AsyncSession, timeout: str) -> None:
+    connection, missing = session._connection, "It starts last, and needs 'ray[default]'."
+    wait = Wait("Ray's dashboard", timeout)
+    if not (
+        await wait.until(connection, lambda s: missing if s.ray and not s.ray.dashboard else None)
+    ).ray:
+        raise ClusterError("Ray was stopped before its dashboard had started.")
+    port, token = (
+        await cluster.forward(connection, "dashboard"),
+        await cluster.token_file(connection),
+    )
+    click.echo(f"Ray's dashboard is at http://127.0.0.1:{port}. Its token is in {token}.", err=True)
+    if front.get().has_terminal:
+        click.echo("Ctrl-C closes that port.", err=True)
+        await asyncio.Event().wait()

@@ -1,0 +1,205 @@
+"""Snapshots as terminal text. Whatever a rank or a user wrote is text, never markup."""
+
+import math
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from clustersession.client.logs import Line
+from clustersession.model.checkup import NodeReport
+from clustersession.model.sizes import size_in_words
+from clustersession.model.snapshot import JobView, NodeView, RankView, Snapshot
+from clustersession.model.words import counted, length_in_words
+from clustersession.runtimes.ray.messages import RayUsage, RayView
+
+_COLOURS = {
+    **dict.fromkeys(("ready", "running", "succeeded", "recovered"), "green"),
+    **dict.fromkeys(("failed", "unreachable", "kill", "node_lost", "node_failed"), "red"),
+    **dict.fromkeys(("job_failed", "rank_failed", "join_failed", "hang"), "red"),
+    **dict.fromkeys(("stopped", "cancelled", "idle"), "dim"),
+}
+_BARS = "▁▂▃▄▅▆▇█"
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    grid = Table(*headings, box=None, pad_edge=False, header_style="dim")
+    for row in rows:
+        grid.add_row(
+            *(c if isinstance(c, Text) else Text("-" if c is None else str(c)) for c in row)
+        )
+    return grid
+
+
+def state(word: str) -> Text:
+    return Text(word, _COLOURS.get(word, "yellow"))
+
+
+def status(snapshot: Snapshot) -> RenderableType:
+    parts: list[RenderableType] = [headline(snapshot)]
+    if snapshot.nodes:
+        parts += ["", nodes(snapshot.nodes)]
+    if snapshot.ray:
+        parts += ["", ray(snapshot.ray)]
+    if snapshot.jobs:
+        parts += ["", *map(job_line, snapshot.jobs[-5:])]
+    if snapshot.ranks:
+        parts += ["", ranks(snapshot.at_work)]
+    return Group(*parts)
+
+
+def nodes(views: Sequence[NodeView]) -> Table:
+    timed = any(view.ends_at for view in views)
+    rows = (
+        (
+            *(n.node, state(n.state), n.host, n.cpus, n.gpus, n.pid),
+            *[n.ends_at and length_in_words(n.ends_at - time.time())] * timed,
+            n.detail,
+        )
+        for n in views
+    )
+    return table(("node", "state", "host", "CPUs", "GPUs", "pid", *["time left"] * timed, ""), rows)
+
+
+def checkup(reports: Sequence[NodeReport]) -> RenderableType:
+    """A row for each fact, with the nodes that agree on it together."""
+    by_fact: dict[str, dict[str, list[str]]] = {}
+    for report in (report for report in reports if report.address):
+        for fact, value in _facts(report).items():
+            by_fact.setdefault(fact, {}).setdefault(value, []).append(report.node)
+    rows = (
+        (
+            fact if place == 0 else "",
+            value,
+            "all" if len(names) == len(reports) else ", ".join(names),
+        )
+        for fact, values in by_fact.items()
+        for place, (value, names) in enumerate(values.items())
+    )
+    problems = [Text(problem, "red") for report in reports for problem in report.problems]
+    verdict = problems or [Text(f"No problem on {counted(len(reports), 'node')}.", "green")]
+    return Group(table(("", "", "nodes"), rows), "", *verdict)
+
+
+def headline(snapshot: Snapshot) -> Text:
+    ready = sum(node.state == "ready" for node in snapshot.nodes)
+    text = Text.assemble(
+        (snapshot.name, "bold"), f" ({snapshot.provider}): ", state(snapshot.state)
+    )
+    if snapshot.state != "stopped":
+        text.append(f", {ready} of {counted(snapshot.wanted, 'node')} ready")
+    if snapshot.cost:
+        text.append(f"; {snapshot.cost.in_words(time.time())}")
+    return text.append(f"\n{snapshot.problem}", "red") if snapshot.problem else text
+
+
+def ray(view: RayView) -> Text:
+    text = Text.assemble("Ray: ", state(view.state))
+    if view.head:
+        text.append(f" on {counted(view.nodes, 'node')}, with its head on {view.head}")
+    text.append(f". {view.reason}" if view.reason else "")
+    lines = (", ".join(ray_usage(view.usage)), view.dashboard and f"Dashboard: {view.dashboard}")
+    text.append("".join(f"\n{line}" for line in lines if line))
+    return text.append(f"\n{view.shortfall}", "yellow") if view.shortfall else text
+
+
+def ray_usage(usage: RayUsage) -> list[str]:
+    parts = [
+        f"{name.replace('_store_memory', ' store')} {size_in_words(used)} of {size_in_words(total)}"
+        if name.endswith("memory")
+        else f"{name} {used:g} of {total:g}"
+        for name, (used, total) in usage.resources.items()
+    ]
+    return parts + [f"{usage.waiting} waiting"] * bool(usage.waiting)
+
+
+def job_line(job: JobView) -> Text:
+    text = Text.assemble(f"job {job.id} ({job.name}): ", state(job.state))
+    text.append(f", attempt {job.attempt}" if job.attempt else "")
+    text.append("" if job.step is None else f", step {job.step}")
+    if job.state == "failed" and job.diagnosis:
+        return text.append(f". {job.diagnosis.summary}")
+    if job.alarm:
+        return text.append(f". {job.alarm.summary}", "yellow")
+    return text.append(f". {job.reason}" if job.reason else "")
+
+
+def ranks(views: Sequence[RankView]) -> Table:
+    gpus = any(view.load.gpu_memory_scope for view in views)
+    headings = ("rank", "node", "state", "step", "CPU", "memory", *["GPU", "GPU memory"] * gpus, "")
+    return table(headings, (_rank_row(view, gpus) for view in views))
+
+
+def event(row: dict[str, Any], since: float | None = None) -> Text:
+    clock = time.strftime("%H:%M:%S", time.localtime(row["time"]))
+    when = clock if since is None else f"{row['time'] - since:6.2f} s"
+    return Text.assemble((f"{when}  ", "dim"), (row["message"], _COLOURS.get(row["kind"], "")))
+
+
+def label(line: Line) -> str:
+    return f"[{line.author} {line.node}] "
+
+
+def sparkline(values: Sequence[float], width: int) -> str:
+    """All the values in at most `width` bars; on a log scale where they are all positive."""
+    finite = [value for value in values if math.isfinite(value)]
+    if not finite:
+        return ""
+    size = math.ceil(len(finite) / width)
+    groups = [finite[first : first + size] for first in range(0, len(finite), size)]
+    means = [sum(group) / len(group) for group in groups]
+    heights = list(map(math.log, means)) if min(means) > 0 else means
+    low, span = min(heights), (max(heights) - min(heights)) or 1
+    return "".join(_BARS[round((height - low) / span * (len(_BARS) - 1))] for height in heights)
+
+
+def _facts(report: NodeReport) -> dict[str, str]:
+    facts = {
+        "host": f"{report.host}, {report.address} on {report.interface}",
+        "CPUs": str(report.cpus),
+        "GPUs": str(report.gpus),
+        "cannot reach": ", ".join(report.unreachable) or "-",
+    }
+    if seen := report.environment:
+        locked = seen.locked_memory
+        facts |= {
+            "Python": f"{seen.python} ({seen.interpreter})",
+            **seen.packages,
+            "shared memory": size_in_words(seen.shared_memory),
+            "open files": str(seen.open_files or "unlimited"),
+            "locked memory": "unlimited" if locked is None else size_in_words(locked),
+            "clock": f"{round(seen.clock):+} s",
+        }
+    return facts
+
+
+def _rank_row(view: RankView, gpus: bool) -> list[object]:
+    load = view.load
+    row = [
+        view.role or view.rank,
+        view.node,
+        state(view.state),
+        view.step,
+        _meter(load.cpu_percent),
+    ]
+    row.append(_bytes(load.rss_bytes))
+    if gpus:
+        whole = " (device)" if load.gpu_memory_scope == "device" else ""
+        row += [_meter(load.gpu_percent), _bytes(load.gpu_memory_bytes) + whole]
+    values = "  ".join(f"{name} {value:.4g}" for name, value in view.values.items())
+    return [*row, Text(values, no_wrap=True, overflow="ellipsis")]
+
+
+def _meter(percent: float | None) -> Text:
+    filled = min(10, round((percent or 0) / 10))
+    figure = "    -" if percent is None else f"{percent:4.0f}%"
+    return Text.assemble(("━" * filled, "cyan"), ("─" * (10 - filled), "dim"), figure)
+
+
+def _bytes(size: int | None) -> str:
+    if size is None:
+        return "-"
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"

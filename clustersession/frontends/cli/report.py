@@ -1,0 +1,191 @@
+"""One HTML file about a job, with no script, no outside link and no secret."""
+
+import asyncio
+import html
+import os
+import platform
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from importlib import metadata
+
+from rich.text import Text
+
+from clustersession.client import floods
+from clustersession.client.connection import Connection
+from clustersession.client.logs import LogReader
+from clustersession.client.tables import RowReader
+from clustersession.diagnosis.secrets import Redactor
+from clustersession.frontends.cli import render
+from clustersession.model.debug import log_and_ignore
+from clustersession.model.errors import ClusterError
+from clustersession.model.snapshot import JobView, Snapshot
+from clustersession.model.trends import REPORTED, Point
+from clustersession.protocol import frames
+from clustersession.protocol.requests import Doctor, ReadState, ReadTable, ReadTrends
+from clustersession.scheduler.state import State
+
+_EVENTS, _POINTS, _CHARTS = 500, 200, 12
+_READ_LINES, _TAIL_LINES, _TAILS = 5000, 40, 16
+_LINE = 2000
+_DOCTOR_SECONDS = 30.0
+_TITLES = {
+    "cpu_percent": "CPU, %",
+    "gpu_percent": "GPU, %",
+    "rss_bytes": "Memory, bytes",
+    "gpu_memory_bytes": "GPU memory, bytes",
+    "step_seconds": "Step time, s",
+}
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#888", "#7a5195")
+_MARKED = ("kill", "node_lost", "rank_failed", "job_failed", "hang", "preempted")
+_STYLE = """
+:root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }
+body { max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
+pre { padding: .6rem; background: #8881; font-size: 13px; white-space: pre-wrap }
+td { padding: .1rem 1.2rem .1rem 0; vertical-align: top }
+td:first-child { white-space: nowrap; opacity: .7 }
+figure { display: inline-block; margin: 0 1rem 1rem 0 }
+svg { width: 29rem; max-width: 100%; font-size: 10px; fill: currentColor }
+.verdict { padding: .6rem 1rem; border-left: 4px solid #d55e00; background: #d55e0014 }
+"""
+
+
+class HtmlReport:
+    def __init__(self, connection: Connection, snapshot: Snapshot, job: JobView | None) -> None:
+        self._connection, self._snapshot, self._job = connection, snapshot, job
+        self._hide = Redactor({}, os.environ)
+
+    async def write(self) -> str:
+        connection, job = self._connection, self._job
+        state: State = frames.unpack(State, (await connection.read(ReadState())).data)
+        given = [state.spec.env, *(each.spec.program.env for each in state.jobs)]
+        named = {f"{n} {i}": v for i, env in enumerate(given) for n, v in env.items()}
+        self._hide = Redactor(named, os.environ)
+        events = await RowReader(connection, ReadTable("events")).read()
+        points = (await connection.read(ReadTrends(_POINTS, job.id if job else None))).points
+        marks = [event["time"] for event in events if event["kind"] in _MARKED]
+        rows = ((_clock(event["time"]), event["message"]) for event in events[-_EVENTS:])
+        title = self._text(f"Session {self._snapshot.name}" + (f", job {job.id}" if job else ""))
+        parts = [
+            f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>',
+            f"<style>{_STYLE}</style><h1>{title}</h1>",
+            self._table(self._facts(state)),
+            *("<h2>Diagnosis</h2>", *self._diagnosis()),
+            *("<h2>Charts</h2>", *self._charts(points, marks)),
+            *("<h2>Timeline</h2>", self._table(rows)),
+            *("<h2>Versions</h2>", self._table(await self._versions())),
+            *("<h2>The logs' last lines</h2>", *await self._tails()),
+        ]
+        return "\n".join([*parts, "</html>\n"])
+
+    def _text(self, text: object) -> str:
+        return html.escape(self._hide(str(text)))
+
+    def _table(self, rows: Iterable[Sequence[object]]) -> str:
+        cells = ("".join(f"<td>{self._text(cell)}</td>" for cell in row) for row in rows)
+        return "<table>{}</table>".format("\n".join(f"<tr>{row}</tr>" for row in cells))
+
+    def _facts(self, state: State) -> Iterator[tuple[str, object]]:
+        yield "Written", _clock(time.time())
+        yield "Session", render.headline(self._snapshot).plain
+        if self._job:
+            spec = state.jobs[self._job.id - 1].spec
+            yield "Job", f"{self._job.state}, in attempt {self._job.attempt}, on {spec.runtime}"
+            yield "Program", " ".join([spec.program.target, *spec.program.args])
+        for node in self._snapshot.nodes:
+            yield node.node, f"{node.state} on {node.host}; CPUs: {node.cpus}, GPUs: {node.gpus}"
+
+    def _diagnosis(self) -> Iterator[str]:
+        found = self._job.why if self._job else None
+        if found is None:
+            yield f"<p>{self._text(self._snapshot.problem or 'Nothing is known to be wrong.')}</p>"
+            return
+        yield f'<p class="verdict"><strong>{self._text(found.summary)}</strong><br>'
+        yield f"{self._text(found.advice)}<br><small>Kind: {self._text(found.kind)}</small></p>"
+        yield f"<pre>{self._text(found.evidence)}</pre>" if found.evidence else ""
+
+    def _charts(self, points: Sequence[Point], marks: list[float]) -> Iterator[str]:
+        names = dict.fromkeys(name for point in points for name in point.spreads)
+        for name in sorted(names, key=lambda name: name in _TITLES)[:_CHARTS]:
+            title = self._text(_TITLES.get(name, name.removeprefix(REPORTED)))
+            yield f"<figure><figcaption>{title}</figcaption>{_chart(name, points, marks)}</figure>"
+        yield "<p>Dashes mark failures.</p>" if names else "<p>Nothing ran for a whole second.</p>"
+
+    async def _versions(self) -> list[tuple[str, str]]:
+        own = [f"Python {platform.python_version()} on {sys.platform}"]
+        for package in ("clustersession", "torch", "ray"):
+            with log_and_ignore(metadata.PackageNotFoundError):
+                own.append(f"{package} {metadata.version(package)}")
+        nodes: dict[str, list[str]] = {}
+        with log_and_ignore(ClusterError, asyncio.TimeoutError):  # it may have ended
+            checkup = await asyncio.wait_for(self._connection.read(Doctor()), _DOCTOR_SECONDS)
+            for report in checkup.reports:
+                if seen := report.environment:
+                    facts = {"Python": seen.python, **seen.packages}
+                    text = ", ".join(f"{name} {version}" for name, version in facts.items())
+                    nodes.setdefault(text, []).append(report.node)
+        return [("The client", ", ".join(own)), *((", ".join(n), v) for v, n in nodes.items())]
+
+    async def _tails(self) -> list[str]:
+        job, found = self._job.id if self._job else None, self._job.why if self._job else None
+        lines = await LogReader(self._connection, job).read_all(_READ_LINES)
+        if found and found.rank is not None:  # which a flood from the others may have pushed out
+            own = await LogReader(self._connection, job, rank=found.rank).read_all(_READ_LINES)
+            lines = own + [line for line in lines if line.rank != found.rank]
+        by_author: dict[str, list[str]] = {}
+        for line in floods.folded(lines):
+            by_author.setdefault(render.label(line), []).append(self._cut(line.text))
+        return [
+            f"<h3>{self._text(label)}</h3><pre>{self._tail(texts)}</pre>"
+            for label, texts in list(by_author.items())[:_TAILS]
+        ]
+
+    def _cut(self, line: str) -> str:
+        """Not in the middle of a secret."""
+        return line if len(line) <= _LINE else self._hide(line[: 2 * _LINE])[:_LINE]
+
+    def _tail(self, texts: list[str]) -> str:
+        """Hidden before it is cut, since a key can span lines."""
+        whole = self._text(Text.from_ansi("\n".join(texts[-20 * _TAIL_LINES :])).plain)
+        return "\n".join(whole.splitlines()[-_TAIL_LINES:])
+
+
+def _chart(name: str, points: Sequence[Point], marks: list[float]) -> str:
+    curves: dict[str, list[tuple[float, float]]] = {}
+    for point in points:
+        if spread := point.spreads.get(name):
+            few = len(spread.ranks) == spread.count
+            for who, value in spread.ranks.items() if few else [("median", spread.median)]:
+                curves.setdefault(str(who), []).append((point.time, value))
+    values = [value for curve in curves.values() for _, value in curve]
+    start, end, low, high = points[0].time, points[-1].time, min(0, *values), max(values)
+
+    def x(when: float) -> float:
+        return round(50 + 400 * (when - start) / (end - start or 1), 1)
+
+    def y(value: float) -> float:
+        return round(125 - 105 * (value - low) / (high - low or 1), 1)
+
+    parts = [
+        '<path d="M50 20V125H450" fill="none" stroke="#888"/>',
+        f'<text x="45" y="24" text-anchor="end">{high:.3g}</text>',
+        f'<text x="45" y="128" text-anchor="end">{low:.3g}</text>',
+        f'<text x="50" y="138">{_clock(start)}</text>',
+        f'<text x="450" y="138" text-anchor="end">{_clock(end)}</text>',
+    ]
+    parts += (
+        f'<path d="M{x(mark)} 20V125" stroke="#d55e00" stroke-dasharray="3"/>'
+        for mark in marks
+        if start <= mark <= end
+    )
+    for place, (colour, (who, curve)) in enumerate(zip(_COLOURS, curves.items(), strict=False)):
+        corners = " ".join(f"{x(when)},{y(value)}" for when, value in [curve[0], *curve])
+        parts += (
+            f'<polyline points="{corners}" fill="none" stroke="{colour}" stroke-linecap="round"/>',
+            f'<text x="{50 + 50 * place}" y="11" fill="{colour}">[{who}]</text>',
+        )
+    return f'<svg viewBox="0 0 455 142" role="img">{"".join(parts)}</svg>'
+
+
+def _clock(when: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(when))

@@ -1,0 +1,130 @@
+"""What only a notebook has: cells, and moving variables between its kernel and the ranks."""
+
+import re
+from typing import Any
+
+import click
+
+from clustersession.api import starting
+from clustersession.api.session import AsyncSession
+from clustersession.frontends.cli.common import blocking, session_option
+from clustersession.frontends.cli.fronts import front
+from clustersession.frontends.jupyter.notebook import Notebook
+from clustersession.model import checks
+from clustersession.model.errors import BadInput
+from clustersession.model.words import suggestion
+from clustersession.runtimes.cells import live
+from clustersession.runtimes.cells.client import run_cell
+from clustersession.runtimes.cells.messages import CellKind
+
+
+@click.command()
+@click.option("--ranks", "--rank", "-r", metavar="0,2-3", help="Only on these ranks.")
+@click.option("--setup", is_flag=True, help="New ranks replay it. It may not communicate.")
+@click.option("--background", is_flag=True, help="Run it as a job, and free the kernel.")
+@click.option("--live", is_flag=True, help="Run it in the job's elastic loop, between two steps.")
+@session_option
+@click.pass_obj
+@blocking
+async def cell(source: str, /, name: str | None, ranks: str | None, **modes: bool) -> None:
+    """Run the cell on all ranks, which keep their variables from one cell to the next.
+
+    The process group is ready, and `rank`, `world_size` and `device` are defined.
+    """
+    chosen = [mode for mode, on in {"ranks": ranks is not None, **modes}.items() if on]
+    if len(chosen) > 1:
+        raise BadInput(f"--{chosen[0]} and --{chosen[1]} do not go together.")
+    notebook = _notebook()
+    session, source = await notebook.session(name), _as_python(notebook, source)
+    if modes["live"]:
+        await live.run_live(session._connection, source)
+        return
+    kind: CellKind = "setup" if modes["setup"] else "background" if modes["background"] else "plain"
+    run = await run_cell(session._connection, session._cell(source, kind, _ranks(ranks), True))
+    if kind == "background":
+        notebook.give(run.job())
+    else:
+        await run.check()
+
+
+@click.command()
+@click.argument("variables", nargs=-1, required=True)
+@session_option
+def push(variables: tuple[str, ...], name: str | None) -> None:
+    """Copy VARIABLES from the kernel to every rank, those that come later included."""
+    known = _notebook().shell.user_ns
+    names = [each for word in variables for each in word.split(",") if each]
+    if missing := next((each for each in names if each not in known), None):
+        raise BadInput(f"The notebook has no variable {missing!r}{suggestion(missing, known)}")
+    _push(name, {each: known[each] for each in names})
+
+
+@click.command()
+@click.argument("variables", nargs=-1, required=True)
+@click.option("--rank", "-r", type=click.IntRange(0), help="Default: 0.")
+@click.option("--ranks", metavar="0,2-3|all", help="Make each variable a list, in rank order.")
+@session_option
+@blocking
+async def pull(
+    variables: tuple[str, ...], name: str | None, rank: int | None, ranks: str | None
+) -> None:
+    """Copy VARIABLES from a rank to the kernel. Each is a NAME, or NAME=EXPRESSION."""
+    if rank is not None and ranks is not None:
+        raise BadInput("--rank and --ranks do not go together.")
+    wanted = {}
+    for word in variables:
+        for each in [word] if "=" in word else filter(None, word.split(",")):
+            variable, _, expression = each.partition("=")
+            if not variable.isidentifier():
+                raise BadInput(f"{each!r} is not a name; give it one, as in `pull x={each}`.")
+            wanted[variable] = expression or variable
+    notebook, source = _notebook(), "".join(f"({each}), " for each in wanted.values())
+    session = await notebook.session(name)
+    rows = await session.execute(source, ranks=[rank or 0] if ranks is None else _ranks(ranks))
+    columns = (list(column) if ranks else column[0] for column in zip(*rows, strict=True))
+    notebook.shell.user_ns.update(zip(wanted, columns, strict=True))
+
+
+@click.command()
+@session_option
+@blocking
+async def reset(name: str | None) -> None:
+    """End the cell workers, and forget their variables, the pushes and the setup cells."""
+    await (await _notebook().session(name)).reset_cells()
+
+
+@click.command()
+@session_option
+@click.option("--job", "-j", "job_id", type=int, help="Default: all of the session.")
+@blocking
+async def dashboard(name: str | None, job_id: int | None) -> None:
+    """Show live charts, logs and controls."""
+    session = await starting.attach(name)
+    _notebook().result = (session if job_id is None else await session.job(job_id)).dashboard()
+
+
+@blocking
+async def _push(name: str | None, values: dict[str, Any]) -> None:
+    session: AsyncSession = await _notebook().session(name)
+    await session.push(**values)
+
+
+def _notebook() -> Notebook:
+    notebook = front.get()
+    assert isinstance(notebook, Notebook)
+    return notebook
+
+
+def _as_python(notebook: Notebook, source: str) -> str:
+    """With its lines numbered as in the editor, where the magic's own is the first."""
+    if re.search(r"(^|=)\s*[!%?]|\?$", source, re.MULTILINE):
+        blank = len(source) - len(source.lstrip("\n"))
+        source = "\n" * blank + notebook.shell.input_transformer_manager.transform_cell(source)
+    return "\n" + source
+
+
+def _ranks(text: str | None) -> list[int] | None:
+    return None if text is None or text == "all" else checks.rank_list(text, "--ranks")
+
+
+VERBS = (dashboard, push, pull, reset)

@@ -1,0 +1,67 @@
+"""A notebook as a front end: the session that it uses, and how it shows a job's output."""
+
+from collections.abc import Iterable
+
+from IPython.core.interactiveshell import InteractiveShell
+
+from clustersession.api import blocking, starting
+from clustersession.api.session import AsyncSession
+from clustersession.client.job import AsyncJob
+from clustersession.client.logs import Line
+from clustersession.client.transcript import Transcript
+from clustersession.frontends.cli.follow import Printer
+from clustersession.frontends.cli.fronts import Front
+from clustersession.model.errors import BadInput
+
+
+class Notebook(Front):
+    command, has_terminal = "%cluster", False
+
+    def __init__(self, shell: InteractiveShell) -> None:
+        self.shell = shell
+        self.result: object = None  # of the running magic
+        self._session: AsyncSession | None = None
+
+    def printer(self, as_json: bool) -> Printer:
+        return Printer(as_json) if as_json else _MergingPrinter()
+
+    def give(self, result: AsyncSession | AsyncJob) -> None:
+        if isinstance(result, AsyncSession):
+            self._session, self.result = result, blocking.Session(result)
+        else:
+            self.result = blocking.Job(result)
+
+    def live_name(self) -> str | None:
+        """Of the session of its last `up` or `attach`, while that lives."""
+        if self._session and self._session._connection.folder.has_ended:
+            self._session = None
+        return self._session.name if self._session else None
+
+    async def session(self, name: str | None) -> AsyncSession:
+        own = self.live_name()
+        if self._session and name in (None, own):
+            return self._session
+        if name is None and not starting.live_names():
+            raise BadInput("There is no live session; start one, as in `%cluster up --nodes 2`.")
+        session = await starting.attach(name)
+        self._session = self._session or (None if name else session)
+        return session
+
+
+class _MergingPrinter(Printer):
+    def __init__(self) -> None:
+        super().__init__(as_json=False)
+        self._transcript = Transcript()
+
+    def lines(self, lines: Iterable[Line]) -> None:
+        self._transcript.add(lines)
+
+    def notice(self, message: str) -> None:
+        self._transcript.notice(message)
+
+    def draw(self, unfinished: list[Line], ranks: int = 0) -> None:
+        self._transcript.ranks = ranks
+        self._transcript.update(unfinished)
+
+    def close(self) -> None:
+        self._transcript.close()

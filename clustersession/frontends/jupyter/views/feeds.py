@@ -1,0 +1,146 @@
+"""Each feed keeps a page told of one thing about a session, at a bounded cost."""
+
+import asyncio
+import math
+import re
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from clustersession.client.connection import Connection
+from clustersession.client.logs import LogReader
+from clustersession.client.tables import Row, RowReader
+from clustersession.diagnosis.health import job_in_focus
+from clustersession.frontends.jupyter.views import overview
+from clustersession.frontends.jupyter.views.folding import Folder
+from clustersession.frontends.jupyter.views.messages import (
+    EventRow,
+    Events,
+    LogRow,
+    Logs,
+    LogsWish,
+    Nodes,
+    Points,
+    Summary,
+    ToPage,
+    TrendsWish,
+)
+from clustersession.model import checks
+from clustersession.model.errors import BadInput
+from clustersession.model.snapshot import ROUTINE
+from clustersession.protocol.requests import ReadTable, ReadTrends, TrendPage, Watch
+
+Send = Callable[[ToPage], None]
+
+_RANKS_A_SECOND = 1000  # that a page is sent, however often the session changes
+_SHORTEST_PAUSE = 0.1
+_SUMMARY_SECONDS = 30
+_EVENTS = 1000
+_MOST_POINTS = 1000
+_LOG_POLL_SECONDS = 0.05
+_LOG_FLOOD_SECONDS = 0.5
+_LOG_TAIL = 2000
+_LOG_BURST_BYTES = 150_000
+_LOG_BYTES_A_SECOND = 30_000
+_ROW_BYTES = 120  # besides its text
+_TOOK = re.compile(r", ([\d.]+) s after ")
+
+
+async def feed_overview(connection: Connection, id: str, job: int | None, send: Send) -> None:
+    timeline = RowReader(connection, ReadTable("events"))
+    watch, sent_nodes, summarised = Watch(seconds=1), None, None
+    while True:
+        snapshot = await connection.snapshot(watch)
+        chosen = next((view for view in snapshot.jobs if view.id == job), job_in_focus(snapshot))
+        nodes = Nodes(id, overview.node_rows(snapshot, chosen))
+        if nodes != sent_nodes:
+            send(sent_nodes := nodes)
+        send(overview.overview(id, snapshot, chosen, time.time()))
+        if snapshot.version != watch.version:
+            rows = tuple(map(_event_row, (await timeline.read())[-_EVENTS:]))
+            if rows or watch.version is None:
+                send(Events(id, watch.version is None, rows))
+        age = time.monotonic() // _SUMMARY_SECONDS
+        gist = (snapshot.state, chosen and (chosen.id, chosen.state), len(snapshot.nodes), age)
+        if gist != summarised:
+            summarised = gist
+            send(Summary(id, *overview.summary(snapshot, chosen)))
+        if snapshot.state == "stopped":
+            return
+        pause = min(1.0, max(_SHORTEST_PAUSE, len(snapshot.ranks) / _RANKS_A_SECOND))
+        await asyncio.sleep(pause)
+        watch = Watch(snapshot.version, seconds=1 - pause)
+
+
+async def feed_trends(connection: Connection, id: str, wish: TrendsWish, send: Send) -> None:
+    """New points are added as they come, and the whole is thinned again when they are many."""
+    whole = ReadTrends(min(max(2, wish.points), _MOST_POINTS), wish.job, wish.window)
+    while True:
+        if wish.last:
+            newest: TrendPage = await connection.read(ReadTrends(2, wish.job))
+            end = newest.points[-1].time if newest.points else 0.0
+            whole = replace(whole, window=(end - wish.last, math.inf))
+        page: TrendPage = await connection.read(whole)
+        send(Points(id, True, page.points))
+        latest, added = page.points[-1].time if page.points else 0.0, 0
+        while added < whole.points // 2:
+            if wish.window or connection.folder.has_ended:
+                return
+            await asyncio.sleep(0.5)
+            page = await connection.read(replace(whole, window=(latest + 0.001, math.inf)))
+            if page.points:
+                send(Points(id, False, page.points))
+                latest, added = page.points[-1].time, added + len(page.points)
+
+
+async def feed_logs(connection: Connection, id: str, wish: LogsWish, send: Send) -> None:
+    try:
+        ranks = checks.rank_list(wish.ranks, "Ranks") if wish.ranks.strip() else None
+        search = re.compile(re.escape(wish.search), re.IGNORECASE) if wish.search else None
+        reader = LogReader(connection, wish.job, ranks, wish.node or None, search)
+    except BadInput as error:
+        send(Logs(id, True, (), (), str(error)))
+        return
+    folder, ration = Folder(), _Ration()
+    rows, unfinished, fresh = folder.add(await reader.read_last(_LOG_TAIL)), None, True
+    while True:
+        bars = tuple(Folder().add(reader.unfinished)[:4])
+        if (fitting := ration.fit(rows, quietly=fresh)) or bars != unfinished:
+            send(Logs(id, fresh, fitting, bars))
+        if connection.folder.has_ended and not rows:
+            return
+        # Nobody reads a flood line by line, and drawing it often would keep the page busy.
+        await asyncio.sleep(min(_LOG_FLOOD_SECONDS, _LOG_POLL_SECONDS * max(1, len(rows) / 10)))
+        rows, unfinished, fresh = folder.add(await reader.read_recent()), bars, False
+        ration.skipped |= reader.skipped
+
+
+class _Ration:
+    """In a flood the newest rows are kept, and the gap is marked."""
+
+    def __init__(self) -> None:
+        self.skipped = False
+        self._bytes, self._since, self._marked = float(_LOG_BURST_BYTES), time.monotonic(), 0.0
+
+    def fit(self, rows: list[LogRow], quietly: bool) -> tuple[LogRow, ...]:
+        now, kept = time.monotonic(), list[LogRow]()
+        earned, self._since = (now - self._since) * _LOG_BYTES_A_SECOND, now
+        self._bytes = min(_LOG_BURST_BYTES, self._bytes + earned)
+        for row in reversed(rows):
+            if self._bytes < (cost := len(row.text) + _ROW_BYTES):
+                self.skipped |= not quietly
+                break
+            self._bytes -= cost
+            kept.append(row)
+        if self.skipped and kept and now - self._marked >= 1:
+            self.skipped, self._marked = False, now
+            text = "Lines come too fast to show them all. A filter or a search finds the rest."
+            kept.append(LogRow(-kept[-1].id, kept[-1].time, "notice", "", "", 1, text))
+        return tuple(reversed(kept))
+
+
+def _event_row(event: Row) -> EventRow:
+    took = _TOOK.search(event["message"]) if event["kind"] == "recovered" else None
+    routine = event["kind"] in ROUTINE and event["kind"] != "job_failed"
+    seconds = float(took[1]) if took else None
+    return EventRow(event["time"], event["kind"], event["node"], event["message"], routine, seconds)

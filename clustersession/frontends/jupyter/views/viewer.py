@@ -1,0 +1,166 @@
+"""One page's connection. It runs on the client's own loop, and so through a busy cell."""
+
+import asyncio
+import functools
+import itertools
+import logging
+import shlex
+import sys
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
+from pathlib import Path
+from typing import Any
+
+from clustersession.client import background_loop, prompts
+from clustersession.client.connection import Connection
+from clustersession.frontends.jupyter.views import actions, feeds, forms
+from clustersession.frontends.jupyter.views.messages import (
+    Act,
+    Beat,
+    FromPage,
+    Listed,
+    Listing,
+    LoginPrompt,
+    Outcome,
+    Reply,
+    Start,
+    Target,
+    ToPage,
+    Unavailable,
+    Wish,
+)
+from clustersession.history import sessions as stored
+from clustersession.model.errors import ClusterError
+from clustersession.protocol import codec
+
+_Feed = Callable[[Connection, str, Any, feeds.Send], Awaitable[None]]
+_Work = Callable[[], Coroutine[Any, Any, None]]
+_ENDED_SESSIONS = 20
+_RETRY_SECONDS = 2.0
+_log = logging.getLogger("clustersession")
+
+
+class Viewer:
+    """`hear` and `close` can be called from any thread, and `send` is called from ours."""
+
+    def __init__(self, send: Callable[[str], object], folder: Path) -> None:
+        self._write, self._folder, self._loop = send, folder, background_loop.loop()
+        self._feeds: dict[Hashable, asyncio.Task[None]] = {}
+        self._actions: set[asyncio.Task[None]] = set()
+        self._questions: dict[int, asyncio.Future[str | None]] = {}
+        self._numbers = itertools.count(1)
+
+    def hear(self, data: object) -> None:
+        """Raises ProtocolError for what is no message of a page."""
+        self._loop.call_soon_threadsafe(self._heed, codec.decode(FromPage, data))
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._close)
+
+    def _send(self, message: ToPage) -> None:
+        self._write(codec.to_json(message, []))
+
+    def _heed(self, message: FromPage) -> None:
+        prompts.asker.set(self._ask)
+        match message:
+            case Wish():
+                self._keep(self._wanted(message))
+            case Reply(id, text) if id in self._questions:
+                self._questions.pop(id).set_result(text)
+            case Act() | Start():
+                self._actions.add(task := asyncio.create_task(self._do(message)))
+                task.add_done_callback(self._actions.discard)
+
+    def _close(self) -> None:
+        self._keep({})
+        while self._questions:
+            self._questions.popitem()[1].cancel()
+
+    def _wanted(self, wish: Wish) -> dict[Hashable, _Work]:
+        wanted: dict[Hashable, _Work] = {"beat": self._beat}
+        if wish.listing:
+            wanted["listing"] = self._list
+        parts: list[tuple[_Feed, object]] = [(feeds.feed_overview, wish.job)]
+        parts += [(feeds.feed_trends, wish.trends)] if wish.trends else []
+        parts += [(feeds.feed_logs, wish.logs)] if wish.logs else []
+        for feed, detail in parts if wish.session else ():
+            wanted[wish.session, feed, detail] = functools.partial(
+                self._feed, feed, wish.session, detail
+            )
+        return wanted
+
+    def _keep(self, wanted: dict[Hashable, _Work]) -> None:
+        for key in self._feeds.keys() - wanted.keys():
+            self._feeds.pop(key).cancel()
+        for key, work in wanted.items():
+            if key not in self._feeds:
+                self._feeds[key] = asyncio.create_task(work())
+
+    async def _beat(self) -> None:
+        while True:
+            self._send(Beat(time.time()))
+            await asyncio.sleep(1)
+
+    async def _list(self) -> None:
+        last = None
+        while True:
+            listing = await asyncio.to_thread(_listing, self._folder)
+            if listing != last:
+                self._send(last := listing)
+            await asyncio.sleep(1)
+
+    async def _feed(self, feed: _Feed, session: Any, detail: object) -> None:
+        while True:
+            try:
+                return await feed(actions.connect(session), session.id, detail, self._send)
+            except actions.UnknownSession as error:
+                return self._send(Unavailable(session.id, str(error), unknown=True))
+            except Exception as error:
+                self._send(Unavailable(session.id, _sentence(error), unknown=False))
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _do(self, wish: Act | Start) -> None:
+        try:
+            if isinstance(wish, Start):
+                outcome = Outcome(wish.id, started=await actions.start(wish, self._folder))
+            else:
+                await actions.act(wish)
+                outcome = Outcome(wish.id)
+        except Exception as error:
+            outcome = Outcome(wish.id, _sentence(error), getattr(error, "field", None))
+        self._send(outcome)
+
+    async def _ask(self, prompt: str) -> str | None:
+        number = next(self._numbers)
+        self._questions[number] = self._loop.create_future()
+        self._send(LoginPrompt(number, prompt))
+        try:
+            return await self._questions[number]
+        finally:
+            self._questions.pop(number, None)
+
+
+def _listing(folder: Path) -> Listing:
+    """From their folders alone, so that looking starts no controller and no login."""
+    found, problems = [], []
+    for each in stored.newest_of_each_name():
+        try:
+            record = each.record()
+        except ClusterError as error:
+            problems.append(str(error))
+            continue
+        target = Target(record.spec.name, record.id)
+        found.append((record.created, Listed(target, record.spec.provider, not each.has_ended)))
+    found.sort(key=lambda pair: (not pair[1].live, -pair[0]))
+    shown = sum(listed.live for _, listed in found) + _ENDED_SESSIONS
+    choices, problem = forms.choices(folder)
+    program = shlex.join([sys.executable, "-m", "clustersession"])
+    sessions = tuple(listed for _, listed in found[:shown])
+    return Listing(sessions, choices, problem or next(iter(problems), None), program)
+
+
+def _sentence(error: Exception) -> str:
+    if isinstance(error, ClusterError):
+        return str(error)
+    _log.error("A page's request failed.", exc_info=error)
+    return f"An unexpected error, with its traceback in the log: {error!r}"

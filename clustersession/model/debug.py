@@ -1,0 +1,42 @@
+"""The debug log: errors that we carry on after, and what each process decides."""
+
+import logging
+import os
+from collections.abc import Mapping
+from types import TracebackType
+
+VARIABLE = "CLUSTERSESSION_DEBUG"
+_FORMAT = "%(asctime)s %(levelname)s %(name)s[%(process)d]: %(message)s"
+
+
+class log_and_ignore:
+    """Like `contextlib.suppress`, but the error and its place go to the debug log."""
+
+    def __init__(self, *errors: type[BaseException]) -> None:
+        self._errors = errors
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool:
+        if traceback is None or not isinstance(error, self._errors):
+            return False
+        frame = traceback.tb_frame
+        place = f"{frame.f_code.co_name}, line {traceback.tb_lineno}"
+        log = logging.getLogger(frame.f_globals["__name__"])
+        log.debug("Ignored in %s: %s: %.300s", place, type(error).__name__, error)
+        return True
+
+
+def is_wanted(env: Mapping[str, str] = os.environ) -> bool:
+    return env.get(VARIABLE, "").lower() not in ("", "0", "false", "no", "off")
+
+
+def log_to(handler: logging.Handler) -> None:
+    """Send all of this process's clustersession messages there."""
+    handler.setFormatter(logging.Formatter(_FORMAT))
+    log = logging.getLogger("clustersession")
+    log.setLevel(logging.DEBUG)
+    log.addHandler(handler)

@@ -1,0 +1,259 @@
+"""Messages between a client and the controller: a request, and then its reply."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from clustersession.model.checkup import NodeReport
+from clustersession.model.commands import Command
+from clustersession.model.records import Chunk
+from clustersession.model.snapshot import Snapshot
+from clustersession.model.stacks import Stack
+from clustersession.model.trends import Point
+from clustersession.runtimes.cells.messages import Cell, CellView
+
+
+@dataclass(frozen=True)
+class Submit:
+    id: str  # a repeat of the same id does nothing twice
+    command: Command
+    code: bytes | None = None
+
+
+@dataclass(frozen=True)
+class Watch:
+    """Answered with a snapshot once its version is another, the step is reached, or time is up."""
+
+    version: int | None = None
+    step: int | None = None
+    seconds: float = 5.0
+
+
+@dataclass(frozen=True)
+class Words:
+    """Plain text that a line must hold: one word of each group. Never a pattern, which could
+    take the controller any length of time. More lines than these may be sent.
+    """
+
+    groups: tuple[tuple[str, ...], ...]
+    any_case: bool = False
+
+
+@dataclass(frozen=True)
+class ReadLogs:
+    job: int | None = None
+    ranks: tuple[int, ...] | None = None
+    nodes: tuple[str, ...] | None = None
+    cursor: int | None = None  # go on from this chunk
+    backwards: bool = False
+    cells: bool = False  # the cell workers' output too, and what they displayed
+    last: int | None = None  # the chunk to stop at
+    role: str | None = None  # `ps` means all of ps/0, ps/1 and so on
+    words: Words | None = None
+
+
+@dataclass(frozen=True)
+class ReadTable:
+    table: Literal["events", "metrics", "reports"]
+    job: int | None = None
+    rank: int | None = None
+    cursor: int = 0
+
+
+@dataclass(frozen=True)
+class ReadTrends:
+    points: int  # at most, evenly spaced
+    job: int | None = None
+    window: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class ReadBlob:
+    name: str
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class ReadState:
+    """The machine's, as a blob."""
+
+
+@dataclass(frozen=True)
+class TakeStacks:
+    job: int
+
+
+@dataclass(frozen=True)
+class Taken:
+    stacks: tuple[Stack, ...]
+
+
+@dataclass(frozen=True)
+class Upload:
+    source: str
+    target: str
+    folder: str  # that a relative target lies in
+    node: str | None
+
+
+@dataclass(frozen=True)
+class Download:
+    source: str
+    target: str
+    folder: str
+    node: str | None
+
+
+@dataclass(frozen=True)
+class Doctor:
+    record: bool = False  # its findings, as events
+
+
+@dataclass(frozen=True)
+class OpenShell:
+    """After `Done`, the connection is joined to the shell's link."""
+
+    node: str
+    folder: str
+    argv: tuple[str, ...]
+    terminal: str
+    size: tuple[int, int] | None
+
+
+RayService = Literal["client", "dashboard"]
+
+
+@dataclass(frozen=True)
+class OpenTunnel:
+    """After `Done`, the connection is joined to a port of Ray's head."""
+
+    service: RayService
+
+
+@dataclass(frozen=True)
+class ReadRayToken:
+    pass
+
+
+@dataclass(frozen=True)
+class RayToken:
+    token: str
+
+
+@dataclass(frozen=True)
+class Discard:
+    blob: str
+
+
+@dataclass(frozen=True)
+class RunCell:
+    id: str  # a repeat of the same id runs nothing twice
+    cell: Cell
+
+
+@dataclass(frozen=True)
+class FollowCell:
+    """Like the other requests about a cell, it is answered at the cell's end, or in a moment."""
+
+    id: str | None  # None is the latest
+    cursor: int | None = None
+
+
+@dataclass(frozen=True)
+class HaltCell:
+    id: str
+
+
+@dataclass(frozen=True)
+class AnswerCell:
+    id: str
+    rank: int
+    prompt: int
+    text: str | None  # None where there is nobody to ask
+
+
+Query = ReadLogs | ReadTable | ReadTrends | ReadBlob | ReadState
+CellRequest = RunCell | FollowCell | HaltCell | AnswerCell
+Visit = Upload | Download | Doctor | OpenShell | OpenTunnel | TakeStacks
+Request = Submit | Watch | Query | Visit | Discard | CellRequest | ReadRayToken
+
+
+@dataclass(frozen=True)
+class Working:
+    """Before a reply that takes long."""
+
+
+@dataclass(frozen=True)
+class Question:
+    """Before a reply: a login asks the person. The client sends an `Answer`."""
+
+    prompt: str
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str | None  # None where there is nobody to ask
+
+
+@dataclass(frozen=True)
+class Done:
+    path: str = ""
+
+
+@dataclass(frozen=True)
+class Checkup:
+    reports: tuple[NodeReport, ...]
+
+
+@dataclass(frozen=True)
+class Accepted:
+    answer: int  # a new job's or edit's id, or a node's count of restarts
+
+
+@dataclass(frozen=True)
+class Refused:
+    message: str
+    bad_input: bool = True
+    unreachable: bool = False
+    misheard: bool = False  # the request was damaged, or from another version
+
+
+@dataclass(frozen=True)
+class LogPage:
+    """It costs a bounded time, so it can be empty although there is more."""
+
+    chunks: tuple[Chunk, ...]
+    cursor: int | None
+    more: bool
+    unfinished: tuple[Chunk, ...] = ()
+    newest: int = 0  # the last chunk of all
+
+
+@dataclass(frozen=True)
+class TablePage:
+    columns: tuple[str, ...]
+    rows: Any
+    cursor: int
+    more: bool
+    thinned: bool = False
+
+
+@dataclass(frozen=True)
+class TrendPage:
+    points: tuple[Point, ...]
+
+
+@dataclass(frozen=True)
+class BlobPage:
+    data: bytes | None  # None where there is no such blob
+    more: bool = False
+
+
+@dataclass(frozen=True)
+class CellPage:
+    id: str
+    view: CellView
+    output: LogPage
+
+
+Page = LogPage | TablePage | TrendPage | BlobPage
+Reply = Accepted | Refused | Snapshot | Page | Done | Checkup | CellPage | RayToken | Taken

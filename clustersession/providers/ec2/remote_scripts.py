@@ -1,0 +1,47 @@
+"""Short scripts that we run on an instance over SSH, beside the agent's link."""
+
+import json
+import secrets
+from datetime import datetime
+
+from clustersession.model.debug import log_and_ignore
+from clustersession.model.errors import ClusterError, Hopeless
+from clustersession.providers import Link
+from clustersession.providers.ec2 import scripts
+
+_NOTICE_SECONDS = 120.0
+
+
+async def await_spot_notice(link: Link) -> float:
+    """The seconds that are left once AWS has given notice. Raises if the link ends first."""
+    marker = secrets.token_hex(8)
+    try:
+        link.write(scripts.spot_watch(marker))
+        while line := await link.reader.readline():
+            now, _, notice = (
+                line.decode(errors="replace").partition(marker)[2].strip().partition(" ")
+            )
+            if notice:
+                return _seconds_left(float(now), notice)
+        status, complaint = await link.wait()
+    finally:
+        await link.close()
+    raise Hopeless("it has no curl") if status == scripts.NO_CURL else ClusterError(complaint)
+
+
+async def move_deadline(link: Link, deadline: float) -> None:
+    try:
+        link.write(scripts.move_deadline(deadline))
+        await link.reader.read()
+        status, complaint = await link.wait()
+    finally:
+        await link.close()
+    if status:
+        raise ClusterError(complaint)
+
+
+def _seconds_left(now: float, notice: str) -> float:
+    with log_and_ignore(ValueError, KeyError, TypeError):
+        ends = datetime.strptime(json.loads(notice)["time"], "%Y-%m-%dT%H:%M:%S%z")
+        return ends.timestamp() - now
+    return _NOTICE_SECONDS

@@ -1,0 +1,13 @@
+"""python -m clustersession.rank [--serve]: one rank, or a fork server that becomes each rank."""
+
+import os
+import sys
+
+from clustersession.rank import forkserver, program, stores
+
+if sys.path[0] == os.getcwd():
+    del sys.path[0]
+if "--serve" in sys.argv:
+    forkserver.serve()
+stores.keep_store_on_loopback()
+program.run()

@@ -1,0 +1,71 @@
+"""Opening an attempt's store, and waiting for it to open."""
+
+import functools
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from clustersession.model.debug import log_and_ignore
+
+_LOOPBACK = "127.0.0.1"
+_RENDEZVOUS = "torch.distributed.rendezvous"
+
+
+def wait_for_store(
+    address: str, port: int, seconds: float, give_up: Callable[[], bool] = lambda: False
+) -> bool:
+    start = time.monotonic()
+    while (waited := time.monotonic() - start) < seconds and not give_up():
+        try:
+            socket.create_connection((address, port), timeout=0.5).close()
+        except OSError:
+            time.sleep(min(0.1, 0.001 + waited / 20))
+        else:
+            return True
+    return False
+
+
+def host_store(address: str, port: int, **options: Any) -> Any:
+    """On that address alone. By itself, torch listens on every interface."""
+    from torch.distributed import TCPStore
+
+    listener = socket.create_server((address, port), backlog=socket.SOMAXCONN).detach()
+    return TCPStore(
+        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener, **options
+    )
+
+
+def keep_store_on_loopback() -> None:
+    """Where all ranks are on this machine, also for the script's own `init_process_group`."""
+    if os.environ.get("MASTER_ADDR") == _LOOPBACK and os.environ.get("RANK") == "0":
+        lookout = _Lookout()
+        lookout.find_spec()
+        if not lookout.done:
+            sys.meta_path.insert(0, lookout)
+
+
+class _Lookout:
+    """Finds no module, and only notices when torch's rendezvous has been imported."""
+
+    done = False
+
+    def find_spec(self, *_: object, **__: object) -> None:
+        rendezvous: Any = sys.modules.get(_RENDEZVOUS)
+        if not self.done and (create := getattr(rendezvous, "_create_c10d_store", None)):
+            self.done, rendezvous._create_c10d_store = True, _on_loopback(create)
+
+
+def _on_loopback(create: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(create)
+    def create_on_loopback(hostname: str, port: int, rank: int, *args: Any, **kwargs: Any) -> Any:
+        hosts = []  # torch shares the server that this process already has on a port
+        if hostname == _LOOPBACK and rank == 0 and port:
+            libuv = os.environ.get("USE_LIBUV", "1") == "1"
+            with log_and_ignore(OSError):  # it is open already, or torch will say why not
+                hosts.append(host_store(hostname, port, multi_tenant=True, use_libuv=libuv))
+        return create(hostname, port, rank, *args, **kwargs)
+
+    return create_on_loopback

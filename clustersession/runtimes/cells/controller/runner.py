@@ -1,0 +1,308 @@
+"""Runs the cells one at a time, each on all the wanted ranks, and decides how each has ended."""
+
+import asyncio
+import math
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+
+from clustersession.model.errors import BadInput
+from clustersession.model.snapshot import TimelineEvent
+from clustersession.model.words import counted, ranks_in_words
+from clustersession.protocol.requests import (
+    AnswerCell,
+    CellPage,
+    CellRequest,
+    FollowCell,
+    HaltCell,
+    RunCell,
+)
+from clustersession.runtimes.cells.controller import notices
+from clustersession.runtimes.cells.controller.store import CellRecord, CellStore
+from clustersession.runtimes.cells.controller.workers import CellWorkers
+from clustersession.runtimes.cells.messages import (
+    CellUpdate,
+    CellView,
+    Finished,
+    WantsJob,
+    lacking_warning,
+)
+from clustersession.scheduler import cells
+from clustersession.scheduler.events import CellsWanted, Promoted, Tick
+from clustersession.scheduler.state import State
+
+_PAGE_SECONDS = 0.1
+_PEER_SECONDS = 1.0  # for ranks that have not failed to get as far as they can
+_GATHER_SECONDS = 0.25  # for ranks that are about to raise the same error
+_INTERRUPT_SECONDS = 3.0
+_REGROUP_TRIES = 3
+
+
+class CellRunner:
+    def __init__(
+        self,
+        state: State,
+        crew: CellWorkers,
+        store: CellStore,
+        caught_up: Callable[[], Awaitable[None]],
+        cancel: Callable[[int], object],
+    ) -> None:
+        self._state, self._crew, self._store, self._caught_up = state, crew, store, caught_up
+        self._cancel = cancel
+        self._queue: deque[CellRecord] = deque()
+        self._current: CellRecord | None = None  # some rank is still in it
+        self._tried: tuple[int, ...] | None = (
+            None  # the active_workers of the last regroup nobody awaited
+        )
+        self._unannounced = False
+        if store.latest and not store.latest.view.ended:
+            self._current = store.latest
+        cells.mark_running(state, self._current.cell.number if self._current else None)
+
+    async def serve(self) -> None:
+        crew = self._crew
+        if self._current:
+            await self._see_through(self._current)
+        while True:
+            await crew.until(lambda: self._queue or self._could_regroup())
+            if not self._queue:
+                self._tried = crew.active_workers()
+                await crew.regroup()
+            elif await self._prepare(entry := self._queue[0]):
+                self._begin(self._queue.popleft())
+                await self._see_through(entry)
+            else:
+                self._queue.popleft()
+
+    async def answer(self, request: CellRequest) -> CellPage:
+        store, cursor = self._store, None
+        entry = store.latest if request.id is None else store.recent.get(request.id)
+        match request:
+            case RunCell() if entry is None:
+                entry = self._admit(request)
+            case _ if entry is None:
+                raise BadInput(f"Session {self._state.spec.name!r} has no such recent cell.")
+            case FollowCell():
+                cursor = request.cursor
+            case HaltCell():
+                self._halt(entry)
+            case AnswerCell(rank=rank, prompt=prompt, text=text) if entry is self._current:
+                self._crew.prompts.pop(entry.workers[rank], None)
+                self._crew.amend(entry.workers[rank], answered=prompt, answer=text)
+        found: CellRecord = entry
+        if isinstance(request, RunCell | FollowCell):
+            await self._crew.until(lambda: found.view.ended, _PAGE_SECONDS)
+        return CellPage(found.id, self._view(found), store.output(found, cursor))
+
+    def hear(self, message: CellUpdate) -> None:
+        entry, news = self._current, message.news
+        if self._crew.hear(message) and entry and isinstance(news, WantsJob):
+            troubled = entry.view.interrupted or self._crew.troubles(entry.workers, echoes=True)
+            if entry.view.job is None and not troubled:
+                self._promote(entry, news)
+
+    def notice(self, events: Sequence[TimelineEvent]) -> None:
+        """The state has changed."""
+        entry = self._current
+        if entry and entry.view.job and not entry.view.ended:
+            for message in notices.about_job(events, entry.view.job):
+                self._store.tell(message)
+        if moved := {event.node for event in events if event.kind == "network"}:
+            self._leave_network(moved)
+        if not (entry and entry.cell.is_replayed and not entry.view.ended):
+            self._crew.prime(self._store.setup)
+        self._crew.wake()
+
+    def keep_time(self) -> None:
+        if self._unannounced:
+            self._unannounced = False
+            self._crew.post(Tick())
+        entry, crew = self._current, self._crew
+        if entry and entry.view.job is None:
+            finished = {
+                r: crew.finished[w] for r, w in enumerate(entry.workers) if w in crew.finished
+            }
+            limits = {
+                group: (rank, count)
+                for rank, done in finished.items()
+                for group, count in (done.collectives or {}).items()
+            }
+            for worker in crew.busy(entry.workers) if limits else ():
+                crew.amend(worker, finished_peers=limits)
+
+    def forget_setup(self) -> None:
+        self._store.forget_setup()
+
+    def _admit(self, request: RunCell) -> CellRecord:
+        if refusal := cells.refusal(self._state):
+            raise BadInput(refusal)
+        entry = self._store.enter(request.id, request.cell)
+        self._queue.append(entry)
+        self._crew.wake()
+        return entry
+
+    def _halt(self, entry: CellRecord) -> None:
+        if not entry.view.ended:
+            entry.view = replace(entry.view, interrupted=True)
+        if entry.view.job and not entry.view.ended:
+            self._cancel(entry.view.job)
+        if entry.workers == () and not entry.view.ended:
+            self._store.end(entry, entry.view)
+        if self._current and self._current.view.ended:  # ranks that would not leave it before
+            self._crew.halt(self._current.workers, patience=0)
+        self._crew.wake()
+
+    def _leave_network(self, moved: set[str | None]) -> None:
+        """A collective over a network that has failed would wait for ever."""
+        seated = [worker for worker in cells.active_workers(self._state) if worker.seat]
+        if any(worker.node in moved for worker in seated):
+            in_job = self._current is not None and self._current.view.job is not None
+            self._crew.halt(() if in_job else [worker.id for worker in seated], patience=math.inf)
+            self._tried = None
+
+    def _could_regroup(self) -> bool:
+        state = self._state
+        if (
+            self._crew.group == (active_workers := self._crew.active_workers())
+            or active_workers == self._tried
+        ):
+            return False
+        return not cells.refusal(state) and not cells.obstacle(state)
+
+    async def _prepare(self, entry: CellRecord) -> bool:
+        """Wait for all ranks, in a sound group. Failing that, the cell ends without having run."""
+        state, crew = self._state, self._crew
+        failures: list[dict[int, str]] = []
+        if not entry.view.ended and (not state.cells.wanted or state.cells.failed_starts):
+            crew.post(CellsWanted())
+        while not entry.view.ended:
+            if refusal := self._refusal():
+                self._store.end(entry, replace(entry.view, refusal=refusal))
+            elif cells.obstacle(state):
+                await crew.until(
+                    lambda: entry.view.ended or self._refusal() or not cells.obstacle(state)
+                )
+            elif len(failures) == _REGROUP_TRIES:
+                self._store.end(entry, replace(entry.view, errors=failures[-1]))
+            elif crew.group != crew.active_workers():
+                failures += filter(None, [await crew.regroup()])
+            elif unfit := self._unfit(entry):
+                self._store.end(entry, unfit)
+            else:
+                return True
+        crew.wake()
+        return False
+
+    def _refusal(self) -> str | None:
+        service = self._state.cells
+        if len(service.failed_starts) >= cells.START_TRIES:
+            return f"New ranks keep dying before their first cell. {service.failed_starts[-1]}"
+        return cells.refusal(self._state) or (None if service.wanted else "The cells were reset.")
+
+    def _unfit(self, entry: CellRecord) -> CellView | None:
+        group, failed = self._crew.group, self._crew.failed_replays
+        if (beyond := max(entry.cell.ranks or (0,))) >= len(group):
+            refusal = f"There is no rank {beyond}: cells run on {counted(len(group), 'rank')}."
+            return replace(entry.view, refusal=refusal)
+        errors = {
+            rank: f"{failed.pop(w)} {notices.NOT_RUN}"
+            for rank, w in enumerate(group)
+            if w in failed
+        }
+        return replace(entry.view, errors=errors) if errors else None
+
+    def _begin(self, entry: CellRecord) -> None:
+        before, workers = self._store.latest, self._crew.group
+        entry.view = replace(entry.view, ranks=len(entry.cell.ranks or workers))
+        self._current = entry
+        self._store.begin(entry, workers)
+        if before and before.workers != workers:
+            for message in notices.about_change(before.workers, workers):
+                self._store.tell(message)
+        self._mark(entry.cell.number)
+
+    def _promote(self, entry: CellRecord, wish: WantsJob) -> None:
+        job, cell = len(self._state.jobs) + 1, entry.cell
+        entry.view = replace(entry.view, job=job)
+        self._store.keep_as_job(cell, job)
+        self._store.save(entry)
+        if wish.lacking:
+            self._store.tell(lacking_warning(wish.lacking))
+        self._crew.post(Promoted(cell.number, cell.folder, entry.workers))
+
+    async def _see_through(self, entry: CellRecord) -> None:
+        crew, workers = self._crew, entry.workers
+        crew.run(entry.cell, workers)
+        await crew.until(
+            lambda: entry.view.job or entry.view.interrupted or crew.is_decided(workers)
+        )
+        view = await (self._as_job(entry) if entry.view.job else self._as_cell(entry))
+        self._store.end(entry, view)
+        self._mark(None)
+        crew.wake()
+        if not entry.cell.is_replayed:
+            await asyncio.sleep(0)  # its client's answer goes first
+        self._store.settle(entry)
+        self.notice(())
+        await crew.until(lambda: not crew.busy(workers))
+        self._current = self._tried = None
+
+    async def _as_job(self, entry: CellRecord) -> CellView:
+        job = self._state.jobs[(entry.view.job or 0) - 1]
+        await self._crew.until(lambda: job.done)
+        await self._caught_up()
+        self._crew.halt(entry.workers, patience=0)
+        return entry.view
+
+    async def _as_cell(self, entry: CellRecord) -> CellView:
+        crew, workers = self._crew, entry.workers
+        if not crew.busy(workers) and not crew.troubles(workers, echoes=True):
+            results = [crew.finished[worker] for worker in workers]
+            if not _are_in_step(results):
+                crew.group = ()
+                self._store.tell(notices.OUT_OF_STEP)
+            chosen = entry.cell.ranks or range(len(workers))
+            return replace(entry.view, results=tuple(results[rank] for rank in chosen))
+        interrupted = entry.view.interrupted
+        crew.halt(workers, patience=0 if interrupted else _PEER_SECONDS)
+        await crew.until(
+            lambda: not crew.busy(workers), _INTERRUPT_SECONDS if interrupted else _GATHER_SECONDS
+        )
+        if interrupted:
+            return entry.view
+        await crew.until(lambda: not crew.busy(workers) or crew.troubles(workers, echoes=False))
+        errors = crew.troubles(workers, echoes=False) or crew.troubles(workers, echoes=True)
+        return replace(entry.view, errors=errors)
+
+    def _mark(self, cell: int | None) -> None:
+        cells.mark_running(self._state, cell)
+        self._unannounced = True
+        if cell is None and any(node.drain for node in self._state.nodes.values()):
+            asyncio.get_running_loop().call_soon(self.keep_time)
+
+    def _view(self, entry: CellRecord) -> CellView:
+        crew, view, current = self._crew, entry.view, self._current
+        if view.ended:
+            return view
+        if entry is current:
+            asking = {r: crew.prompts[w] for r, w in enumerate(entry.workers) if w in crew.prompts}
+            reason = self._state.jobs[view.job - 1].waiting if view.job else ""
+            return replace(view, prompts=asking, reason=reason)
+        if current:
+            busy = set(crew.busy(current.workers))
+            ranks = [rank for rank, worker in enumerate(current.workers) if worker in busy]
+            advice = notices.STUCK if current.view.ended else notices.RUNNING
+            reason = f"Cell {current.cell.number} still runs on {ranks_in_words(ranks)}. {advice}"
+            return replace(view, reason=reason)
+        return replace(view, reason=cells.obstacle(self._state) or "The ranks are connecting.")
+
+
+def _are_in_step(results: Sequence[Finished]) -> bool:
+    agreed: dict[str, int] = {}
+    for result in results:
+        counts = result.collectives
+        if counts is None or any(
+            agreed.setdefault(g, count) != count for g, count in counts.items()
+        ):
+            return False
+    return sum(result.sent for result in results) == 0

@@ -1,0 +1,229 @@
+"""Does what the controller wants of this rank, one task at a time."""
+
+import functools
+import os
+import signal
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from clustersession.model.debug import log_and_ignore
+from clustersession.model.errors import BadInput
+from clustersession.model.records import value_blob
+from clustersession.rank import channel, displays, evaluation
+from clustersession.runtimes.cells.messages import (
+    Assignment,
+    Cell,
+    Finished,
+    Regroup,
+    Replay,
+    WantsJob,
+)
+from clustersession.runtimes.cells.worker import failures
+from clustersession.runtimes.cells.worker.agent_channel import AgentChannel
+from clustersession.runtimes.cells.worker.interrupts import SIGNAL, Task
+from clustersession.runtimes.cells.worker.job_context import JobContext
+from clustersession.runtimes.cells.worker.namespace import Namespace
+from clustersession.runtimes.cells.worker.process_group import CellGroup
+from clustersession.runtimes.cells.worker.prompts import RemoteInput
+from clustersession.runtimes.cells.worker.training import Training
+
+_INLINE_BYTES = 64 << 10
+
+
+class CellProcess:
+    def __init__(self) -> None:
+        self._namespace, self._group = Namespace(), CellGroup()
+        self._namespace.variables["device"] = self._group.device
+        self._training = Training(self._enter_loop, self._seat)
+        self._task: Task | None = None
+        self._duty: int | None = None  # the last that was begun
+        self._halts = self._rank = self._world_size = 0
+        self._cell: Cell | None = None
+        self._guest: JobContext | None = None
+        self._last = Finished()
+        self._unfit: Finished | None = None  # a failed replay, which nobody has been told of
+        self._line = AgentChannel(self._heed)
+        signal.signal(SIGNAL, self._on_signal)
+        displays.outlets.append(self._line.show)
+        RemoteInput(self._line)
+
+    def serve(self) -> None:
+        line = self._line
+        while True:
+            line.read_until(lambda: self._new_duty() or (self._duty is not None and line.is_lodged))
+            if duty := self._new_duty():
+                self._duty, self._halts = duty.id, 0
+                self._last = self._attempt(functools.partial(self._do, duty))
+                spoilt = isinstance(duty.task, Replay) and self._last.error
+                self._unfit = self._last if spoilt else None
+                if self._guest:
+                    self._depart()
+                line.finish(duty, self._for_controller(self._last))
+            else:
+                self._host_guest()
+            if self._last.value is not None:
+                self._last = replace(self._last, value=None)
+
+    def _new_duty(self) -> Assignment | None:
+        duty = self._line.duty
+        return duty if duty and duty.id != self._duty else None
+
+    def _host_guest(self) -> None:
+        lodging = self._line.lodging
+        assert lodging is not None
+        self._guest = guest = JobContext(lodging)
+        if not lodging.under_way:  # or else it ended here before it was a job
+            self._group.close()
+            self._last = self._unfit or self._attempt(lambda task: self._run(guest.cell(), task))
+        self._depart()
+
+    def _attempt(self, work: Callable[[Task], bytes | None]) -> Finished:
+        self._task = task = Task(self._sever)
+        self._heed()
+        try:
+            try:
+                with self._line.heard_in_background():
+                    value = work(task)
+            finally:
+                self._task = None
+                self._tidy(task)
+        except BaseException as error:
+            return failures.finished_by(error, task)
+        return Finished(
+            value=value, collectives=self._group.collectives(), sent=self._group.tally.sent
+        )
+
+    def _tidy(self, task: Task) -> None:
+        task.end()
+        sys.settrace(None)  # a debugger's
+        with log_and_ignore(Exception):  # the cell may have closed or replaced them
+            sys.stdout.flush()
+            sys.stderr.flush()
+        self._training.end_job()
+
+    def _do(self, duty: Assignment, task: Task) -> bytes | None:
+        match duty.task:
+            case Regroup(seat):
+                self._seat(seat.rank, seat.world_size)
+                self._group.form(duty.task)
+            case Replay(cells, rank, world_size):
+                self._seat(rank, world_size)
+                self._replay(cells)
+            case Cell(ranks=ranks) if ranks is None or self._rank in ranks:
+                return self._run(duty.task, task)
+        return None
+
+    def _replay(self, cells: tuple[Cell, ...]) -> None:
+        """All of them, since the later ones may not depend on one that fails."""
+        failure = None
+        for cell in cells:
+            try:
+                self._evaluate(cell)
+                displays.show_figures()
+            except BaseException as error:
+                failure = (
+                    failure
+                    or f"{evaluation.describe(error)}This new rank could not replay {cell.name}."
+                )
+        if failure:
+            raise failures.Verdict(failure)
+
+    def _run(self, cell: Cell, task: Task) -> bytes | None:
+        def run() -> bytes | None:
+            value = self._evaluate(cell)
+            if cell.shows:
+                displays.show_ending(None if evaluation.is_silenced(cell.source) else value)
+                return None
+            displays.show_figures()
+            return None if value is None else channel.pickled_value(value)
+
+        return task.expose(run)
+
+    def _evaluate(self, cell: Cell) -> Any:
+        self._cell = cell
+        if cell.kind != "setup":
+            return self._namespace.run(
+                cell, self._become_job if cell.kind == "background" else None
+            )
+        before = self._group.collectives()
+        try:
+            with self._group.muted(self._rank, self._world_size):
+                value = self._namespace.run(cell)
+        except Exception as error:
+            if not failures.passes_through_collective(error):
+                raise
+            raise failures.Verdict(failures.cut_short(error, failures.NO_TALKING)) from None
+        if self._group.collectives() != before:
+            raise failures.Verdict(failures.NO_TALKING)
+        return value
+
+    def _become_job(self) -> None:
+        line = self._line
+        if self._guest is None:
+            line.ask(WantsJob(self._namespace.lacking()))
+            line.wait(lambda: line.is_lodged)
+            assert line.lodging is not None
+            self._guest = JobContext(line.lodging)
+
+    def _enter_loop(self) -> None:
+        cell = self._cell
+        if self._task is None or cell is None or cell.is_replayed or cell.ranks is not None:
+            raise BadInput(
+                "An elastic loop runs on all ranks, in a cell without --setup or --ranks."
+            )
+        self._become_job()
+        self._group.close()
+
+    def _depart(self) -> None:
+        guest, self._guest, lodging = self._guest, None, self._line.lodging
+        assert guest is not None
+        assert lodging is not None
+        self._line.departed = lodging.guest
+        guest.depart(self._last, lodging.evicted)
+        self._last = replace(self._last, value=None)
+
+    def _for_controller(self, finished: Finished) -> Finished:
+        if finished.value is None or len(finished.value) <= _INLINE_BYTES:
+            return finished
+        blob = value_blob(self._rank, self._duty or 0)
+        try:
+            channel.deliver_pickled(blob, finished.value)
+        except OSError as error:
+            return Finished(f"Its value could not be handed in: {error}.")
+        return replace(finished, value=None, blob=blob)
+
+    def _seat(self, rank: int, world_size: int) -> None:
+        self._rank, self._world_size = rank, world_size
+        self._namespace.variables.update(rank=rank, world_size=world_size)
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
+
+    def _sever(self) -> None:
+        self._group.sever()
+        self._training.sever_job()
+
+    def _on_signal(self, *_: object) -> None:
+        if task := self._task:
+            task.raise_if_due()
+
+    def _heed(self) -> None:
+        """Act on what is said about the running task. Any thread may call this."""
+        task, duty, lodging = self._task, self._line.duty, self._line.lodging
+        if task is None or duty is None:
+            return
+        if lodging and lodging.evicted and self._line.is_lodged and not task.halted:
+            if self._guest or lodging.under_way:
+                task.halt(patience=0, insist=True)
+        elif duty.id == self._duty and duty.halts > self._halts:
+            self._halts = duty.halts
+            task.halt(duty.patience)
+        elif duty.id == self._duty and duty.finished_peers:
+            task.halt_if(self._stranded)
+
+    def _stranded(self) -> str:
+        duty, ours = self._line.duty, self._group.collectives() or {}
+        for group, (peer, theirs) in ((duty and duty.finished_peers) or {}).items():
+            if ours.get(group, 0) > theirs:
+                return f"Rank {peer} finished the cell without calling this rank's last collective."
+        return ""

@@ -1,0 +1,78 @@
+"""The process group that cells use. After any trouble it is ended, and never used again."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+
+from clustersession.elastic import sockets, torch_private
+from clustersession.elastic.group import Group
+from clustersession.elastic.supervision import adopt_seat, open_group
+from clustersession.runtimes.cells.messages import Regroup
+from clustersession.runtimes.cells.worker import ddp_wrappers
+from clustersession.runtimes.cells.worker.collective_counts import CollectiveCounts
+
+
+class CellGroup:
+    def __init__(self) -> None:
+        gpu = int(os.environ["LOCAL_RANK"]) if torch.cuda.is_available() else None
+        self.device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+        if gpu is not None:
+            torch.cuda.set_device(self.device)
+        self._group: Group | None = None
+        self._world: dist.ProcessGroup | None = None
+        self.tally = CollectiveCounts()
+        self._subgroups: sockets.Sockets = set()
+        self._closing = threading.Lock()  # so that no socket of the next group is cut
+        torch_private.around_new_groups(self._noting_sockets)
+
+    def form(self, task: Regroup) -> None:
+        self.close()
+        adopt_seat(task.seat, task.interface)
+        self._group = group = open_group(task.seat)
+        group.exchange(True)
+        group.connect(self.device)
+        self._world = dist.group.WORLD
+        ddp_wrappers.rebind_all()
+
+    def collectives(self) -> dict[str, int] | None:
+        """How many this rank has begun in each group. None if they are no longer of use."""
+        if self._group is None or self._group.severed or dist.group.WORLD is not self._world:
+            return None
+        return self.tally.collectives()
+
+    def sever(self) -> None:
+        with self._closing:
+            if self._group:
+                self._group.sever()
+                sockets.cut(self._subgroups, None)
+
+    def close(self) -> None:
+        self.sever()  # a variable can keep a group alive, and it must never pair again
+        self.tally.clear()
+        with self._closing:
+            group, self._subgroups = self._group, set()
+            self._group = self._world = None
+        if group:
+            ddp_wrappers.release_all()
+            group.close()
+
+    @contextlib.contextmanager
+    def muted(self, rank: int, world_size: int) -> Iterator[None]:
+        """The default group knows its rank and size, and refuses every collective."""
+        real = dist.group.WORLD
+        dist.group.WORLD = dist.ProcessGroup(dist.HashStore(), rank, world_size)
+        try:
+            yield
+        finally:
+            dist.group.WORLD = real
+
+    @contextlib.contextmanager
+    def _noting_sockets(self) -> Iterator[None]:
+        before = sockets.open_sockets()
+        yield
+        if self._world is not None:
+            self._subgroups = self._subgroups | (sockets.open_sockets() - before)

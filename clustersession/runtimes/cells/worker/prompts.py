@@ -1,0 +1,50 @@
+"""Puts a rank's `input()`, and so its debugger's prompt, to the person in the notebook."""
+
+import builtins
+import sys
+from types import FrameType
+from typing import Any
+
+from clustersession.model.errors import BadInput
+from clustersession.rank import displays
+from clustersession.runtimes.cells.messages import Cell, Prompt
+from clustersession.runtimes.cells.worker.agent_channel import AgentChannel
+
+
+class RemoteInput:
+    def __init__(self, line: AgentChannel) -> None:
+        self._line, self._asked = line, 0
+        vars(builtins)["input"], sys.breakpointhook = self.input, _breakpoint
+
+    def input(self, prompt: object = "") -> str:
+        line = self._line
+        assert line.duty is not None
+        if not isinstance(line.duty.task, Cell):
+            raise EOFError("Nobody is asked about a cell that a new rank runs by itself.")
+        if displays.is_captured():
+            raise BadInput("A --live cell cannot prompt: the whole job would wait for the answer.")
+        self._asked = number = self._asked + 1
+        line.ask(Prompt(number, str(prompt)))
+
+        def is_halted() -> bool:
+            evicted = line.lodging is not None and line.lodging.evicted and line.is_lodged
+            return evicted or line.duty is None or line.duty.halts > 0
+
+        line.wait(lambda: is_halted() or (line.duty and line.duty.answered == number))
+        if line.duty.answered != number or line.duty.answer is None:
+            raise EOFError("Nobody has answered this rank's prompt.")
+        return line.duty.answer
+
+
+def _breakpoint(*_: Any, **__: Any) -> None:
+    import pdb
+
+    class Debugger(pdb.Pdb):
+        def get_stack(self, *place: Any) -> tuple[list[tuple[FrameType, int]], int]:
+            """From the cell's frame on."""
+            stack, index = super().get_stack(*place)
+            own = (n for n, (f, _) in enumerate(stack) if f.f_code.co_filename.startswith("<cell"))
+            first = min(index, next(own, 0))
+            return stack[first:], index - first
+
+    Debugger(skip=["clustersession.*", "contextlib"], nosigint=True).set_trace(sys._getframe(1))

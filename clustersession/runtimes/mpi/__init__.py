@@ -1,0 +1,5 @@
+"""Open MPI."""
+
+from clustersession.model.registry import Runtime
+
+PLUGIN = Runtime(__name__)

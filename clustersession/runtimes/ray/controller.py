@@ -1,0 +1,33 @@
+"""The latest of what Ray's nodes tell, which changes too often to go through the machine."""
+
+import time
+from dataclasses import replace
+
+from clustersession.model.records import Sample
+from clustersession.model.snapshot import ENDED, RankView, Snapshot
+from clustersession.runtimes.ray.messages import RayUsage, RayView
+
+_FRESH_SECONDS = 2.5  # a worker is sampled every second, for as long as it is at work
+
+
+class RayWatch:
+    def __init__(self) -> None:
+        self.usage = RayUsage()
+        self._seen: dict[tuple[str, int], tuple[float, RankView]] = {}
+
+    def saw(self, node: str, sample: Sample) -> None:
+        label = sample.label
+        view = RankView(label.job, label.attempt, label.rank, node, label.pid, "running", False)
+        view = replace(view, load=sample.load, role=label.role)
+        self._seen[node, label.pid] = (time.monotonic(), view)
+
+    def workers(self, snapshot: Snapshot) -> tuple[RankView, ...]:
+        oldest = time.monotonic() - _FRESH_SECONDS
+        self._seen = {key: seen for key, seen in self._seen.items() if seen[0] > oldest}
+        nodes = {node.node for node in snapshot.nodes if node.state in ("ready", "draining")}
+        ended = {job.id for job in snapshot.jobs if job.state in ENDED}
+        views = (view for _, view in self._seen.values())
+        return tuple(view for view in views if view.node in nodes and view.job not in ended)
+
+    def with_usage(self, view: RayView) -> RayView:
+        return replace(view, usage=self.usage) if view.state == "ready" else view

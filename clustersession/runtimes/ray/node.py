@@ -1,0 +1,194 @@
+"""A Ray node as its agent sees it, and the workers that Ray starts below it."""
+
+import asyncio
+import contextlib
+import math
+import os
+import re
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from clustersession.agent.sampling import GpuWatcher, Meter
+from clustersession.agent.tails import Tail
+from clustersession.agent.worker import NodeContext, Worker
+from clustersession.host import processes
+from clustersession.host.processes import Process
+from clustersession.model.debug import log_and_ignore
+from clustersession.model.orders import NO_RANK, Label, WorkerOrder
+from clustersession.model.records import Output, Sample, Stream
+from clustersession.model.specs import Program
+from clustersession.model.status import Load
+from clustersession.protocol import frames, rank
+from clustersession.runtimes.ray.messages import RayOrder, RayStatus, RayUsage
+
+_LOOK_SECONDS = 0.1
+_WORKING_SECONDS = 5.0  # so that the status does not change with every call
+_LOG_FILE = re.compile(r"(?:worker-.*-(\d+)\.(?:out|err)|raylet\.err)")
+_MARK = re.compile(
+    rb"^(?::(actor_name|task_name|job_id):(.*)|.*__ray_tqdm_magic_token__.*)\n", re.MULTILINE
+)
+
+
+@dataclass
+class _Log:
+    tail: Tail
+    stream: Stream
+    pid: int
+    name: str = "raylet"
+
+
+@dataclass
+class _RayWorker:
+    meter: Meter = field(default_factory=Meter)
+    actor: str = ""
+
+    def is_in_call(self, title: str, load: Load) -> bool:
+        """An actor that merely exists shows its class. An async one never shows more."""
+        return not self.actor or "." in title or (load.cpu_percent or 0) >= 50
+
+
+class RayNode(Worker):
+    def __init__(self, context: NodeContext, order: WorkerOrder) -> None:
+        super().__init__(context, order)
+        self._line: asyncio.StreamWriter | None = None
+        self._told: RayOrder | None = None
+        self._logs: dict[str, _Log | None] = {}  # None once it has been read to its end
+        self._listed_at, self._worked_at = 0, -math.inf
+        self._lodgers: dict[int, _RayWorker] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        return self.status.working
+
+    def obey(self, order: WorkerOrder) -> None:
+        before = self.order
+        if order.label != self._label:
+            self._read_logs()
+            self._label = order.label
+        super().obey(replace(order, staging=False))
+        self.order = order
+        if self.started.done() and replace(order, ray=None) != replace(before, ray=None):
+            self._describe_tenant()
+        if self.status.serving != order.label.job:
+            self._update(serving=order.label.job)
+        self._tell()
+
+    def samples(self, tree: Sequence[Process], gpus: GpuWatcher) -> Iterator[Sample]:
+        for process in tree:
+            if (lodger := self._lodgers.get(process.pid)) and (title := _title(process.pid)):
+                own = [process, *processes.descendants([process.pid], tree)]
+                load = lodger.meter.measure(own, gpus.reading_for({p.pid for p in own}))
+                if lodger.is_in_call(title, load):
+                    self._worked_at = time.monotonic()
+                yield Sample(time.time(), self.label_of(process.pid, title), load)
+            elif lodger:
+                lodger.meter.measure([process], None)
+        working = time.monotonic() - self._worked_at < _WORKING_SECONDS
+        if working != self.status.working:
+            self._update(working=working)
+
+    def processes(self) -> dict[int, Label]:
+        return {pid: self.label_of(pid) for pid in self._lodgers if _title(pid)}
+
+    def label_of(self, pid: int, task: str = "") -> Label:
+        lodger = self._lodgers.get(pid)
+        return self._named(pid, (lodger and lodger.actor) or task or _title(pid))
+
+    def hand_in_output(self) -> None:
+        super().hand_in_output()
+        self._read_logs()
+
+    def _named(self, pid: int, name: str) -> Label:
+        number = name.rpartition("/")[2]
+        return replace(
+            self._label, rank=int(number) if number.isdigit() else NO_RANK, role=name, pid=pid
+        )
+
+    def _launch_order(self) -> WorkerOrder:
+        label = replace(self._label, job=0)
+        return replace(
+            self.order, label=label, program=Program("module", "clustersession.runtimes.ray.daemon")
+        )
+
+    async def _run(self, leftovers: contextlib.ExitStack) -> None:
+        leftovers.callback(asyncio.create_task(self._follow_logs()).cancel)
+        await super()._run(leftovers)
+
+    async def _follow_logs(self) -> None:
+        await self.started
+        self._describe_tenant()
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            self._read_logs()
+
+    def _describe_tenant(self) -> None:
+        """A new worker of Ray's waits for this file, and so for the job's own files."""
+        with log_and_ignore(OSError):
+            if self.order.staging:
+                os.unlink(f"{self._folder}/{rank.JOB_LAUNCH}")
+            else:
+                self._context.launcher.describe(self.order, self._folder, rank.JOB_LAUNCH)
+
+    def _read_logs(self) -> None:
+        self._find_logs()
+        for name, log in self._logs.items():
+            if log is None:
+                continue
+            ended = bool(log.pid) and processes.look(log.pid) is None
+            self._store(log, log.tail.read(last=ended))
+            if ended:
+                self._logs[name] = None
+                self._lodgers.pop(log.pid, None)
+
+    def _find_logs(self) -> None:
+        folder = f"{self._folder}/{rank.RAY_LOGS}"
+        with log_and_ignore(OSError):
+            changed = os.stat(folder).st_mtime_ns
+            if changed < self._listed_at - 10**9:  # such a time is coarse
+                return
+            self._listed_at = time.time_ns()
+            for name in os.listdir(folder):
+                if name not in self._logs and (found := _LOG_FILE.fullmatch(name)):
+                    stream: Stream = "stdout" if name.endswith(".out") else "stderr"
+                    pid = int(found[1] or 0)
+                    log = self._logs[name] = _Log(Tail(f"{folder}/{name}"), stream, pid)
+                    if pid:
+                        log.name = "worker"
+                        self._lodgers.setdefault(pid, _RayWorker())
+
+    def _store(self, log: _Log, text: bytes) -> None:
+        """Ray writes the name of each task or actor into the log, ahead of its output."""
+        position = 0
+        for mark in [*_MARK.finditer(text), None]:
+            if lines := text[position : mark.start() if mark else None]:
+                label = self._named(log.pid, log.name)
+                record = Output(time.time(), self.order.id, label, log.stream, lines)
+                self._context.uplink.spool.add(record)
+            if mark and mark[1] in (b"actor_name", b"task_name"):
+                log.name = mark[2].decode(errors="replace")[:80]
+                if mark[1] == b"actor_name" and log.pid in self._lodgers:
+                    self._lodgers[log.pid].actor = log.name
+            position = mark.end() if mark else 0
+
+    def _tell(self) -> None:
+        if self._line and not self._line.is_closing() and self.order.ray != self._told:
+            self._told = self.order.ray
+            self._line.write(frames.pack(self._told))
+
+    async def _hear(self, message: rank.FromWorker, sink: asyncio.StreamWriter) -> None:
+        match message:
+            case RayStatus():
+                self._line = sink
+                self._update(ray=message)
+                self._tell()
+            case RayUsage():
+                self._context.uplink.spool.add(message)
+            case _:
+                await super()._hear(message, sink)
+
+
+def _title(pid: int) -> str:
+    """The task or the actor that a worker shows in its process title, or nothing while idle."""
+    title = processes.proc_file(pid, "cmdline").partition(b"\0")[0].decode(errors="replace")
+    return title[5:85].strip() if title.startswith("ray::") and "::IDLE" not in title else ""

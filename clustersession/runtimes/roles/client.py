@@ -1,0 +1,124 @@
+"""`Roles`, and what else `run` can be given as its runtime."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+from clustersession.model import checks
+from clustersession.model.durations import Duration, seconds
+from clustersession.model.errors import BadInput
+from clustersession.runtimes.roles.messages import RolesSpec, placeholders_in
+from clustersession.scheduler.policy import find_runtime
+
+Names = str | Sequence[str]
+_MOST_PROCESSES = 10_000
+_NOT_ROLES = ("timeout", "hang_timeout", "max_restarts", "grace", "nodes", "ranks_per_node", "port")
+
+
+class Roles:
+    """One program in named roles, as in `Roles(ps=2, worker=2)`.
+
+    A count of "auto" is one for each rank that the job's nodes have room for. Each role in
+    `order` starts when the one before it is ready: when it listens on its port or, with
+    `ready={"ps": PATTERN}`, has printed a matching line. `servers` are stopped once the other
+    roles have finished; by default they are all but `chief` or, with no chief, all but `worker`.
+    `logs` are glob patterns of files to follow, and `scratch` is where `{scratch}` is made.
+    """
+
+    def __init__(
+        self,
+        *,
+        order: Names = (),
+        ready: Mapping[str, str] | None = None,
+        ready_timeout: Duration = 600,
+        servers: Names | None = None,
+        logs: checks.PathLike | Sequence[checks.PathLike] = (),
+        scratch: checks.PathLike | None = None,
+        **counts: int | Literal["auto"],
+    ) -> None:
+        if not counts:
+            raise BadInput("Roles needs roles and their counts, as in Roles(ps=2, worker=2).")
+        if not isinstance(scratch, str | os.PathLike | None):
+            raise BadInput(f"scratch must be a folder's path, not {scratch!r}.")
+        self._spec = spec = RolesSpec(
+            {role: _count(role, count) for role, count in counts.items()},
+            _usual_servers(counts) if servers is None else _names(servers, "servers", counts),
+            _names(order, "order", counts),
+            _patterns({} if ready is None else ready, counts),
+            seconds(ready_timeout, "ready_timeout"),
+            checks.words([logs] if isinstance(logs, str | os.PathLike) else logs, "logs"),
+            None if scratch is None else os.fspath(scratch),
+        )
+        if not any(count != 0 and role not in spec.servers for role, count in spec.counts.items()):
+            raise BadInput("Roles needs a process that is no server, or the job could never end.")
+
+    def __repr__(self) -> str:
+        counts = {role: "auto" if n is None else n for role, n in self._spec.counts.items()}
+        return f"Roles({', '.join(f'{role}={count!r}' for role, count in counts.items())})"
+
+
+def choose_runtime(runtime: object) -> tuple[str, RolesSpec | None]:
+    if isinstance(runtime, Roles):
+        return "roles", runtime._spec
+    if not isinstance(runtime, str) or runtime == "roles" or "=" in runtime:
+        raise BadInput(
+            "runtime must be a name such as 'mpi', or roles with their counts such as "
+            f"Roles(ps=2, worker=2), not {runtime!r}."
+        )
+    find_runtime(runtime)
+    return runtime, None
+
+
+def check_target(runtime: str, target: object) -> None:
+    first = target[0] if isinstance(target, list | tuple) and target else None
+    if runtime == "mpi" and os.path.basename(str(first)) in ("mpirun", "mpiexec"):
+        raise BadInput(f"Leave out {first} and its options: the runtime starts it for you.")
+
+
+def split_arguments(args: Any, roles: RolesSpec | None) -> tuple[Any, tuple[str, ...]]:
+    """A function's arguments: those to pickle, and the last ones, with placeholders to fill."""
+    if roles is None or not isinstance(args, tuple | list):
+        return args, ()
+    for at, value in enumerate(args):
+        if isinstance(value, str) and placeholders_in(value) & roles.placeholders:
+            if not all(isinstance(later, str) for later in args[at:]):
+                raise BadInput(f"Only strings can follow {value!r} among a function's arguments.")
+            return args[:at], tuple(args[at:])
+    return args, ()
+
+
+def _count(role: str, count: Any) -> int | None:
+    if not re.fullmatch(r"[A-Za-z]\w*", role, re.ASCII):
+        raise BadInput(f"{role!r} cannot be a role's name: use letters, digits and '_'.")
+    if role in _NOT_ROLES:
+        raise BadInput(f"{role!r} is not an option of Roles, and would be taken for a role.")
+    if isinstance(count, str) and count == "auto":
+        return None
+    number = checks.whole_number(count, f"The count of the role {role!r}", 0)
+    if number > _MOST_PROCESSES:
+        raise BadInput(f"A role can have up to {_MOST_PROCESSES} processes, not {number}.")
+    return number
+
+
+def _usual_servers(counts: Mapping[str, object]) -> tuple[str, ...]:
+    """Under a chief, TensorFlow's workers never exit either."""
+    deciding = next((role for role in ("chief", "worker") if counts.get(role)), None)
+    return tuple(role for role in counts if (role != deciding if deciding else role == "ps"))
+
+
+def _names(given: Iterable[str], what: str, counts: Mapping[str, object]) -> tuple[str, ...]:
+    names = checks.words([given] if isinstance(given, str) else given, what)
+    for name in names:
+        if name not in counts:
+            raise BadInput(f"{what} names {name!r}, but the roles are: {', '.join(counts)}.")
+        if names.count(name) > 1:
+            raise BadInput(f"{what} names {name!r} twice.")
+    return names
+
+
+def _patterns(ready: object, counts: Mapping[str, object]) -> dict[str, str]:
+    if not isinstance(ready, Mapping) or not all(isinstance(p, str) for p in ready.values()):
+        raise BadInput(f"ready must be a dict such as {{'ps': 'Started server'}}, not {ready!r}.")
+    roles = _names(list(ready), "ready", counts)
+    return {role: checks.pattern(ready[role]).pattern for role in roles}

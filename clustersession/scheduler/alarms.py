@@ -1,0 +1,48 @@
+"""What the controller's watch over a running job has found, and what follows from it."""
+
+from clustersession.model.snapshot import Diagnosis
+from clustersession.scheduler import attempts, elastic_failures
+from clustersession.scheduler.events import Alarmed, Calmed, Inspected, WatchEvent
+from clustersession.scheduler.state import JobRecord
+from clustersession.scheduler.turn import Turn
+
+
+def observe(turn: Turn, event: WatchEvent) -> None:
+    job = turn.state.jobs[event.job - 1]
+    match event:
+        case Calmed(warning=job.warning) if not job.outcome:
+            job.warning = ""
+        case Inspected(attempt=job.attempt, stacks=stacks) if job is turn.state.current_job:
+            by_rank = {stack.rank: stack for stack in stacks}
+            for worker in turn.state.active_workers():
+                worker.stack = by_rank.get(worker.place.seat.rank)
+        case Alarmed(attempt=job.attempt, diagnosis=found, overdue=overdue) if not job.outcome:
+            if found and overdue:
+                _end_hang(turn, job, found)
+            else:
+                _set_alarm(turn, job, found)
+
+
+def _set_alarm(turn: Turn, job: JobRecord, found: Diagnosis | None) -> None:
+    before, job.alarm = job.alarm, found
+    if found and (before is None or (before.kind, before.rank) != (found.kind, found.rank)):
+        turn.note(found.kind, found.summary, found.node, job.id)
+    elif before and not found:
+        what = "makes progress" if before.kind == "hang" else "has no straggler"
+        turn.note("alarm_over", f"Job {job.id} {what} now.", job=job.id)
+
+
+def _end_hang(turn: Turn, job: JobRecord, hang: Diagnosis) -> None:
+    """An elastic job loses only the rank that the others wait for, where that is known."""
+    crew, job.alarm = turn.state.active_workers(), None
+    if not crew:
+        return
+    if (job.cell and not job.elastic) or not attempts.may_restart(turn, job, hang):
+        attempts.fail(turn, job, hang)
+        return
+    attempts.charge(turn, job, hang)
+    if job.elastic is None:
+        attempts.stop(crew, job.spec.grace)
+        return
+    for worker in [w for w in crew if attempts.outcome_of(w).rank == hang.rank] or crew:
+        elastic_failures.drop(job.elastic, worker)

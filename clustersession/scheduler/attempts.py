@@ -1,0 +1,245 @@
+"""What both kinds of job share: placing workers, stopping them, and counting restarts."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from clustersession.diagnosis.outcomes import RankOutcome
+from clustersession.model.orders import NO_RANK, Placement, Seat
+from clustersession.model.records import result_blob
+from clustersession.model.snapshot import Diagnosis
+from clustersession.model.status import Facts, WorkerStatus
+from clustersession.model.words import counted
+from clustersession.scheduler import hosts
+from clustersession.scheduler.policy import Part, find_runtime
+from clustersession.scheduler.state import (
+    Disturbance,
+    Elastic,
+    JobRecord,
+    Node,
+    Outcome,
+    State,
+    WorkerRecord,
+)
+from clustersession.scheduler.turn import Turn
+
+RESTARTS_WITHOUT_PROGRESS = 3
+PROGRESS_SECONDS = 600.0  # for a script that reports no steps, lasting this long is progress
+SETTLE_SECONDS = 0.5  # a failure may yet turn out to be its node's death
+ECHO_SECONDS = 10.0  # the origin can be the last to exit
+VERDICT_SECONDS = 1.0  # for ranks that are still there to show a better cause
+PLAIN_SECONDS = 2.5  # in place of ECHO_SECONDS, where the others' time-outs point at one rank
+_PASSING_KINDS = ("killed", "segfault", "hang", "preempted", "node_lost")
+
+
+def facts_of(node: Node) -> Facts:
+    assert node.facts is not None, f"{node.name} is not ready"
+    return node.facts
+
+
+def candidates(state: State, job: JobRecord, shunned: Iterable[str] = ()) -> list[Node]:
+    """The nodes that the job would use now, those that it already has first."""
+    own, excluded = {worker.node for worker in state.workers.values()}, set(shunned)
+    usable = [node for node in state.nodes.values() if node.usable and node.name not in excluded]
+    usable.sort(key=lambda node: node.name not in own)
+    return usable[: job.spec.size[1] if job.spec.size else state.wanted]
+
+
+def shortage(state: State, have: int, need: int) -> str:
+    if state.wanted < need:
+        return f"It needs {counted(need, 'node')}, and the session is scaled to {state.wanted}."
+    waiting = f"It needs {counted(need, 'node')} and has {have}."
+    if state.problem:
+        return f"{waiting} {state.problem} Scale the session to ask for nodes again."
+    coming = (n for n in state.nodes.values() if n.detail and not n.usable)
+    return next((f"{waiting} {node.name}: {node.detail}." for node in coming), waiting)
+
+
+def take_port(node: Node) -> int | None:
+    port = next((port for port in node.ports if port not in node.used_ports), None)
+    if port is not None:
+        node.used_ports += (port,)
+    return port
+
+
+def ranks_on(node: Node, job: JobRecord) -> int:
+    return job.spec.ranks_per_node or facts_of(node).ranks
+
+
+def wanted_ranks(state: State, job: JobRecord | None) -> int | None:
+    if job and job.spec.runtime == "ray":
+        return None
+    known = [node.facts.ranks for node in state.nodes.values() if node.facts]
+    each = (job and job.spec.ranks_per_node) or state.spec.ranks_per_node
+    nodes = min(state.wanted, job.spec.size[1]) if job and job.spec.size else state.wanted
+    slots = [each] * nodes if each else (known + known[:1] * nodes)[:nodes]
+    if job and job.spec.roles:
+        return sum(sum(slots) if n is None else n for n in job.spec.roles.counts.values())
+    return sum(slots) if each or known else None
+
+
+def parts_on(job: JobRecord, nodes: Sequence[Node]) -> list[Part]:
+    return find_runtime(job.spec.runtime).cast(job.spec, [ranks_on(node, job) for node in nodes])
+
+
+def placements(job: JobRecord, nodes: Sequence[Node], port: int) -> list[tuple[Node, Placement]]:
+    """Every rank's place, if the next attempt ran on these nodes."""
+    parts = parts_on(job, nodes)
+    ranks = [part for part in parts if part.duty != "helper"]
+    on_node = Counter(part.node for part in ranks)
+    in_pool = Counter(facts_of(nodes[part.node]).cpu_pool for part in ranks)
+    seen: Counter[int] = Counter()
+    placed: list[tuple[Node, Placement]] = []
+    for part in parts:
+        facts, is_rank = facts_of(nodes[part.node]), part.duty != "helper"
+        rank = len(placed) if is_rank else NO_RANK
+        place = Placement(
+            Seat(job.attempt + 1, rank, len(ranks), nodes[0].address, port),
+            seen[part.node],
+            on_node[part.node],
+            part.node,
+            len(nodes),
+            max(1, facts.cpus // max(1, in_pool[facts.cpu_pool])),
+            part.role,
+            part.duty,
+            in_pool[facts.cpu_pool] > facts.cpus,
+        )
+        seen[part.node] += is_rank
+        placed.append((nodes[part.node], place))
+    return placed
+
+
+def new_worker(state: State, node: Node, place: Placement) -> WorkerRecord:
+    state.workers_made += 1
+    return WorkerRecord(state.workers_made, node.name, place, WorkerStatus(state.workers_made))
+
+
+def add_worker(state: State, node: Node, place: Placement) -> WorkerRecord:
+    worker = new_worker(state, node, place)
+    state.workers[worker.id] = worker
+    return worker
+
+
+def begin_attempt(turn: Turn, job: JobRecord, seated: Sequence[tuple[WorkerRecord, Seat]]) -> None:
+    job.attempt += 1
+    job.attempt_since, job.waiting, job.alarm = turn.now, "", None
+    for worker, seat in seated:
+        worker.seat = seat
+        worker.attempts.append(seat.attempt)
+    nodes = list(dict.fromkeys(worker.node for worker, _ in seated))
+    where = ", ".join(nodes) if len(nodes) <= 8 else counted(len(nodes), "node")
+    what = "its driver" if job.spec.runtime == "ray" else counted(seated[0][1].world_size, "rank")
+    message = f"Job {job.id}, attempt {job.attempt}: {what} on {where}."
+    turn.note("attempt", message, job=job.id)
+
+
+def stop(workers: Iterable[WorkerRecord], within: float) -> None:
+    for worker in workers:
+        if worker.stop_within is None:
+            worker.stop_within = within
+
+
+def lose_worker(turn: Turn, worker: WorkerRecord, cause: str) -> None:
+    job = turn.state.current_job
+    if job and worker.stop_within is None and worker.status.exit != 0:
+        worker.lost = True
+        if worker.attempts:
+            disturb(turn, job, cause)
+    worker.status = replace(worker.status, gone=True)
+
+
+def disturb(turn: Turn, job: JobRecord, cause: str) -> None:
+    if job.disturbance and job.disturbance.attempt == job.attempt:
+        return
+    job.disturbance = Disturbance(turn.now, cause, job.attempt)
+
+
+def direct(elastic: Elastic, **changes: Any) -> None:
+    if replace(elastic.directive, **changes) != elastic.directive:
+        serial = elastic.directive.serial + 1
+        elastic.directive = replace(elastic.directive, serial=serial, **changes)
+
+
+def outcome_of(worker: WorkerRecord) -> RankOutcome:
+    loop = worker.loop
+    rank = loop.rank if loop and loop.attempt else worker.place.seat.rank
+    return RankOutcome(rank, worker.node, worker.status, worker.place.role, worker.stack)
+
+
+def outcomes_of(workers: Iterable[WorkerRecord]) -> list[RankOutcome]:
+    return [
+        outcome_of(w) for w in sorted(workers, key=lambda w: (w.failed_at is None, w.failed_at))
+    ]
+
+
+def may_restart(turn: Turn, job: JobRecord, diagnosis: Diagnosis, transient: bool = False) -> bool:
+    if job.spec.max_restarts is not None:
+        return job.restarts.total < job.spec.max_restarts
+    if not transient and not _may_pass(turn.state, diagnosis):
+        return False
+    return _progressed(turn, job) or job.restarts.without_progress < RESTARTS_WITHOUT_PROGRESS
+
+
+def charge(turn: Turn, job: JobRecord, diagnosis: Diagnosis) -> None:
+    """Count a restart that is the job's own fault."""
+    restarts = job.restarts
+    if _progressed(turn, job):
+        restarts.without_progress = 0
+    restarts.best_step = max(restarts.best_step, -1 if job.step is None else job.step)
+    restarts.total += 1
+    restarts.without_progress += 1
+    restarts.last_node, restarts.last_time = diagnosis.node or "", turn.now
+    job.diagnosis = diagnosis
+    turn.note("rank_failed", diagnosis.summary, diagnosis.node, job.id)
+    hosts.strike(turn, diagnosis)
+    roles = {w.place.seat.rank: w.place.role for w in turn.state.workers.values()}
+    rank = diagnosis.rank
+    who = "a collective" if rank is None else roles.get(rank) or f"rank {rank}"
+    disturb(turn, job, f"{who} failed")
+
+
+def refund(turn: Turn, job: JobRecord, node: str) -> bool:
+    """A rank that died just before its node did was part of that loss, which costs nothing."""
+    restarts = job.restarts
+    if restarts.last_node != node or turn.now - restarts.last_time > 4 * SETTLE_SECONDS:
+        return False
+    restarts.total -= 1
+    restarts.without_progress -= 1
+    restarts.last_node = ""
+    return True
+
+
+def fail(turn: Turn, job: JobRecord, diagnosis: Diagnosis) -> None:
+    if job.restarts.total:
+        gave_up = f"The job gave up after {counted(job.restarts.total, 'restart')}."
+        diagnosis = replace(diagnosis, advice=f"{gave_up} {diagnosis.advice}".strip())
+    job.diagnosis = diagnosis
+    hosts.strike(turn, diagnosis)
+    conclude(turn, job, "failed")
+
+
+def succeed(turn: Turn, job: JobRecord, in_rank_order: Sequence[WorkerRecord]) -> None:
+    job.results = tuple(result_blob(w.id) if w.status.returned else None for w in in_rank_order)
+    job.alarm = job.alarm if job.alarm and job.alarm.kind != "hang" else None
+    conclude(turn, job, "succeeded")
+
+
+def conclude(turn: Turn, job: JobRecord, outcome: Outcome) -> None:
+    if job.outcome is None:
+        job.outcome, job.waiting = outcome, ""
+        job.attempt_since = turn.now
+
+
+def _may_pass(state: State, cause: Diagnosis) -> bool:
+    """A bug, or a lack of something, would only come again."""
+    if cause.kind == "gpu_fault":
+        return hosts.can_replace(state, cause)
+    is_killed = cause.kind == "host_oom" and cause.exit_code in (-9, 137)
+    return is_killed or cause.kind in _PASSING_KINDS
+
+
+def _progressed(turn: Turn, job: JobRecord) -> bool:
+    if job.step is None:
+        return turn.now - job.attempt_since > PROGRESS_SECONDS
+    return job.step > job.restarts.best_step

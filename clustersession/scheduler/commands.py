@@ -1,0 +1,171 @@
+"""Commands change what is wanted. Every check comes before any change."""
+
+from clustersession.model.commands import (
+    Cancel,
+    Chaos,
+    Command,
+    Evaluate,
+    InterruptEdit,
+    JobCommand,
+    Kill,
+    Pause,
+    ResetCells,
+    Restart,
+    Run,
+    Scale,
+    StartRay,
+    Stop,
+    StopRay,
+)
+from clustersession.model.errors import BadInput
+from clustersession.model.orders import Edit
+from clustersession.model.specs import JobSpec
+from clustersession.model.words import counted
+from clustersession.scheduler import attempts, cells, nodes, ray
+from clustersession.scheduler.state import ChaosSchedule, Drain, Elastic, JobRecord, Node, State
+from clustersession.scheduler.turn import Turn
+
+
+def obey(turn: Turn, command: Command) -> int:
+    state = turn.state
+    if state.stopping and not isinstance(command, Stop | Cancel | Kill):
+        raise BadInput(f"Session {state.spec.name!r} has been stopped; start a new one.")
+    if isinstance(command, JobCommand):
+        return _about_job(turn, command)
+    match command:
+        case Scale(wanted):
+            _scale(turn, wanted)
+        case Kill(name, replace):
+            _kill(turn, name, replace)
+        case Restart(name):
+            return _restart(turn, name)
+        case Stop():
+            nodes.stop_session(turn, "The session is stopping, on request.")
+        case Chaos():
+            state.chaos = (
+                None if command.count == 0 else ChaosSchedule(command, turn.now + command.every)
+            )
+        case ResetCells():
+            cells.reset(turn)
+        case StartRay(folder):
+            ray.want(state)
+            state.ray.clients, state.ray.folder = True, folder
+        case StopRay():
+            _stop_ray(turn)
+    return 0
+
+
+def _about_job(turn: Turn, command: JobCommand) -> int:
+    state = turn.state
+    match command:
+        case Run(spec):
+            return _run(turn, spec)
+        case Cancel(job):
+            attempts.conclude(turn, _job(state, job), "cancelled")
+        case Pause(job, paused):
+            attempts.direct(_loop(state, job), paused=paused)
+            turn.note("pause" if paused else "resume", _pause_message(job, paused), job=job)
+        case Evaluate(job, code, shows):
+            loop = _loop(state, job)
+            loop.edits.append(Edit(loop.edits_done + len(loop.edits) + 1, code, shows))
+            turn.note("eval", f"Job {job} runs this on every rank: {code[:200]}", job=job)
+            return loop.edits[-1].id
+        case InterruptEdit(job, edit):
+            _loop(state, job).interrupted_edit = edit
+    return 0
+
+
+def _stop_ray(turn: Turn) -> None:
+    job, cluster = turn.state.current_job, turn.state.ray
+    if job and job.spec.runtime == "ray":
+        raise BadInput(f"Job {job.id} ({job.spec.name}) runs on Ray; cancel it first.")
+    if cluster.wanted:
+        turn.note("ray_stopped", "Ray was stopped, on request.")
+    cluster.wanted = cluster.clients = cluster.started = False
+
+
+def _pause_message(job: int, paused: bool) -> str:
+    return f"Job {job} pauses after its current step." if paused else f"Job {job} goes on."
+
+
+def _scale(turn: Turn, wanted: int) -> None:
+    state = turn.state
+    if wanted < 0:
+        raise BadInput(f"A session cannot have {wanted} nodes.")
+    if state.capacity and wanted > state.capacity.nodes:
+        raise BadInput(f"Cannot have {counted(wanted, 'node')}: {state.capacity.reason}.")
+    if wanted != state.wanted:
+        turn.note("scale", f"Scaling from {state.wanted} to {counted(wanted, 'node')}.")
+    state.wanted = wanted
+    state.unreplaced = state.boot_failures = 0
+    state.problem = None
+
+
+def _kill(turn: Turn, name: str, replace: bool) -> None:
+    node = _node(turn.state, name)
+    if node is None or node.phase == "releasing":
+        return
+    if node.staying and not replace:
+        turn.state.wanted -= 1
+    follows = ", and will be replaced" if replace and node.staying else ""
+    turn.note("kill", f"{name} was killed on request{follows}.", name)
+    nodes.release(turn, node, f"{name} was killed")
+
+
+def _restart(turn: Turn, name: str) -> int:
+    node = _node(turn.state, name)
+    if node is None or not node.staying:
+        raise BadInput(
+            f"{name} has been released and cannot be restarted; scale up for a new node."
+        )
+    if node.phase == "requested":
+        return node.boot - 1  # it has no processes yet
+    if node.drain is None:
+        turn.note("restart", f"{name} is restarting, on request.", name)
+        node.drain = Drain("restart", turn.now)
+    return node.boot
+
+
+def _run(turn: Turn, spec: JobSpec) -> int:
+    state = turn.state
+    if spec.size and spec.size[0] > state.wanted:
+        raise BadInput(
+            f"The job needs {counted(spec.size[0], 'node')}, but session {state.spec.name!r} "
+            f"has {state.wanted}; scale it up first."
+        )
+    for node in state.nodes.values():
+        if node.facts and 0 < node.facts.gpus < (spec.ranks_per_node or 0):
+            raise BadInput(
+                f"{spec.ranks_per_node} ranks a node need a GPU each, "
+                f"but {node.name} has {node.facts.gpus}."
+            )
+    job = JobRecord(len(state.jobs) + 1, spec)
+    state.jobs.append(job)
+    state.cells.latest = False
+    if spec.runtime == "ray" and state.current_job is job:
+        ray.want(state)
+    turn.note("job_submitted", f"Job {job.id} ({spec.name}) was submitted.", job=job.id)
+    return job.id
+
+
+def _node(state: State, name: str) -> Node | None:
+    """The node, or None if it is gone. A name that never was is refused."""
+    if name not in state.nodes and name not in map(nodes.name_of, range(state.nodes_made)):
+        known = ", ".join(state.nodes) or "none"
+        raise BadInput(f"Session {state.spec.name!r} has no node {name!r}; its nodes are: {known}.")
+    return state.nodes.get(name)
+
+
+def _job(state: State, job: int) -> JobRecord:
+    if not 1 <= job <= len(state.jobs):
+        raise BadInput(f"Session {state.spec.name!r} has no job {job}.")
+    return state.jobs[job - 1]
+
+
+def _loop(state: State, job_id: int) -> Elastic:
+    job = _job(state, job_id)
+    if job.outcome:
+        raise BadInput(f"Job {job.id} has already ended ({job.outcome}).")
+    if job.elastic is None:
+        raise BadInput(f"Job {job.id} is not in an elastic loop, so it has no step boundary.")
+    return job.elastic

@@ -1,0 +1,91 @@
+"""Allocations that end: their successors are queued in time, and the job leaves before the end."""
+
+from clustersession.model.snapshot import Diagnosis
+from clustersession.model.specs import Term
+from clustersession.model.words import length_in_words
+from clustersession.scheduler import attempts
+from clustersession.scheduler.state import Drain, Node, State
+from clustersession.scheduler.turn import Turn
+
+_KILL_SECONDS = 5.0  # after a job's grace, to end it and fetch its outputs
+
+
+def leave_at(state: State, node: Node) -> float | None:
+    term, job = node.term, state.current_job
+    if term is None:
+        return None
+    grace = min(job.spec.grace + _KILL_SECONDS, term.seconds / 2) if job else 0
+    return term.ends_at - max(term.margin, grace)
+
+
+def save_at(node: Node, money_ends: float | None) -> float | None:
+    """When its loop must checkpoint by itself, should there be no controller to say so."""
+    term_ends = node.term.ends_at - node.term.margin / 2 if node.term else None
+    return min(filter(None, [term_ends, money_ends]), default=None)
+
+
+def review(turn: Turn) -> bool:
+    """Returns whether the session has just run out of nodes for good."""
+    state, wanted = turn.state, turn.state.wanted
+    for node in state.nodes.values():
+        term, deadline = node.term, leave_at(state, node)
+        if term is None or deadline is None or node.expired or node.phase == "releasing":
+            continue
+        left = f"{node.name}'s allocation ends in {length_in_words(term.ends_at - turn.now)}"
+        renews = term.renew_at is not None and node.staying and not node.retiring
+        if renews and turn.passed(min(deadline, term.renew_at or 0)):
+            node.retiring = True
+            turn.note("renewal", f"{left}, so its successor is requested.", node.name)
+        if turn.passed(deadline):
+            turn.note("time_limit", f"{left}, so its ranks leave it.", node.name)
+            state.wanted -= node.staying and not node.retiring
+            node.expired, node.drain = True, Drain("release", turn.now)
+    _retire_the_succeeded(turn)
+    if state.wanted < wanted:
+        _fail_what_cannot_run(turn)
+    return state.wanted == 0 < wanted
+
+
+def recall(turn: Turn, node: Node, ends_at: float, reason: str) -> None:
+    """Its ranks leave now, and its replacement does not wait for that."""
+    left, job = max(0.0, ends_at - turn.now), turn.state.current_job
+    message = f"{node.name} is preempted in {length_in_words(left)}: {reason.rstrip('.')}."
+    replaced = node.staying and turn.state.spec.auto_replace
+    turn.note(
+        "preempted", f"{message} Its ranks leave it{', and it is replaced' * replaced}.", node.name
+    )
+    if node.staying and not replaced:
+        turn.state.unreplaced += 1
+        turn.state.problem = message
+    ranks = [w.seat.rank for w in turn.state.active_workers() if w.node == node.name and w.seat]
+    if job and ranks and not job.outcome:
+        job.diagnosis = Diagnosis("preempted", min(ranks), node.name, message)
+    node.term = Term(ends_at, left, margin=left)
+    node.retiring = node.expired = True
+    node.drain = Drain("release", turn.now)
+
+
+def _retire_the_succeeded(turn: Turn) -> None:
+    """All at once where several successors are booting, so that the job moves only once."""
+    nodes = turn.state.nodes.values()
+    if any(node.phase == "booting" for node in nodes):
+        return
+    fresh = sum(node.usable and not node.retiring for node in nodes)
+    needed = max(0, turn.state.wanted - fresh)
+    for node in [node for node in nodes if node.retiring and node.staying][needed:]:
+        node.drain = Drain("release", turn.now)
+
+
+def _fail_what_cannot_run(turn: Turn) -> None:
+    for job in turn.state.jobs:
+        if job.outcome is None and (job.spec.size or (1,))[0] > turn.state.wanted:
+            saves = bool(job.elastic and job.elastic.checkpoints)
+            resume = "Run it again with Loop(..., resume='always') to go on from its checkpoint. "
+            job.diagnosis = Diagnosis(
+                "time_limit",
+                None,
+                None,
+                "The job was stopped just before its allocation's time limit.",
+                advice=resume * saves + "Ask for more time, or for renew=True.",
+            )
+            attempts.conclude(turn, job, "failed")

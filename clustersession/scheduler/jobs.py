@@ -1,0 +1,64 @@
+"""Runs the jobs one at a time, in the order of their arrival."""
+
+from clustersession.scheduler import attempts, driving, guests, ray, regrouping, restarting
+from clustersession.scheduler.state import JobRecord
+from clustersession.scheduler.turn import Collect, Turn
+
+
+def reconcile(turn: Turn) -> None:
+    state = turn.state
+    for job in state.jobs:
+        if job.outcome and not job.done and job is not state.current_job:
+            _finish(turn, job)  # cancelled while it was queued
+    while current := state.current_job:
+        _forget_stopped(turn)
+        if current.outcome is None and current.elastic:
+            regrouping.advance(turn, current, current.elastic)
+        elif current.outcome is None and current.cell:
+            guests.advance(turn, current)
+        elif current.outcome is None and current.spec.runtime == "ray":
+            driving.advance(turn, current)
+        elif current.outcome is None:
+            restarting.advance(turn, current)
+        if current.outcome is None:
+            return
+        _wind_down(turn, current)
+        _forget_stopped(turn)
+        if state.workers or not ray.has_let_go_of(state, current) or not _collected(turn, current):
+            return
+        _finish(turn, current)
+        turn.wake_at = turn.now  # the idle limit starts here
+
+
+def _wind_down(turn: Turn, job: JobRecord) -> None:
+    out_of_time = job.diagnosis is not None and job.diagnosis.kind == "time_limit"
+    # A cell's model lives on, so it must be left at a step boundary even with nothing to save.
+    kept = job.cell or (job.elastic and job.elastic.checkpoints)
+    if (job.outcome == "cancelled" or out_of_time) and job.elastic and kept:
+        regrouping.save_and_leave(turn, job, job.elastic)
+    else:
+        attempts.stop(turn.state.active_workers(), job.spec.grace)
+
+
+def _collected(turn: Turn, job: JobRecord) -> bool:
+    has_files = job.spec.outputs or (job.elastic and job.elastic.checkpoints)
+    if job.files == "on nodes" and has_files and turn.state.spec.remote:
+        job.files = "coming"
+        turn.effects.append(Collect(job.id))
+    return job.files != "coming"
+
+
+def _forget_stopped(turn: Turn) -> None:
+    for worker in list(turn.state.workers.values()):
+        if worker.stop_within is not None and worker.status.gone:
+            del turn.state.workers[worker.id]
+
+
+def _finish(turn: Turn, job: JobRecord) -> None:
+    job.done = True
+    if job.outcome == "failed" and job.diagnosis:
+        message = f"Job {job.id} failed. {job.diagnosis.summary}"
+        turn.note("job_failed", message, job.diagnosis.node, job.id)
+    else:
+        verb = "succeeded" if job.outcome == "succeeded" else "was cancelled"
+        turn.note(f"job_{job.outcome}", f"Job {job.id} {verb}.", job=job.id)

@@ -1,0 +1,138 @@
+"""Who can reach whom: which address each node uses, and which node has to go in a partition."""
+
+from collections import Counter
+
+from clustersession.scheduler import attempts
+from clustersession.scheduler.elastic_failures import break_attempts
+from clustersession.scheduler.state import Node, State
+from clustersession.scheduler.turn import Turn
+
+NEIGHBOURS = 4  # on each side, so that probing costs a node the same in a session of any size
+SETTLE_SECONDS = 1.5  # for all the cuts of one fault to be reported
+ONE_SIDED_SECONDS = 6.0  # a node that does not report its side may be dead, and not yet silent
+
+Ring = dict[str, list[Node]]
+
+
+def ring_of(state: State) -> Ring:
+    """For each node whose agent is up, the nodes that it probes. They probe it in turn."""
+    up = [node for node in state.nodes.values() if node.facts and node.phase != "releasing"]
+    if len(up) <= 2 * NEIGHBOURS:
+        return {node.name: up[:place] + up[place + 1 :] for place, node in enumerate(up)}
+    around = up[-NEIGHBOURS:] + up + up[:NEIGHBOURS]
+    return {
+        node.name: around[place - NEIGHBOURS : place] + around[place + 1 : place + NEIGHBOURS + 1]
+        for place, node in enumerate(up, NEIGHBOURS)
+    }
+
+
+def doubted(state: State, ring: Ring) -> Ring:
+    """The part of the ring whose nodes some probe has failed to reach."""
+    missed = {
+        identity
+        for node in state.nodes.values()
+        for identity, results in node.reach.items()
+        if False in results.values()
+    }
+    return {n: ring[n] for n in ring if attempts.facts_of(state.nodes[n]).identity in missed}
+
+
+def is_probed(node: Node) -> bool:
+    """An address that the provider vouches for is doubted only while its node is silent."""
+    return node.silent or not (node.allocation and node.allocation.address)
+
+
+def is_checked(node: Node, ring: Ring) -> bool:
+    """Whether it and its neighbours have reached each other at the addresses that ranks get."""
+    peers = (peer for peer in ring[node.name] if not peer.silent)
+    return all(_confirms(node, peer) and _confirms(peer, node) for peer in peers)
+
+
+def is_cut(watcher: Node, target: Node) -> bool:
+    results = _results(watcher, target)
+    return bool(results) and not any(results.values())
+
+
+def choose_interfaces(turn: Turn, ring: Ring) -> None:
+    """A node keeps its interface while that works, and otherwise takes the best one that does."""
+    for name, peers in ring.items():
+        node = turn.state.nodes[name]
+        outcomes = [peer for peer in peers if not peer.silent and not is_cut(peer, node)]
+        failing = [(p, a) for p in outcomes for a, ok in _results(p, node).items() if not ok]
+        failed = {address for _, address in failing}
+        working = [i for i in attempts.facts_of(node).interfaces if i.address not in failed]
+        if node.interface and node.interface.address in failed and working:
+            victims = {peer.name for peer, address in failing if address == node.interface.address}
+            message = (
+                f"{name} uses {working[0].name} ({working[0].address}), since {min(victims)} "
+                f"cannot reach it on {node.interface.name} ({node.interface.address})."
+            )
+            turn.note("network", message, name)
+            node.interface = working[0]
+            _interrupt_job(turn, name, victims)
+
+
+def outcasts(turn: Turn, ring: Ring) -> list[tuple[Node, str]]:
+    """The nodes to evict now, each with the reason."""
+    state = turn.state
+    spared = _only_copy_out_of_sight(state)
+    cuts: set[tuple[str, str]] = set()
+    lost = []
+    for name, peers in ring.items():
+        node, watchers = state.nodes[name], [peer for peer in peers if not peer.silent]
+        blind = [peer for peer in watchers if is_cut(peer, node) and name not in spared]
+        if node.silent and blind and len(blind) == len(watchers):
+            lost.append((node, "neither the controller nor any other node can reach it"))
+        elif is_probed(node):
+            cuts |= {(min(name, peer.name), max(name, peer.name)) for peer in blind}
+    if not cuts:
+        state.cut_since = None
+    elif state.cut_since is None:
+        state.cut_since = turn.now
+    if lost or state.cut_since is None:
+        return lost
+    pairs = ((state.nodes[one], state.nodes[other]) for one, other in cuts)
+    is_known = all(a.silent or b.silent or (is_cut(a, b) and is_cut(b, a)) for a, b in pairs)
+    if not turn.passed(state.cut_since + (SETTLE_SECONDS if is_known else ONE_SIDED_SECONDS)):
+        return []
+    return [_least_connected(state, cuts)]
+
+
+def _results(watcher: Node, target: Node) -> dict[str, bool]:
+    return watcher.reach.get(attempts.facts_of(target).identity, {})
+
+
+def _confirms(watcher: Node, target: Node) -> bool:
+    return not is_probed(target) or _results(watcher, target).get(target.address, False)
+
+
+def _only_copy_out_of_sight(state: State) -> set[str]:
+    """If the whole job is silent it may be training on, and evicting it would start a second."""
+    crew = state.active_workers()
+    is_broken = any(worker.failed_at is not None for worker in crew)  # so it cannot be
+    members = {w.node for w in crew if w.holds}
+    members = members or {w.node for w in crew if w.alive and not is_broken}
+    return members if all(state.nodes[name].silent for name in members) else set()
+
+
+def _least_connected(state: State, cuts: set[tuple[str, str]]) -> tuple[Node, str]:
+    count = Counter(name for cut in cuts for name in cut)
+    crew = state.active_workers()
+    at_work = {w.node for w in crew if w.holds} or {w.node for w in crew}
+    newest_first = [node for node in reversed(state.nodes.values()) if node.name in count]
+    node = max(newest_first, key=lambda n: (n.silent, n.name not in at_work, count[n.name]))
+    others = sorted({name for cut in cuts if node.name in cut for name in cut} - {node.name})
+    tried = ", ".join(interface.address for interface in attempts.facts_of(node).interfaces)
+    return node, f"it ({tried}) and {', '.join(others)} cannot reach each other over TCP"
+
+
+def _interrupt_job(turn: Turn, node: str, victims: set[str]) -> None:
+    """Ranks that talk over a network that has failed would wait for ever."""
+    job, crew = turn.state.current_job, turn.state.active_workers()
+    members = {worker.node for worker in crew if worker.attempts}
+    if job and not job.outcome and node in members and victims & members:
+        attempts.disturb(turn, job, f"{node}'s network failed")
+        if job.elastic:
+            break_attempts(job.elastic, [job.attempt])
+        else:
+            attempts.stop(crew, job.spec.grace)

@@ -1,0 +1,177 @@
+"""Works toward the wanted number of nodes."""
+
+from clustersession.diagnosis.first_cause import of_lost_node
+from clustersession.scheduler import attempts, cells, expiry, hosts, network, ray, spending
+from clustersession.scheduler.state import Drain, Node, State, WorkerRecord
+from clustersession.scheduler.turn import Allocate, Boot, Release, Turn
+
+BOOT_SECONDS = 900.0  # setup and imports can be slow on a network file system
+BOOT_TRIES = 3
+DRAIN_SECONDS = 30.0  # on top of the job's own grace
+HANDOVER_SECONDS = 600.0
+
+
+def name_of(number: int) -> str:
+    return f"node-{number}"
+
+
+def reconcile(turn: Turn) -> None:
+    state = turn.state
+    for node in list(state.nodes.values()):
+        if node.phase == "booting" and turn.passed(node.since + BOOT_SECONDS):
+            lose(turn, node, f"it was not ready after {BOOT_SECONDS:.0f} s")
+    _check_network(turn)
+    if expiry.review(turn):
+        stop_session(turn, "The session is stopping, since its time is up.")
+    ready = sum(node.usable for node in state.nodes.values())
+    state.started |= ready >= state.wanted - state.unreplaced
+    if reason := spending.reason_to_stop(turn):
+        stop_session(turn, reason)
+    staying = [node for node in state.nodes.values() if node.staying and not node.retiring]
+    state.unreplaced = min(state.unreplaced, state.wanted)
+    missing = state.wanted - state.unreplaced - len(staying)
+    for _ in range(missing):
+        _request(turn)
+    if missing < 0:
+        for node in _least_missed(state, staying)[:-missing]:
+            node.drain = Drain("release", turn.now)
+
+
+def finish_drains(turn: Turn) -> None:
+    """Restart or release the nodes that the job has moved off, or should have by now."""
+    state = turn.state
+    for node in list(state.nodes.values()):
+        if node.drain is None:
+            continue
+        workers = [w for w in state.workers.values() if w.node == node.name and not w.status.gone]
+        deadline = node.drain.since + _drain_seconds(state, workers)
+        if node.retiring and node.term and not state.stopping:
+            deadline = max(deadline, node.term.ends_at)  # its successor may be slow to set up
+        at_work = workers or cells.is_at_work_on(state, node) or ray.is_draining_on(state, node)
+        if at_work and not turn.passed(deadline):
+            continue
+        cause = f"{node.name} was ended, its ranks not having stopped in time"
+        if workers:
+            turn.note("drain_forced", f"{cause}.", node.name)
+            turn.wake_at = turn.now
+        elif state.stopping:
+            cause = "The session was stopped"
+        if node.drain.then == "release":
+            release(turn, node, cause)
+        else:
+            _lose_workers(turn, node, cause)
+            node.boot += 1
+            boot(turn, node)
+    if state.stopping and not state.nodes and not state.current_job and not state.stopped:
+        state.stopped = True
+        turn.note("stopped", "The session has stopped.")
+
+
+def boot(turn: Turn, node: Node) -> None:
+    node.phase, node.since = "booting", turn.now
+    node.facts = node.drain = node.interface = None
+    node.silent, node.warmed, node.reach, node.detail = False, False, {}, ""
+    node.ports = node.used_ports = ()
+    turn.effects.append(Boot(node.name, node.boot))
+
+
+def release(turn: Turn, node: Node, cause: str) -> None:
+    node.phase, node.drain, node.detail = "releasing", None, ""
+    _lose_workers(turn, node, cause)
+    turn.effects.append(Release(node.name))
+
+
+def lose(turn: Turn, node: Node, reason: str, hopeless: bool = False) -> None:
+    """The node died, or never came up, without anyone asking for that."""
+    state, was_ready, was_wanted = turn.state, node.phase == "ready", node.staying
+    what = "was lost" if was_ready else "could not start"
+    where = f" ({node.allocation.host})" if node.allocation and state.spec.remote else ""
+    cause, message = f"{node.name} {what}", f"{node.name}{where} {what}: {reason.rstrip('.')}."
+    turn.note("node_lost" if was_ready else "node_failed", message, node.name)
+    charged = False
+    if (job := state.current_job) and not job.outcome:
+        charged = attempts.refund(turn, job, node.name)
+        ranks = [w.seat.rank for w in state.active_workers() if w.node == node.name and w.seat]
+        if ranks or charged:
+            others = sum(
+                w.node != node.name and w.place.duty != "helper" for w in state.active_workers()
+            )
+            job.diagnosis = of_lost_node(node.name, min(ranks, default=None), message, others)
+    release(turn, node, cause)
+    if was_ready and not charged:
+        hosts.strike(turn, of_lost_node(node.name, None, message, 0))
+    if not was_wanted:
+        return
+    state.boot_failures += not was_ready
+    if hopeless or state.boot_failures >= BOOT_TRIES or not state.spec.auto_replace:
+        state.unreplaced += 1
+        state.problem = message
+        if not state.started and not was_ready:
+            stop_session(turn, "The session is stopping, since it could not start.")
+
+
+def stop_session(turn: Turn, message: str) -> None:
+    state = turn.state
+    if state.stopping:
+        return
+    turn.note("stop", message)
+    state.stopping, state.wanted = True, 0
+    for job in state.jobs:
+        attempts.conclude(turn, job, "cancelled")
+
+
+def _check_network(turn: Turn) -> None:
+    state = turn.state
+    while True:
+        doubted = network.doubted(state, ring := network.ring_of(state))
+        if not (outcasts := network.outcasts(turn, doubted)):
+            break
+        for node, reason in outcasts:
+            lose(turn, node, reason)
+    network.choose_interfaces(turn, doubted)
+    for node in state.nodes.values():
+        if node.phase == "booting" and node.warmed and network.is_checked(node, ring):
+            node.phase, node.detail, state.boot_failures = "ready", "", 0
+            where = f" on {node.allocation.host}" if node.allocation and state.spec.remote else ""
+            turn.note("node_ready", f"{node.name} is ready{where}.", node.name)
+
+
+def _request(turn: Turn) -> None:
+    node = Node(name_of(turn.state.nodes_made), since=turn.now)
+    turn.state.nodes_made += 1
+    turn.state.nodes[node.name] = node
+    turn.note("node_requested", f"{node.name} was requested.", node.name)
+    turn.effects.append(Allocate(node.name))
+
+
+def _least_missed(state: State, nodes: list[Node]) -> list[Node]:
+    """Those that are not ready first, then silent ones, then idle ones, then the newest."""
+    busy = {worker.node for worker in state.active_workers()}
+    head = state.ray.head.node if state.ray.head else None
+    newest_first = nodes[::-1]
+    newest_first.sort(
+        key=lambda n: (
+            n.usable,
+            n.phase != "requested",
+            not n.silent,
+            n.name == head,
+            n.name in busy,
+        )
+    )
+    return newest_first
+
+
+def _lose_workers(turn: Turn, node: Node, cause: str) -> None:
+    for worker in list(turn.state.workers.values()):
+        if worker.node == node.name:
+            attempts.lose_worker(turn, worker, cause)
+    cells.lose_node(turn.state, node, cause)
+    ray.lose_node(turn, node, cause)
+
+
+def _drain_seconds(state: State, workers: list[WorkerRecord]) -> float:
+    held_elsewhere = any(w.holds and state.nodes[w.node].usable for w in state.active_workers())
+    if not held_elsewhere and any(worker.holds for worker in workers):
+        return HANDOVER_SECONDS
+    job = state.current_job
+    return DRAIN_SECONDS + (job.spec.grace if job else 0)

@@ -1,0 +1,190 @@
+"""Events change what is known."""
+
+from clustersession.model.records import Progress
+from clustersession.model.status import LoopStatus, NodeStatus, WorkerStatus
+from clustersession.scheduler import alarms, cells, expiry, nodes, spending
+from clustersession.scheduler.events import (
+    Adopted,
+    Alarmed,
+    Allocated,
+    Calmed,
+    CellsWanted,
+    Collected,
+    Event,
+    Fenced,
+    Heard,
+    Inspected,
+    Lost,
+    NodeEvent,
+    Noted,
+    Noticed,
+    Observed,
+    Primed,
+    Promoted,
+    Recalled,
+    Released,
+    Reseat,
+    Secured,
+    Tick,
+)
+from clustersession.scheduler.state import Elastic, JobRecord, Node, WorkerRecord
+from clustersession.scheduler.turn import Allocate, Boot, Release, Turn
+
+
+def observe(turn: Turn, event: Event) -> None:
+    match event:
+        case Adopted():
+            _adopt(turn)
+        case Progress():
+            _progress(turn, turn.state.jobs[event.job - 1], event)
+        case Noted():
+            _noted(turn, event)
+        case Secured(job, steps):
+            _saved(turn, turn.state.jobs[job - 1], steps)
+        case Collected(job):
+            turn.state.jobs[job - 1].files = "home"
+        case Released(name) if name in turn.state.nodes:
+            _released(turn, turn.state.nodes.pop(name), event)
+        case Fenced():
+            _fenced(turn, event)
+        case CellsWanted() | Primed() | Reseat() | Promoted():
+            cells.observe(turn, event)
+        case Calmed() | Alarmed() | Inspected():
+            alarms.observe(turn, event)
+        case _ if not isinstance(event, Tick):
+            node = turn.state.nodes.get(event.node)
+            if node and node.phase != "releasing":
+                _about_node(turn, node, event)
+
+
+def _fenced(turn: Turn, event: Fenced) -> None:
+    if (stray := turn.state.strays.pop(event.node, None)) and event.answers:
+        message = f"{stray.host} answers again, and nothing of {event.node} runs there any more."
+        turn.note("node_fenced", message, event.node)
+
+
+def _released(turn: Turn, node: Node, event: Released) -> None:
+    problem = event.problem
+    if event.stray and node.allocation:
+        turn.state.strays[node.name] = node.allocation
+    spending.settle(turn, node)
+    message = f"{node.name} is released{f', but {problem}' if problem else ''}."
+    turn.note("release_failed" if problem else "node_released", message, node.name)
+    if problem and turn.state.stopping and node.allocation and node.allocation.disposable:
+        turn.state.problem = message  # it may still cost money, which `down` must say
+
+
+def _about_node(turn: Turn, node: Node, event: NodeEvent) -> None:
+    match event:
+        case Allocated(allocation=allocation) if node.phase == "requested":
+            node.allocation, node.since_paid = allocation, turn.now
+            nodes.boot(turn, node)
+        case Noticed(detail=detail, term=term):
+            node.detail, node.term = detail, term or node.term
+        case Recalled(ends_at=ends_at, reason=reason) if not node.expired:
+            expiry.recall(turn, node, ends_at, reason)
+        case Lost(boot=None | node.boot):
+            nodes.lose(turn, node, event.reason, event.hopeless)
+        case Heard(boot=node.boot, silent=silent) if node.facts and silent != node.silent:
+            node.silent = silent
+            if silent:
+                turn.note("node_silent", f"{node.name} does not answer.", node.name)
+            else:
+                turn.note("node_heard", f"{node.name} answers again.", node.name)
+        case Observed(boot=node.boot, status=status):
+            _node_status(turn, node, status)
+
+
+def _node_status(turn: Turn, node: Node, status: NodeStatus) -> None:
+    if status.problem:
+        nodes.lose(turn, node, status.problem)
+        return
+    node.facts, node.ports, node.reach = status.facts, status.ports, status.reach
+    node.warmed, node.interface = status.ready, node.interface or status.facts.interfaces[0]
+    node.used_ports = tuple(port for port in node.used_ports if port in status.ports)
+    for seen in status.workers:
+        worker = turn.state.worker(seen.id)
+        if worker and not worker.status.gone:
+            _worker_status(turn, worker, seen)
+
+
+def _worker_status(turn: Turn, worker: WorkerRecord, status: WorkerStatus) -> None:
+    before, worker.status = worker.loop, status
+    if worker.failed_at is None and (status.raised is not None or status.exit):
+        worker.failed_at = turn.now
+    job = turn.state.current_job
+    if job and worker.id in turn.state.workers and status.loop and status.loop != before:
+        _loop_status(turn, job, worker, status.loop, before)
+
+
+def _loop_status(
+    turn: Turn, job: JobRecord, worker: WorkerRecord, now: LoopStatus, before: LoopStatus | None
+) -> None:
+    job.elastic = elastic = job.elastic or Elastic()
+    elastic.trained |= now.holds
+    elastic.checkpoints, job.total_steps = now.checkpoints, now.total_steps or job.total_steps
+    worker.attempts = [attempt for attempt in worker.attempts if attempt >= now.attempt]
+    if now.saved is not None and now.saved != (before and before.saved):
+        elastic.written[worker.node] = now.saved
+        if not turn.state.spec.remote:
+            _saved(turn, job, now.saved)
+    if now.warning and now.warning != (before and before.warning):
+        _noted(turn, Noted("warning", now.warning, job=job.id, warning=True))
+    if now.resumed is not None and now.rank == 0 and now.resumed != (before and before.resumed):
+        elastic.resumed_in = now.attempt
+        message = f"Job {job.id} resumed from its checkpoint of {now.resumed} steps."
+        turn.note("resumed", message, job=job.id)
+
+
+def _noted(turn: Turn, noted: Noted) -> None:
+    turn.note(noted.kind, noted.message, noted.node, noted.job)
+    if noted.warning and noted.job:
+        turn.state.jobs[noted.job - 1].warning = noted.message
+
+
+def _saved(turn: Turn, job: JobRecord, steps: int) -> None:
+    if job.elastic and steps != job.elastic.saved:
+        job.elastic.saved, job.elastic.saved_at = steps, turn.now
+        turn.note("checkpoint", f"Job {job.id} saved a checkpoint of {steps} steps.", job=job.id)
+
+
+def _progress(turn: Turn, job: JobRecord, progress: Progress) -> None:
+    if progress.attempt < job.step_attempt:
+        return
+    # An elastic job loses steps only with its state; a second Loop merely counts from 0 again.
+    afresh = job.elastic is None or job.elastic.resumed_in > job.step_attempt
+    if afresh and progress.attempt > job.step_attempt and progress.first_step < (job.step or 0):
+        _went_back(turn, job, progress.first_step)
+    job.step, job.step_attempt, job.values = progress.step, progress.attempt, progress.values
+    if job.disturbance and progress.attempt > job.disturbance.attempt:
+        took = max(0.0, progress.first_time - job.disturbance.time)
+        message = (
+            f"Job {job.id} went on with step {progress.first_step}, "
+            f"{took:.2f} s after {job.disturbance.cause}."
+        )
+        turn.note("recovered", message, job=job.id)
+        job.disturbance = None
+
+
+def _went_back(turn: Turn, job: JobRecord, step: int) -> None:
+    advice = (
+        "Does the script load its own checkpoint? `resume_args` can tell it to."
+        if step <= 1 and not job.elastic
+        else "Work since the last checkpoint is done again."
+    )
+    job.warning = f"Job {job.id}'s steps went backwards, from {job.step} to {step}. {advice}"
+    turn.note("steps_backwards", job.warning, job=job.id)
+
+
+def _adopt(turn: Turn) -> None:
+    turn.note("adopted", "The controller had died; a new one has taken over the session.")
+    if (job := turn.state.current_job) and job.files == "coming":
+        job.files = "on nodes"
+    for node in turn.state.nodes.values():
+        node.silent, node.since, node.reach = False, turn.now, {}
+        if node.phase == "requested":
+            turn.effects.append(Allocate(node.name))
+        elif node.phase == "releasing":
+            turn.effects.append(Release(node.name))
+        else:
+            turn.effects.append(Boot(node.name, node.boot))

@@ -1,0 +1,196 @@
+"""An elastic job: survivors keep their process, and each attempt seats whoever is ready."""
+
+from collections import Counter
+
+from clustersession.model.orders import Seat
+from clustersession.model.snapshot import Diagnosis
+from clustersession.scheduler import attempts, cells, elastic_failures
+from clustersession.scheduler.state import Elastic, JobRecord, Node, State, WorkerRecord
+from clustersession.scheduler.turn import Turn
+
+LEAVE_SECONDS = 30.0  # to reach a step boundary, once the job is cancelled
+SAVE_SECONDS = 600.0
+
+
+def advance(turn: Turn, job: JobRecord, elastic: Elastic) -> None:
+    state = turn.state
+    if finishers := _finishers(state.active_workers()):
+        attempts.succeed(turn, job, finishers)
+        return
+    elastic_failures.review(turn, job, elastic)
+    if job.outcome or elastic_failures.undecided(state.active_workers()):
+        return
+    if _state_is_lost(state, elastic):
+        attempts.fail(turn, job, _lost_state(job, elastic))
+        return
+    nodes = attempts.candidates(state, job, elastic_failures.shunned_nodes(elastic))
+    _start_newcomers(state, job, nodes)
+    _choose_members(turn, job, elastic, nodes)
+    _pass_edits(state, job, elastic)
+
+
+def save_and_leave(turn: Turn, job: JobRecord, elastic: Elastic) -> None:
+    """Wind a cancelled job down, giving its loop the time for a last checkpoint."""
+    attempts.direct(elastic, dissolved=job.attempt, save=True)
+    for worker in turn.state.active_workers():
+        if worker.leaving is None:
+            worker.leaving = turn.now
+        patience = SAVE_SECONDS if worker.phase == "saving" else LEAVE_SECONDS
+        in_loop = worker.holds and worker.phase not in ("left", "outside", "stuck")
+        if not in_loop or turn.passed(worker.leaving + patience):
+            if worker.phase != "left":
+                elastic_failures.break_attempts(elastic, worker.attempts)
+            attempts.stop([worker], job.spec.grace)
+
+
+def is_settled(state: State, job: JobRecord) -> bool:
+    """Whether every member of the current attempt is at work in it."""
+    members = seated(state, job)
+    return bool(members) and all(
+        w.loop and w.loop.attempt == job.attempt and w.phase in ("training", "paused")
+        for w in members
+    )
+
+
+def seated(state: State, job: JobRecord) -> list[WorkerRecord]:
+    return [w for w in state.active_workers() if w.seat and w.seat.attempt == job.attempt]
+
+
+def _finishers(crew: list[WorkerRecord]) -> list[WorkerRecord]:
+    """The ranks of an attempt in which every one ran the script to its end."""
+    by_attempt: dict[tuple[int, int], dict[int, WorkerRecord]] = {}
+    for worker in crew:
+        if worker.status.exit == 0 and (loop := worker.loop):
+            by_attempt.setdefault((loop.attempt, loop.world_size), {})[loop.rank] = worker
+    for (_, world_size), ranks in by_attempt.items():
+        if len(ranks) == world_size:
+            return [ranks[rank] for rank in sorted(ranks)]
+    return []
+
+
+def _state_is_lost(state: State, elastic: Elastic) -> bool:
+    # A rank that is forming may have been given the state since it last spoke.
+    held = any(w.holds or (w.phase == "forming" and w.seat) for w in state.active_workers())
+    return elastic.trained and not held and not elastic.checkpoints
+
+
+def _lost_state(job: JobRecord, elastic: Elastic) -> Diagnosis:
+    cause = job.disturbance.cause if job.disturbance else "its last node was removed"
+    what = (
+        "The script's ending, after the last step, was cut short"
+        if elastic.ending_lost
+        else "No rank holds the training state any more"
+    )
+    return Diagnosis(
+        "state_lost",
+        None,
+        job.diagnosis.node if job.diagnosis else None,
+        f"{what} since {cause}, and there is no checkpoint to resume from.",
+        job.diagnosis.evidence if job.diagnosis else "",
+        "Give the loop a folder for them: elastic.Loop(..., checkpoint='checkpoints/').",
+    )
+
+
+def _start_newcomers(state: State, job: JobRecord, nodes: list[Node]) -> None:
+    if any(worker.phase == "outside" for worker in state.active_workers()):
+        return
+    # A slot is free only when its last tree is gone, and the GPU with it.
+    taken = {
+        (w.node, w.place.local_rank)
+        for w in state.workers.values()
+        if not (w.status.gone and w.stop_within is not None)
+    }
+    for node, place in attempts.placements(job, nodes, port=0):
+        if (node.name, place.local_rank) in taken:
+            continue
+        if job.cell is None:
+            attempts.add_worker(state, node, place)
+        elif inside := cells.worker_at(state, node.name, place.local_rank):
+            attempts.add_worker(state, node, place).inside = inside.id
+
+
+def _choose_members(turn: Turn, job: JobRecord, elastic: Elastic, nodes: list[Node]) -> None:
+    state, names = turn.state, {node.name for node in nodes}
+    crew = [worker for worker in state.active_workers() if worker.leaving is None]
+    attempts.stop((w for w in crew if w.node not in names and not w.attempts), job.spec.grace)
+    crew = [worker for worker in crew if worker.stop_within is None]
+    over = job.attempt <= elastic.directive.dissolved
+    if any(w.phase == "outside" for w in state.active_workers()) or not (
+        over or is_settled(state, job)
+    ):
+        return
+    if not over and _awaits_successors(state, crew, names):
+        return
+    held = any(worker.holds and worker.node in names for worker in crew)
+    keeper = None if held else _keeper(state, crew)
+    staying = [worker for worker in crew if worker.node in names or worker.node == keeper]
+    going = [worker for worker in crew if worker.node not in names and worker.node != keeper]
+    if going:
+        attempts.direct(elastic, dissolved=job.attempt, save=not held and not keeper)
+        attempts.disturb(turn, job, "its nodes changed")
+    for worker in going:
+        worker.leaving, worker.seat = turn.now, None
+    job.waiting = "" if keeper else _obstacle(state, job, staying, held)
+    members = [worker for worker in staying if worker.loop]
+    if not job.waiting and (going or over or len(members) != len(seated(state, job))):
+        _seat(turn, job, elastic, members)
+
+
+def _awaits_successors(state: State, crew: list[WorkerRecord], names: set[str]) -> bool:
+    """Ranks on a retiring node train on while those that replace them set up."""
+    leaving = [state.nodes[worker.node] for worker in crew if worker.node not in names]
+    unhurried = bool(leaving) and all(node.retiring and not node.expired for node in leaving)
+    return unhurried and any(worker.loop is None for worker in crew)
+
+
+def _keeper(state: State, crew: list[WorkerRecord]) -> str | None:
+    """When all holders are on their way out, the node that stays until it has handed over."""
+    keeper = next((worker for worker in crew if worker.holds), None)
+    if keeper is None or (
+        state.nodes[keeper.node].expired and keeper.loop and keeper.loop.checkpoints
+    ):
+        return None
+    others = (node for node in state.nodes.values() if node.name != keeper.node)
+    return keeper.node if any(node.staying for node in others) else None
+
+
+def _obstacle(state: State, job: JobRecord, staying: list[WorkerRecord], held: bool) -> str:
+    """Why these workers cannot train yet, if they cannot."""
+    ready = Counter(worker.node for worker in staying if worker.loop)
+    if job.spec.size is None:
+        have, need = len(ready), 1
+    else:
+        have = sum(ranks == attempts.ranks_on(state.nodes[n], job) for n, ranks in ready.items())
+        need = job.spec.size[0]
+    if not held and any(worker.leaving is not None for worker in state.active_workers()):
+        return "Its last ranks are writing a checkpoint."
+    if (not held or have < need) and any(worker.loop is None for worker in staying):
+        return "Its new ranks are starting."
+    return attempts.shortage(state, have, need) if have < need else ""
+
+
+def _seat(turn: Turn, job: JobRecord, elastic: Elastic, members: list[WorkerRecord]) -> None:
+    members.sort(key=lambda w: (not w.holds, w.seat.rank if w.seat else len(members), w.id))
+    leader = turn.state.nodes[members[0].node]
+    port = attempts.take_port(leader)
+    if port is None:
+        return
+    if job.attempt > elastic.directive.dissolved:
+        attempts.disturb(turn, job, "its nodes changed")
+    attempts.direct(elastic, dissolved=job.attempt, save=False)
+    address = leader.address
+    seats = [Seat(job.attempt + 1, r, len(members), address, port) for r in range(len(members))]
+    attempts.begin_attempt(turn, job, list(zip(members, seats, strict=True)))
+    oldest = min((w.attempts[0] for w in turn.state.active_workers() if w.attempts), default=0)
+    elastic.broken = [attempt for attempt in elastic.broken if attempt >= oldest]
+    elastic.broken_since, elastic.ending_lost = None, False
+
+
+def _pass_edits(state: State, job: JobRecord, elastic: Elastic) -> None:
+    obeyed = all(w.loop and w.loop.serial >= elastic.edit_serial for w in seated(state, job))
+    if elastic.directive.edit and obeyed and is_settled(state, job):
+        elastic.edits_done = elastic.edits.pop(0).id
+    edit = elastic.edits[0] if elastic.edits else None
+    if edit != elastic.directive.edit:
+        attempts.direct(elastic, edit=edit)
+        elastic.edit_serial = elastic.directive.serial

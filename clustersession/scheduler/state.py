@@ -1,0 +1,245 @@
+"""Everything that the scheduler knows. It is stored before any effect of it runs."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from clustersession.model.commands import Chaos
+from clustersession.model.orders import Directive, Edit, Placement, Seat
+from clustersession.model.snapshot import Diagnosis
+from clustersession.model.specs import Allocation, Capacity, JobSpec, SessionSpec, Term
+from clustersession.model.stacks import Stack
+from clustersession.model.status import Facts, Interface, LoopStatus, WorkerStatus
+
+Outcome = Literal["succeeded", "failed", "cancelled"]
+
+
+@dataclass
+class Drain:
+    then: Literal["restart", "release"]
+    since: float
+
+
+@dataclass
+class Node:
+    name: str
+    phase: Literal["requested", "booting", "ready", "releasing"] = "requested"
+    boot: int = 1  # each restart is a new boot, with a new agent
+    since: float = 0.0
+    allocation: Allocation | None = None
+    facts: Facts | None = None
+    drain: Drain | None = None
+    silent: bool = False  # to the controller
+    warmed: bool = False
+    interface: Interface | None = None
+    detail: str = ""
+    term: Term | None = None
+    retiring: bool = False  # it works on until its successor is ready
+    expired: bool = False
+    since_paid: float = 0.0
+    ports: tuple[int, ...] = ()
+    used_ports: tuple[int, ...] = ()
+    reach: dict[str, dict[str, bool]] = field(default_factory=dict)
+
+    @property
+    def address(self) -> str:
+        return self.interface.address if self.interface else ""
+
+    @property
+    def staying(self) -> bool:
+        return self.phase != "releasing" and not (self.drain and self.drain.then == "release")
+
+    @property
+    def usable(self) -> bool:
+        return self.phase == "ready" and self.drain is None
+
+
+@dataclass
+class WorkerRecord:
+    id: int
+    node: str
+    place: Placement
+    status: WorkerStatus
+    seat: Seat | None = None
+    attempts: list[int] = field(default_factory=list)  # that it sits in, or may still
+    failed_at: float | None = None
+    lost: bool = False  # with its node
+    leaving: float | None = None  # since when its loop has been told to
+    stop_within: float | None = None
+    inside: int | None = None  # the cell worker that it is a guest of
+    stack: Stack | None = None  # when a peer failed
+
+    @property
+    def loop(self) -> LoopStatus | None:
+        return self.status.loop
+
+    @property
+    def alive(self) -> bool:
+        return not self.lost and self.status.exit is None and self.failed_at is None
+
+    @property
+    def holds(self) -> bool:
+        return self.alive and self.loop is not None and self.loop.holds
+
+    @property
+    def phase(self) -> str:
+        return self.loop.phase if self.loop else "starting"
+
+
+@dataclass
+class Disturbance:
+    """What interrupted a job, kept until its next step."""
+
+    time: float
+    cause: str
+    attempt: int
+
+
+@dataclass
+class Restarts:
+    total: int = 0
+    without_progress: int = 0
+    best_step: int = -1
+    last_node: str = ""
+    last_time: float = 0.0
+
+
+@dataclass
+class Elastic:
+    directive: Directive = field(default_factory=Directive)
+    broken: list[int] = field(default_factory=list)
+    broken_since: float | None = None  # a member says so, and no loss explains it yet
+    trained: bool = False
+    checkpoints: str = ""
+    written: dict[str, int] = field(default_factory=dict)  # steps, by the node that wrote them
+    saved: int | None = None  # of those that will outlive their node
+    saved_at: float | None = None
+    resumed_in: int = 0  # the last attempt that began from a checkpoint
+    edits: list[Edit] = field(default_factory=list)
+    edit_serial: int = 0  # of the directive that first carried the current edit
+    edits_done: int = 0
+    interrupted_edit: int = 0
+    failed_joins: dict[str, int] = field(default_factory=dict)  # by node
+    ending_lost: bool = False
+
+
+@dataclass
+class JobRecord:
+    id: int
+    spec: JobSpec
+    attempt: int = 0
+    attempt_since: float = 0.0
+    waiting: str = ""
+    warning: str = ""
+    outcome: Outcome | None = None
+    done: bool = False  # there is an outcome, and every process is gone
+    diagnosis: Diagnosis | None = None
+    alarm: Diagnosis | None = None
+    disturbance: Disturbance | None = None
+    restarts: Restarts = field(default_factory=Restarts)
+    step: int | None = None
+    step_attempt: int = 0
+    total_steps: int | None = None
+    values: dict[str, float] = field(default_factory=dict)
+    elastic: Elastic | None = None
+    results: tuple[str | None, ...] = ()
+    files: Literal["on nodes", "coming", "home"] = "on nodes"  # its outputs and last checkpoint
+    cell: int | None = None  # that it is
+    begun_in: tuple[int, ...] = ()  # the cell workers that were running that cell, in rank order
+
+
+@dataclass
+class Cells:
+    """The workers that hold the namespaces. They outlive jobs, and start with the first cell."""
+
+    wanted: bool = False
+    workers: dict[int, WorkerRecord] = field(default_factory=dict)
+    primed: list[int] = field(default_factory=list)  # they have replayed pushes and setup cells
+    attempt: int = 0
+    running: int | None = None
+    latest: bool = False  # a cell has begun since the last script was submitted
+    fates: dict[int, str] = field(default_factory=dict)  # of those that ended in this attempt
+    failed_starts: list[str] = field(default_factory=list)  # since the last cell was asked for
+
+
+@dataclass
+class RayCluster:
+    """The session's Ray cluster, which outlives jobs. Each of its nodes is one worker."""
+
+    wanted: bool = False
+    clients: bool = False
+    folder: str = "/"  # where its workers run while there is no job
+    workers: dict[int, WorkerRecord] = field(default_factory=dict)
+    head_id: int = 0
+    started: bool = False  # all its nodes have joined this head once
+    since: dict[str, float] = field(default_factory=dict)  # by node
+    failures: dict[str, int] = field(default_factory=dict)
+    dead: list[str] = field(default_factory=list)  # Ray's ids, until the head has been told
+    problem: str | None = None
+
+    @property
+    def head(self) -> WorkerRecord | None:
+        head = self.workers.get(self.head_id)
+        return head if head and head.stop_within is None else None
+
+    def active_workers(self) -> list[WorkerRecord]:
+        return [worker for worker in self.workers.values() if worker.stop_within is None]
+
+
+@dataclass
+class ChaosSchedule:
+    wish: Chaos
+    next_at: float
+    kills: int = 0
+
+
+@dataclass
+class State:
+    spec: SessionSpec
+    wanted: int
+    capacity: Capacity | None = None
+    nodes: dict[str, Node] = field(default_factory=dict)
+    jobs: list[JobRecord] = field(default_factory=list)
+    workers: dict[int, WorkerRecord] = field(default_factory=dict)  # all of the current job
+    cells: Cells = field(default_factory=Cells)
+    ray: RayCluster = field(default_factory=RayCluster)
+    chaos: ChaosSchedule | None = None
+    nodes_made: int = 0
+    workers_made: int = 0
+    cut_since: float | None = None  # some nodes cannot reach each other
+    unreplaced: int = 0  # wanted nodes that we have given up on
+    boot_failures: int = 0  # in a row
+    strikes: dict[str, int] = field(default_factory=dict)  # by host
+    set_aside: list[str] = field(default_factory=list)
+    strays: dict[str, Allocation] = field(default_factory=dict)  # released while out of reach
+    problem: str | None = None
+    started: bool = False  # it has been whole once
+    idle_since: float | None = None
+    idle_warned: bool = False
+    spent: float = 0.0  # on nodes that have been released
+    cost_warned: bool = False
+    stopping: bool = False
+    stopped: bool = False
+
+    @property
+    def current_job(self) -> JobRecord | None:
+        return next((job for job in self.jobs if not job.done), None)
+
+    @property
+    def promises(self) -> tuple[int, ...]:
+        """What users were told, and the numbers that nodes were given, which must never repeat."""
+        job, boots = self.current_job, sum(node.boot for node in self.nodes.values())
+        numbers = (len(self.jobs), job.attempt if job else 0, self.cells.attempt, boots)
+        return (self.wanted, self.nodes_made, self.workers_made, *numbers)
+
+    @property
+    def is_busy(self) -> bool:
+        said = self.ray.head.status.ray if self.ray.head else None
+        in_ray = (said and said.busy) or any(w.status.working for w in self.ray.active_workers())
+        return bool(self.current_job or self.cells.running or in_ray)
+
+    def worker(self, id: int) -> WorkerRecord | None:
+        return self.workers.get(id) or self.cells.workers.get(id) or self.ray.workers.get(id)
+
+    def active_workers(self) -> list[WorkerRecord]:
+        """The workers that have not been told to stop."""
+        return [worker for worker in self.workers.values() if worker.stop_within is None]

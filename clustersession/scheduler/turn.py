@@ -1,0 +1,58 @@
+"""One step of the machine, and the effects that it asks for.
+
+Workers are not among the effects: each node's orders follow from the state (see `orders`).
+"""
+
+from dataclasses import dataclass, field
+
+from clustersession.model.snapshot import TimelineEvent
+from clustersession.scheduler.state import State
+
+
+@dataclass(frozen=True)
+class Allocate:
+    node: str
+
+
+@dataclass(frozen=True)
+class Boot:
+    """End any earlier agent of the node, then start this one or link to it."""
+
+    node: str
+    boot: int
+
+
+@dataclass(frozen=True)
+class Release:
+    node: str
+
+
+@dataclass(frozen=True)
+class Collect:
+    """Fetch an ended job's outputs and last checkpoint from its nodes."""
+
+    job: int
+
+
+Effect = Allocate | Boot | Release | Collect | TimelineEvent
+
+
+@dataclass
+class Turn:
+    state: State
+    now: float
+    effects: list[Effect] = field(default_factory=list)
+    wake_at: float | None = None  # when to send a Tick
+    answer: int = 0
+
+    def note(
+        self, kind: str, message: str, node: str | None = None, job: int | None = None
+    ) -> None:
+        self.effects.append(TimelineEvent(self.now, kind, node, message, job))
+
+    def passed(self, deadline: float) -> bool:
+        """Whether the deadline has passed. If not, the scheduler is woken when it does."""
+        if self.now >= deadline:
+            return True
+        self.wake_at = deadline if self.wake_at is None else min(self.wake_at, deadline)
+        return False

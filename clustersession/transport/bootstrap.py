@@ -1,0 +1,215 @@
+"""The far end of a link. This file is sent to the node's host and run there, on its own.
+
+It installs the bundle if it is not cached, and then does one task:
+
+    link   end the node's earlier agents, start this one if need be, and relay to its socket
+    hold   start it likewise, and stay for as long as it does
+    end    end every process of the node
+    serve  run a module of the bundle on the standard streams
+"""
+
+import json
+import os
+import socket
+import stat
+import sys
+from typing import Any
+
+AGENT_GONE = "The agent has ended."  # on stderr, since a link's exit status cannot be trusted
+_FOR_PYTHON = ("LD_LIBRARY_PATH", "PYTHONHOME")
+# Lightning and others would take these for the rank's own, and trust them over RANK.
+_TASK_VARIABLES = (
+    *("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"),
+    *("SLURM_GTIDS", "SLURM_TASK", "SLURM_STEP", "SLURM_NNODES", "SLURM_CPU_BIND", "PMI"),
+)
+
+
+def main() -> None:
+    request = json.loads(sys.stdin.buffer.readline())
+    base, marker = private_base(request["tmp"]), request["marker"]
+    bundle = os.path.join(base, "bundle-" + request["bundle"])
+    arrival = {
+        "cached": os.path.exists(os.path.join(bundle, "clustersession", "__init__.py")),
+        "host": socket.gethostname(),
+        "base": base,
+        "interpreter": sys.executable,
+        "env": {name: os.environ[name] for name in _FOR_PYTHON if name in os.environ},
+    }
+    answer(marker, json.dumps(arrival))
+    if not arrival["cached"]:
+        install(bundle, sys.stdin.buffer.read(request["size"]))
+    sys.path.insert(0, bundle)
+    if request["task"] == "serve":
+        server = __import__(request["module"], fromlist=["serve"])
+        answer(marker, "serving")
+        server.serve()
+    elif request["task"] == "end":
+        end(base, request["node"], spare=None, keep_files=request["keep_files"])
+        answer(marker, "ended")
+    else:
+        attend(base, bundle, request)
+
+
+def attend(base: str, bundle: str, request: dict[str, Any]) -> None:
+    name = f"{request['node']}-{request['boot']}"
+    folder, keeper = os.path.join(base, name), None
+    if "config" in request and not os.path.exists(folder):
+        for stray in request["strays"]:
+            end(base, stray, spare=None, keep_files=False)
+        end(base, request["node"], spare=name, keep_files=True)
+        keeper = start(bundle, folder, request["config"], request["key"])
+    if request["task"] == "link":
+        relay(folder, request["marker"])
+    answer(request["marker"], "holding")
+    if keeper:
+        keeper.wait()
+
+
+def answer(marker: str, word: str) -> None:
+    os.write(1, f"{marker} {word}\n".encode())
+
+
+def private_base(chosen: str | None) -> str:
+    """The same folder as `host/folders.py` chooses, which cannot be imported before it is here."""
+    above = os.path.abspath(chosen or os.environ.get("CLUSTERSESSION_TMP") or "/tmp")
+    usual = os.path.join(above, f"clustersession-{os.getuid()}")
+    umask = os.umask(0o077)
+    try:
+        base = usual if is_private(usual) else spare_base(usual)
+        os.chmod(base, 0o700)
+    except OSError as error:
+        sys.exit(
+            f"it cannot make a private folder in {above} ({error.strerror}). "
+            "Name another with env={'CLUSTERSESSION_TMP': FOLDER}"
+        )
+    finally:
+        os.umask(umask)  # the ranks' files follow the user's own
+    return base
+
+
+def spare_base(usual: str) -> str:
+    import glob
+    import itertools
+
+    if earlier := min(filter(is_private, glob.glob(f"{glob.escape(usual)}-*")), default=None):
+        return earlier
+    for number in itertools.count():
+        base = f"{usual}-{number}" if number else usual
+        try:
+            os.makedirs(base, 0o700)
+        except FileExistsError:
+            if not is_private(base):
+                continue
+        if not is_private(base):
+            os.rmdir(base)
+            raise PermissionError(0, "its file system does not keep owners and modes")
+        break
+    return base
+
+
+def is_private(path: str) -> bool:
+    try:
+        found = os.lstat(path)
+    except OSError:
+        return False
+    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o022
+
+
+def install(bundle: str, archive: bytes) -> None:
+    import io
+    import shutil
+    import tempfile
+    import zipfile
+
+    draft = tempfile.mkdtemp(prefix="unpacking-", dir=os.path.dirname(bundle))
+    try:
+        zipfile.ZipFile(io.BytesIO(archive)).extractall(draft)
+        if not os.path.exists(os.path.join(bundle, "clustersession", "__init__.py")):
+            shutil.rmtree(bundle, ignore_errors=True)  # what a cleaner of old files has left
+            os.rename(draft, bundle)
+    except OSError:
+        if not os.path.isdir(bundle):  # otherwise another node on this host was quicker
+            raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def end(base: str, node: str, spare: str | None, keep_files: bool) -> None:
+    for name in os.listdir(base):
+        if name.startswith(node + "-") and name != spare:
+            from clustersession.host.roster import end_node
+
+            end_node(os.path.join(base, name))
+    if not keep_files:
+        import shutil
+
+        shutil.rmtree(os.path.join(base, "work-" + node), ignore_errors=True)
+
+
+def start(bundle: str, folder: str, config: dict[str, Any], key: str) -> Any:
+    import subprocess
+
+    os.mkdir(folder, 0o700)
+    with open(os.path.join(folder, "config.json"), "w") as file:
+        json.dump(config, file)
+    with open(os.path.join(folder, "key"), "w") as file:
+        file.write(key)
+    env = {k: v for k, v in os.environ.items() if not k.startswith(_TASK_VARIABLES)}
+    env.update(config["env"])
+    path, own = env.get("PATH", os.defpath), os.path.dirname(sys.executable)
+    if own not in path.split(os.pathsep):  # so that `python` in a shell or an argv is the ranks'
+        env["PATH"] = own + os.pathsep + path
+    with open(os.path.join(folder, "environment.json"), "w") as file:
+        json.dump(env, file)
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [bundle, env.get("PYTHONPATH")]))
+    lean = ["-S"] if sys.platform == "linux" else []  # elsewhere it needs the installed psutil
+    # The socket listens before the agent exists, so that nobody has to poll for it.
+    with socket.socket(socket.AF_UNIX) as listener, open(f"{folder}/agent.log", "wb") as log:
+        listener.bind(os.path.join(folder, "link.sock"))
+        listener.listen()
+        return subprocess.Popen(
+            [sys.executable, *lean, "-m", "clustersession.agent", folder],
+            stdin=listener.fileno(),
+            stdout=log,
+            stderr=log,
+            cwd=folder,
+            env=env,
+            start_new_session=True,
+        )
+
+
+def relay(folder: str, marker: str) -> None:
+    import contextlib
+    import threading
+
+    agent = socket.socket(socket.AF_UNIX)
+    log = None
+    try:
+        log = os.open(os.path.join(folder, "agent.log"), os.O_RDONLY)
+        agent.connect(os.path.join(folder, "link.sock"))
+    except (FileNotFoundError, ConnectionRefusedError):
+        exit_with_agent_log(log)
+    answer(marker, "linked")
+
+    def to_agent() -> None:
+        with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+            while data := os.read(0, 65536):
+                agent.sendall(data)
+            os._exit(0)
+
+    threading.Thread(target=to_agent, daemon=True).start()
+    with contextlib.suppress(ConnectionResetError):
+        while data := agent.recv(65536):
+            while data:
+                data = data[os.write(1, data) :]
+    exit_with_agent_log(log)
+
+
+def exit_with_agent_log(log: int | None) -> None:
+    tail = b"" if log is None else os.pread(log, 2000, max(0, os.fstat(log).st_size - 2000))
+    os.write(2, b"%b %b\n" % (AGENT_GONE.encode(), tail.strip().rpartition(b"\n")[2]))
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

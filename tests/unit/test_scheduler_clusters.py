@@ -1,0 +1,121 @@
+"""Partitions, and allocations that end."""
+
+from dataclasses import replace
+
+import pytest
+
+from clustersession.model.specs import Term
+from clustersession.scheduler.events import Heard, Noticed
+from tests.unit.world import ECHO, NETWORKS, World
+
+
+def running(kind="elastic", nodes=3, **settings):
+    world = World(nodes, **settings)
+    world.run(kind)
+    world.settle()
+    return world
+
+
+def cut(world, one, *others, networks=NETWORKS):
+    world.cuts |= {(one, other, network) for other in others for network in networks}
+    world.settle(8)
+
+
+def ranks_on(world):
+    return [rank.node for rank in world.view.ranks]
+
+
+def limit(world, renew_in=None):
+    renew_at = renew_in and world.now + renew_in
+    for name in list(world.state.nodes):
+        world.event(Noticed(name, "", Term(world.now + 1000, 1000, 100, renew_at)))
+
+
+def test_the_node_with_the_most_cuts_goes_even_if_it_is_rank_0s():
+    world = running(nodes=4, auto_replace=False)
+    cut(world, "node-0", "node-1", "node-2")
+    assert (world.job.state, ranks_on(world)) == ("running", ["node-1", "node-2", "node-3"])
+
+
+def test_a_dead_node_whose_link_still_stands_does_not_cost_the_living_their_place():
+    world = World(3, auto_replace=False)
+    world.run(size=(2, 2))
+    world.settle()
+    world.agents["node-0"].dead = True
+    for name in ("node-1", "node-2"):
+        world.move(name)
+    world.wait(4)
+    assert "node_lost" not in world.kinds()
+    world.event(Heard("node-0", 1, silent=True))
+    assert [h.node for h in world.events if h.kind == "node_lost"] == ["node-0"]
+
+
+def test_a_silent_node_is_evicted_when_all_other_ranks_have_failed_over_it():
+    world = running("ordinary", nodes=2)
+    workers = world.agents["node-0"].workers
+    workers.update({n: replace(w, exit=1, tail=ECHO) for n, w in workers.items()})
+    world.agents["node-1"].cut = True
+    world.settle(30)
+    assert (world.job.state, ranks_on(world)) == ("running", ["node-0", "node-2"])
+
+
+def test_a_failed_network_is_left_without_losing_a_node():
+    world = running("ordinary")
+    cut(world, "node-0", "node-1", networks=["ib0"])
+    assert [node.address[:3] for node in world.view.nodes] == ["eth", "eth", "ib0"]
+    assert (world.job.state, len(ranks_on(world))) == ("running", 3)
+    assert world.job.attempt > 1
+
+
+def test_a_job_that_is_wholly_out_of_sight_is_not_started_a_second_time():
+    world = World(3)
+    world.run("checkpointing", size=(2, 2))
+    world.settle()
+    for name in ranks_on(world):
+        world.agents[name].cut = True
+    world.settle(600)
+    assert (world.job.attempt, "node_lost" in world.kinds()) == (1, False)
+
+
+@pytest.mark.parametrize("kind", ["ordinary", "elastic"])
+def test_renewal_moves_the_job_without_a_break(kind):
+    world = running(kind)
+    limit(world, renew_in=500)
+    world.settle(2000)
+    assert (world.job.state, ranks_on(world)) == ("running", ["node-3", "node-4", "node-5"])
+    assert not {"time_limit", "drain_forced"} & set(world.kinds())
+
+
+def test_where_the_successors_are_still_queued_the_job_saves_and_waits_for_them():
+    world = running("checkpointing")
+    limit(world, renew_in=500)
+    world.wait(901)
+    for _ in range(9):
+        for name in ("node-0", "node-1", "node-2"):
+            world.move(name)
+    assert (world.job.state, world.state.jobs[0].elastic.directive.save) == ("waiting", True)
+    assert [node.state for node in world.view.nodes] == ["requested"] * 3
+    world.settle()
+    assert (world.job.state, len(ranks_on(world))) == ("running", 3)
+
+
+def test_without_renewal_the_job_ends_before_the_limit_and_the_session_with_it():
+    world = running("checkpointing")
+    limit(world)
+    world.settle(899)
+    assert world.job.state == "running"
+    world.settle(2)
+    assert (world.job.diagnosis.kind, world.view.state) == ("time_limit", "stopped")
+    assert world.state.jobs[0].elastic.directive.save
+
+
+@pytest.mark.parametrize(
+    ("here", "elsewhere", "set_aside"), [(3, 0, True), (2, 0, False), (19, 16, False), (7, 2, True)]
+)
+def test_a_host_is_set_aside_only_if_it_fails_far_more_than_the_others(here, elsewhere, set_aside):
+    world = running()
+    world.state.spec = replace(world.state.spec, provider="slurm")
+    world.state.strikes = {"node-0": here - 1, "node-1": elsewhere}
+    world.agents["node-0"].dead = True
+    world.settle()
+    assert ("host_set_aside" in world.kinds()) == set_aside

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from clustersession.client.connection import Connection
-from clustersession.client.patterns import needed_words
+from clustersession.client.literals import required_words
 from clustersession.model import checks
 from clustersession.model.errors import BadInput
 from clustersession.model.orders import NO_RANK
@@ -51,7 +51,7 @@ class LogReader:
     ) -> None:
         self._connection = connection
         self._pattern = None if grep is None else checks.pattern(grep)
-        words = self._pattern and needed_words(self._pattern)
+        words = self._pattern and required_words(self._pattern)
         self._query = ReadLogs(job, rank_numbers(rank), _nodes(node), role=role, words=words)
         self.unfinished: list[Line] = []  # as of the last read
         self.skipped = False

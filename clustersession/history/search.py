@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from clustersession.history import logfiles
-from clustersession.history.sieve import Sieve
+from clustersession.history.word_filter import WordFilter
 from clustersession.model.orders import NO_JOB, NO_RANK, Label
 from clustersession.model.records import Chunk
 from clustersession.protocol.requests import LogPage, ReadLogs
@@ -14,7 +14,7 @@ from clustersession.protocol.requests import LogPage, ReadLogs
 WINDOW_CHUNKS = 1000
 WINDOW_BYTES = 512 << 10
 PAGE_WINDOWS = 16
-_MOST_HITS = 200  # in a window; with more, to send it all is the lesser work
+_MOST_HITS = 200  # With more in one window, it is less work to send all of its lines.
 _DROPPED = b"[Earlier lines were dropped, to keep the session's logs under their cap.]\n"
 _GAP = b"[Lines are missing here: the disk that holds the session's history was full.]\n"
 
@@ -24,8 +24,10 @@ class LogSearch:
 
     def __init__(self, folder: Path, database: sqlite3.Connection, query: ReadLogs) -> None:
         self._folder, self._database, self._query = folder, database, query
-        self._sieve = Sieve(query.words) if query.words else None
-        self._jobs = None if query.job is None else (query.job, *[NO_JOB] * query.cells)
+        self._word_filter = WordFilter(query.words) if query.words else None
+        self._jobs: tuple[int, ...] | None = None
+        if query.job is not None:
+            self._jobs = (query.job, NO_JOB) if query.cells else (query.job,)
         self._filter, self._values = _filter(query, self._jobs)
 
     def page(self) -> LogPage:
@@ -54,7 +56,7 @@ class LogSearch:
         return LogPage(tuple(chunks), reached, False, newest=newest)
 
     def _narrowed(self, low: int, high: int) -> tuple[int, int]:
-        """To where the job's lines are."""
+        """The part of the stretch that holds the job's lines."""
         if self._jobs is None or len(self._jobs) > 1:
             return low, high
         first = self._number("SELECT MIN(id) FROM chunks WHERE job = ?", *self._jobs)
@@ -62,7 +64,7 @@ class LogSearch:
         return max(low, first - 1), min(high, last)
 
     def _first_window(self, low: int, high: int) -> int:
-        """Its end. A window lies in one segment."""
+        """The end of the stretch's first window. A window lies in one segment."""
         following = "SELECT id FROM chunks WHERE id > ? ORDER BY id LIMIT 1 OFFSET ?"
         first = self._number(following, low, 0) or high
         by_count = self._number(following, low, WINDOW_CHUNKS - 1) or high
@@ -74,15 +76,18 @@ class LogSearch:
         )
 
     def _last_window(self, low: int, high: int) -> int:
-        """Its start."""
+        """The start of the stretch's last window."""
         preceding = "SELECT id FROM chunks WHERE id <= ? ORDER BY id DESC LIMIT 1 OFFSET ?"
         last = self._number(preceding, high, 0)
         by_count = self._number(preceding, high, WINDOW_CHUNKS)
         return max(low, by_count, last - WINDOW_BYTES)
 
     def _within(self, low: int, high: int) -> list[Chunk]:
-        if self._sieve and (sifted := self._sifted(self._sieve, low, high)) is not None:
-            return sifted
+        if (
+            self._word_filter
+            and (filtered := self._filtered(self._word_filter, low, high)) is not None
+        ):
+            return filtered
         rows = self._rows(low, high)
         if not rows:
             return []
@@ -90,7 +95,7 @@ class LogSearch:
         data = logfiles.read(self._folder, start, rows[-1][0])
         return [_chunk(row, data[row[0] - row[1] - start : row[0] - start]) for row in rows]
 
-    def _sifted(self, sieve: Sieve, low: int, high: int) -> list[Chunk] | None:
+    def _filtered(self, word_filter: WordFilter, low: int, high: int) -> list[Chunk] | None:
         """The file is searched first, and the index only for the lines that are found."""
         first = self._row_at(low)
         end = self._number("SELECT MAX(id) FROM chunks WHERE id <= ?", high)
@@ -100,9 +105,9 @@ class LogSearch:
         gaps = self._database.execute(
             "SELECT 1 FROM chunks INDEXED BY gaps WHERE size = 0 AND id > ? AND id <= ?", (low, end)
         ).fetchall()
-        if gaps or not sieve.can_judge(data):
+        if gaps or not word_filter.can_filter(data):
             return None
-        hits = list(itertools.islice(sieve.lines(data), _MOST_HITS + 1))
+        hits = list(itertools.islice(word_filter.lines(data), _MOST_HITS + 1))
         if len(hits) > _MOST_HITS:
             return None
         by_chunk: dict[int, list[bytes]] = {}

@@ -7,12 +7,12 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from clustersession.client.literals import required_words
 from clustersession.client.logs import lines_of
-from clustersession.client.patterns import needed_words
 from clustersession.history import logfiles, reader, search, thinning
 from clustersession.history import writer as writing
-from clustersession.history.sieve import Sieve
 from clustersession.history.thinning import Limit
+from clustersession.history.word_filter import WordFilter
 from clustersession.history.writer import Writer
 from clustersession.model.orders import Label
 from clustersession.model.records import Chunk, Report, Sample
@@ -88,7 +88,7 @@ def test_a_search_finds_the_same_however_it_is_paged(writer, monkeypatch, grep, 
         add(writer, text, job=1 + number // 200, rank=number % 3)
     pattern, everything = re.compile(grep), list(lines_of(read(writer)))
     assert len(everything) == 901
-    chunks = read(writer, job=1, ranks=(0, 1), words=needed_words(pattern), backwards=backwards)
+    chunks = read(writer, job=1, ranks=(0, 1), words=required_words(pattern), backwards=backwards)
     found = list(lines_of(chunks[::-1] if backwards else chunks, pattern))
     assert found == [x for x in everything if x.job == 1 and x.rank < 2 and pattern.search(x.text)]
 
@@ -96,12 +96,13 @@ def test_a_search_finds_the_same_however_it_is_paged(writer, monkeypatch, grep, 
 def test_a_search_sends_few_lines_and_looks_through_a_bounded_stretch(writer):
     for number in range(50_000):
         add(writer, b"step %d: loss %s\n" % (number, b"nan" if number == 777 else b"0.5"))
-    found = list(pages(writer, ReadLogs(words=needed_words(re.compile(r"step \d+: .*nan")))))
+    found = list(pages(writer, ReadLogs(words=required_words(re.compile(r"step \d+: .*nan")))))
     assert [chunk.lines for page in found for chunk in page.chunks] == [b"step 777: loss nan\n"]
     assert len(found) > 2
 
 
 PIECES = ["a", "b", "K", "s", "é", ".", "|", "(", ")", "(?i:", "(?!", "?", "*", "+", "{0}", "xff"]
+PIECES += ["[a|(]", "[^]]", "\\.", "\\(", "\\w", "\\x61", "{", "{,2}", "(?#(", "(?x:", " "]
 
 
 @given(
@@ -112,15 +113,34 @@ PIECES = ["a", "b", "K", "s", "é", ".", "|", "(", ")", "(?i:", "(?!", "?", "*",
 @example("s", "\u017f", re.IGNORECASE)
 @example("(?i:a)b", "Ab", 0)
 @example("b.a|ab?k", "a\nak\nbba", 0)
+@example("ab+?k|\\x61b{0}", "a\nabbk", 0)
+@example("a(b|k)*[(|]b", "a|b", 0)
 @example("a.*b", "a\nb\nba\nab", 0)
-def test_the_sieve_loses_no_line_that_matches(source, text, flags):
+def test_the_word_filter_loses_no_line_that_matches(source, text, flags):
     with contextlib.suppress(re.error):
         pattern, data = re.compile(source, flags), text.encode(errors="surrogateescape") + b"\n"
-        if (words := needed_words(pattern)) and (sieve := Sieve(words)).can_judge(data):
-            sifted = b"".join(data[start:end] for start, end in sieve.lines(data))
-            shown = (each.decode(errors="backslashreplace").split("\n") for each in (data, sifted))
+        if (words := required_words(pattern)) and (word_filter := WordFilter(words)).can_filter(
+            data
+        ):
+            filtered = b"".join(data[start:end] for start, end in word_filter.lines(data))
+            shown = (
+                each.decode(errors="backslashreplace").split("\n") for each in (data, filtered)
+            )
             everything, passed = (list(filter(pattern.search, lines)) for lines in shown)
             assert passed == everything
+
+
+@pytest.mark.parametrize(
+    ("source", "groups"),
+    [
+        ("loss is nan", [["loss is nan"]]),
+        (re.escape("model.pt (1)"), [["model.pt (1)"]]),
+        (r"rank \d+ step (7|8):", [["rank "], [" step "], [":"]]),
+        ("(?i)out of memory|tracebacks?", [["out of memory", "traceback"]]),
+    ],
+)
+def test_the_plain_text_of_usual_searches_is_found(source, groups):
+    assert list(map(list, required_words(re.compile(source)).groups)) == groups
 
 
 def test_old_load_samples_are_thinned_evenly(writer, monkeypatch):

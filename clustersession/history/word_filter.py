@@ -7,13 +7,13 @@ from clustersession.protocol.requests import Words
 _LIKE_ASCII = "\u0130\u0131\u017f\u212a"  # to a pattern that ignores case, these are i, s and k
 
 
-class Sieve:
+class WordFilter:
     def __init__(self, words: Words) -> None:
         self._any_case = words.any_case
         self._groups = [[self._folded(word.encode()) for word in group] for group in words.groups]
 
-    def can_judge(self, data: bytes) -> bool:
-        """Not where a reader sees other text than the bytes, such as `\\xff`."""
+    def can_filter(self, data: bytes) -> bool:
+        """False if the text that a reader sees differs from the bytes, as with `\\xff`."""
         if data.isascii():
             return True
         try:

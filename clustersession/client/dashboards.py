@@ -1,18 +1,18 @@
-"""The one way up from a session or a job to its widget, which is imported only when it is shown."""
+"""The widget of a session or a job. The front end that draws it is found through the registry."""
 
 from typing import TYPE_CHECKING, Any
 
 from clustersession.client.connection import Connection
 from clustersession.client.screens import kernel_shell
+from clustersession.model import registry
 
 if TYPE_CHECKING:
     from ipywidgets import DOMWidget
 
 
 def dashboard(connection: Connection, job: int | None = None) -> "DOMWidget":
-    from clustersession.frontends.jupyter.widget import Dashboard
-
-    return Dashboard(connection, job)
+    widget: DOMWidget = registry.find("frontends", "jupyter")(connection, job)
+    return widget
 
 
 def displayed(connection: Connection, job: int | None = None) -> Any:

@@ -61,23 +61,39 @@ _HOMES = {
     **dict.fromkeys(("Job", "Session", "attach", "sessions", "start"), "api.blocking"),
     "Roles": "runtimes.roles.client",
     "Diagnosis": "model.snapshot",
-    **{name: f"providers.{name.lower()}" for name in ("Command", "EC2", "Local", "Slurm", "SSH")},
     "report": "rank.reporting",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name in ("aio", "elastic"):
         return importlib.import_module(f"{__name__}.{name}")
-    home = importlib.import_module(f"{__name__}.{_HOMES.get(name, 'model.errors')}")
-    globals()[name] = getattr(home, name)
-    return globals()[name]
+    found = None
+    if name in __all__:
+        home = importlib.import_module(f"{__name__}.{_HOMES.get(name, 'model.errors')}")
+        found = getattr(home, name, None)
+    found = found or _provider_class(name)
+    if found is None:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = found
+    return found
+
+
+def _provider_class(name: str) -> type | None:
+    """A built-in provider's module has the name of its class, in lower case."""
+    from importlib.util import find_spec
+
+    module = f"{__name__}.providers.{name.lower()}"
+    if not (name.isidentifier() and name[0].isupper()) or find_spec(module) is None:
+        return None
+    plugin: type | None = getattr(importlib.import_module(module), "PLUGIN", None)
+    return plugin if plugin and plugin.__name__ == name else None
 
 
 def __dir__() -> list[str]:
-    return __all__
+    providers = importlib.import_module(f"{__name__}.providers").all_providers().values()
+    classes = (provider.__name__ for provider in providers)
+    return sorted({*__all__, *filter(_provider_class, classes)})
 
 
 def load_ipython_extension(shell: Any) -> None:

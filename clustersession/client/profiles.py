@@ -1,8 +1,8 @@
 """Profiles: a provider and its settings under a name, in `clustersession.toml`."""
 
-import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,9 @@ from clustersession.model.checks import read_text
 from clustersession.model.errors import BadInput
 from clustersession.model.words import suggestion
 from clustersession.providers import ProviderSpec, find_provider, provider_names
+from clustersession.providers.options import options_of
+
+Typed = Mapping[str, str | bool | Sequence[str]]
 
 FILE = "clustersession.toml"
 SESSION_KEYS: dict[str, tuple[type, ...]] = {
@@ -31,32 +34,96 @@ _KINDS = {
     list: "a list",
     dict: "a table",
 }
-# These are relative to the file, where they name something there.
-_PATHS = {"workdir": Path.is_dir, **dict.fromkeys(("config", "hosts", "python"), Path.is_file)}
+_SESSION_PATHS = {"workdir": Path.is_dir, "python": Path.is_file}
 
 
-def resolve(
-    name: str, settings: Mapping[str, Any], folder: Path | None = None
-) -> tuple[ProviderSpec, dict[str, Any]]:
-    """The provider and the arguments for `start` of a profile, or of a provider by its name.
+@dataclass(frozen=True)
+class Profile:
+    """A table of a profiles file or, where a provider was named directly, an empty one."""
 
-    `settings` are the provider's, and replace the profile's.
-    """
+    name: str
+    keys: dict[str, Any]
+    file: Path | None = None
+
+    @property
+    def provider_name(self) -> str:
+        if "provider" not in self.keys and self.name not in provider_names():
+            near = next((key for key in self.keys if suggestion(key, ["provider"]) != "."), None)
+            if near:
+                raise self._error(f"{near!r} is not a setting; did you mean 'provider'?")
+            raise self._error(f"it needs a provider, one of: {', '.join(provider_names())}.")
+        return str(self.keys.get("provider", self.name)).lower()
+
+    def build(self, typed: Typed) -> tuple[ProviderSpec, dict[str, Any]]:
+        name = self.provider_name
+        try:
+            return self._provider(find_provider(name), typed), self._session_arguments()
+        except BadInput as error:
+            raise self._error(str(error)) from None
+
+    def _provider(self, spec: type[ProviderSpec], typed: Typed) -> ProviderSpec:
+        options = options_of(spec)
+        own = {k: v for k, v in self.keys.items() if k != "provider" and k not in SESSION_KEYS}
+        if unknown := next((key for key in (*own, *typed) if key not in options), None):
+            hint = suggestion(unknown.lower(), [*options, *SESSION_KEYS])
+            hint = f". It has: {', '.join(options)}." if hint == "." else hint
+            raise BadInput(f"{unknown!r} is not a setting of the {spec.name} provider{hint}")
+        settings = {
+            key: self._located(value, Path.is_file) if options[key].is_path else value
+            for key, value in own.items()
+        }
+        settings.update({key: options[key].parse(text) for key, text in typed.items()})
+        for key, option in options.items():
+            if option.required and key not in settings:
+                raise BadInput(f"The {spec.name} provider needs {key}.")
+        return spec(**settings)
+
+    def _session_arguments(self) -> dict[str, Any]:
+        arguments = {key: self.keys[key] for key in SESSION_KEYS if key in self.keys}
+        for key, value in arguments.items():
+            if not isinstance(value, SESSION_KEYS[key]):
+                shown = f"a {type(value).__name__}" if key == "env" else repr(value)
+                raise BadInput(f"{key} must be {_KINDS[SESSION_KEYS[key][0]]}, not {shown}.")
+            if key in _SESSION_PATHS:
+                arguments[key] = self._located(value, _SESSION_PATHS[key])
+        return arguments
+
+    def _located(self, value: Any, exists: Callable[[Path], bool]) -> Any:
+        """A path is relative to the profiles file, if it names something there."""
+        if self.file and isinstance(value, str) and exists(self.file.parent / value):
+            return str(self.file.parent / value)
+        return value
+
+    def _error(self, message: str) -> BadInput:
+        return BadInput(
+            f"Profile {self.name!r} in {self.file}: {message}" if self.file else message
+        )
+
+
+def find(name: str, folder: Path | None = None) -> Profile:
+    """The profile of that name, or else an empty one for the provider of that name."""
     known: list[str] = []
-    folder = folder or Path.cwd()
-    for path in profile_files(folder):
+    for path in profile_files(folder or Path.cwd()):
         profiles = _read(path)
         if name in profiles:
-            try:
-                return _build(name, profiles[name], settings, path.parent)
-            except BadInput as error:
-                raise BadInput(f"Profile {name!r} in {path}: {error}") from None
+            keys = {key.replace("-", "_"): _plain(value) for key, value in profiles[name].items()}
+            return Profile(name, keys, path)
         known += profiles
     if name not in (providers := provider_names()):
         hint = suggestion(name, [*known, *providers])
         listed = f"; there are: {', '.join([*known, *providers])}." if hint == "." else hint
         raise BadInput(f"There is no profile or provider {name!r}{listed}")
-    return _build(name, {}, settings, folder)
+    return Profile(name, {"provider": name})
+
+
+def resolve(
+    name: str, typed: Typed, folder: Path | None = None
+) -> tuple[ProviderSpec, dict[str, Any]]:
+    """The provider and the arguments for `start` of a profile, or of a provider by its name.
+
+    `typed` are provider options from flags or a form, which replace the profile's.
+    """
+    return find(name, folder).build(typed)
 
 
 def own_names(folder: Path) -> list[str]:
@@ -75,7 +142,7 @@ def profile_files(folder: Path) -> list[Path]:
 
 
 def _has_profiles(folder: Path) -> bool:
-    """A profile's `setup` runs as this user, so not one that a stranger has left in /tmp."""
+    """A profile's `setup` runs as this user, so a file that another user put there is ignored."""
     return (folder / FILE).is_file() and not is_planted(folder / FILE)
 
 
@@ -84,7 +151,7 @@ def _read(path: Path) -> dict[str, Any]:
         tables = tomllib.loads("\n".join(read_text(path, "the profiles in").splitlines()))
     except tomllib.TOMLDecodeError as error:
         unquoted = "Invalid value" in str(error) or "Expected newline" in str(error)
-        quotes = ' Text needs plain quotes, as in time = "2h".' * unquoted
+        quotes = ' Text needs plain quotes, as in time = "2h".' if unquoted else ""
         raise BadInput(f"{path} is not valid TOML: {error}.{quotes}") from None
     for group in ("profiles", "profile"):
         if isinstance(tables.get(group), dict):
@@ -98,35 +165,6 @@ def _read(path: Path) -> dict[str, Any]:
     return tables
 
 
-def _build(
-    name: str, profile: dict[str, Any], settings: Mapping[str, Any], folder: Path
-) -> tuple[ProviderSpec, dict[str, Any]]:
-    keys = {key.replace("-", "_"): _value(key, value, folder) for key, value in profile.items()}
-    if "provider" not in keys and name not in provider_names():
-        near = next((key for key in keys if suggestion(key, ["provider"]) != "."), None)
-        hint = f"{near!r} is not a setting; did you mean 'provider'?" if near else None
-        raise BadInput(hint or f"it needs a provider, one of: {', '.join(provider_names())}.")
-    kind = find_provider(str(keys.pop("provider", name)).lower())
-    parameters = inspect.signature(kind).parameters
-    session = {key: keys.pop(key) for key in SESSION_KEYS if key in keys}
-    for key, value in session.items():
-        if not isinstance(value, SESSION_KEYS[key]):
-            shown = f"a {type(value).__name__}" if key == "env" else repr(value)
-            raise BadInput(f"{key} must be {_KINDS[SESSION_KEYS[key][0]]}, not {shown}.")
-    keys.update(settings)
-    if unknown := next((key for key in keys if key not in parameters), None):
-        hint = suggestion(unknown.lower(), [*parameters, *SESSION_KEYS])
-        hint = f". It has: {', '.join(parameters)}." if hint == "." else hint
-        raise BadInput(f"{unknown!r} is not a setting of the {kind.name} provider{hint}")
-    for key, parameter in parameters.items():
-        if parameter.default is parameter.empty and key not in keys:
-            raise BadInput(f"The {kind.name} provider needs {key}.")
-    return kind(**keys), session
-
-
-def _value(key: str, value: Any, folder: Path) -> Any:
-    if key in ("config", "login") and not isinstance(value, str):
-        raise BadInput(f"{key} must be text, not {value!r}.")
-    if key in _PATHS and isinstance(value, str) and _PATHS[key](folder / value):
-        return str(folder / value)
-    return value.isoformat() if hasattr(value, "isoformat") else value  # 02:00:00, unquoted
+def _plain(value: Any) -> Any:
+    """TOML reads an unquoted 02:00:00 as a time of day."""
+    return value.isoformat() if hasattr(value, "isoformat") else value

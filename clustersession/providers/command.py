@@ -1,14 +1,15 @@
 """Nodes that are reached through any command, such as `kubectl exec`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from clustersession.model import checks
 from clustersession.model.errors import BadInput
 from clustersession.model.specs import Capacity, SessionSpec
 from clustersession.providers import Desk
-from clustersession.providers.hostlists import Hosts, read_hosts
+from clustersession.providers.hostlists import HOSTS_HELP, Hosts, read_hosts
+from clustersession.providers.options import option
 from clustersession.providers.pool import Pool, capacity_of
 from clustersession.providers.subprocess_link import SubprocessLink
 
@@ -20,8 +21,20 @@ class Command:
     """
 
     name: ClassVar[str] = "command"
-    argv: list[str]
-    hosts: list[str]
+    title: ClassVar[str] = "Your own command"
+    argv: list[str] = field(
+        metadata=option(
+            "A command that runs the words after it on {host}.",
+            label="Command",
+            hint="kubectl exec -i {host} --",
+            main=True,
+            selects=True,
+            is_command=True,
+        )
+    )
+    hosts: list[str] = field(
+        metadata=option(HOSTS_HELP, hint="gpu[01-08], or a host file", main=True)
+    )
 
     def __init__(self, argv: Sequence[str], hosts: Hosts) -> None:
         self.argv, self.hosts = list(checks.words(argv, "argv")), read_hosts(hosts)
@@ -34,10 +47,10 @@ class Command:
         return capacity_of(self.hosts)
 
     def connect(self, session: SessionSpec, desk: Desk) -> Pool:
-        return Pool(self.hosts, _Runner(self.argv), desk)
+        return Pool(self.hosts, _CommandTransport(self.argv), desk)
 
 
-class _Runner:
+class _CommandTransport:
     def __init__(self, argv: Sequence[str]) -> None:
         self._argv = argv
 

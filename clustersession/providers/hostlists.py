@@ -10,6 +10,7 @@ from clustersession.model.checks import PathLike, read_text
 from clustersession.model.errors import BadInput
 
 Hosts = PathLike | Iterable[str]
+HOSTS_HELP = "A hostlist such as n[1-4], or a host file."
 
 _MOST = 100_000
 _LONGEST_NAME = 1000

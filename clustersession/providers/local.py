@@ -4,7 +4,7 @@ import asyncio
 import os
 import socket
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from clustersession.host.gpus import visible_gpus
@@ -12,6 +12,7 @@ from clustersession.model.errors import BadInput
 from clustersession.model.specs import Allocation, Capacity, SessionSpec
 from clustersession.model.words import counted
 from clustersession.providers import Desk
+from clustersession.providers.options import option
 from clustersession.providers.subprocess_link import SubprocessLink
 
 
@@ -24,7 +25,11 @@ class Local:
     """
 
     name: ClassVar[str] = "local"
-    gpus: int | None = None
+    title: ClassVar[str] = "This machine"
+    is_local: ClassVar[bool] = True
+    gpus: int | None = field(
+        default=None, metadata=option("GPUs for each node.", label="GPUs a node", main=True)
+    )
 
     def capacity(self, session: SessionSpec) -> Capacity | None:
         if self.gpus is not None and (not isinstance(self.gpus, int) or self.gpus < 0):

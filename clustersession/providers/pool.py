@@ -14,7 +14,7 @@ from clustersession.providers import Desk, Link
 _RETRY_SECONDS = 3.0
 
 
-class Transport(Protocol):
+class HostTransport(Protocol):
     async def open(self, host: str) -> Link:
         """Run `sh` there. Raises Hopeless if a person's answer was missing or refused."""
 
@@ -26,11 +26,11 @@ def capacity_of(hosts: Sequence[str]) -> Capacity:
 
 
 class Pool:
-    def __init__(self, hosts: Sequence[str], transport: Transport, desk: Desk) -> None:
+    def __init__(self, hosts: Sequence[str], transport: HostTransport, desk: Desk) -> None:
         self._hosts, self._transport, self._desk = list(hosts), transport, desk
         self._taken = {node: allocation.host for node, allocation in desk.held.items()}
-        self._seen = set(self._taken.values())  # one that has answered before may come back
-        self._passed_over: set[str] = set()
+        self._seen = set(self._taken.values())  # A host that answered before is waited for.
+        self._reported_skips: set[str] = set()
         self._freed = asyncio.Event()
 
     async def allocate(self, node: str) -> Allocation:
@@ -38,7 +38,7 @@ class Pool:
         while True:
             if host := next((host for host in self._free() if host not in failures), None):
                 if (failure := await self._try(node, host)) is None:
-                    self._tell_of(failures)
+                    self._report_skipped(failures)
                     return Allocation(host, neighbours=self._hosts.count(host))
                 failures[host] = failure
                 continue
@@ -57,7 +57,7 @@ class Pool:
 
     async def release(self, node: str, clean: bool) -> None:
         if host := self._taken.pop(node, None):
-            self._to_the_back(host)
+            self._move_to_end(host)
             self._freed.set()
 
     def doubt(self) -> None:
@@ -74,11 +74,11 @@ class Pool:
             try:
                 link.write(b"exit 0\n")
                 await link.reader.read()
-                status, complaint = await link.wait()
+                status, stderr = await link.wait()
             finally:
                 await link.close()
             if status:
-                raise ClusterError(complaint.rpartition("\n")[2] or f"it exited with {status}")
+                raise ClusterError(stderr.rpartition("\n")[2] or f"it exited with {status}")
         except Hopeless as error:
             raise Hopeless(f"{host}: {error}") from None
         except ClusterError as error:
@@ -91,10 +91,10 @@ class Pool:
         spare = Counter(self._hosts) - Counter(self._taken.values())
         return [host for host in self._hosts if spare[host] and host not in self._desk.set_aside]
 
-    def _to_the_back(self, host: str) -> None:
+    def _move_to_end(self, host: str) -> None:
         self._hosts.sort(key=lambda each: each == host)
 
-    def _tell_of(self, failures: dict[str, str]) -> None:
-        for host in failures.keys() - self._passed_over:
-            self._passed_over.add(host)
+    def _report_skipped(self, failures: dict[str, str]) -> None:
+        for host in failures.keys() - self._reported_skips:
+            self._reported_skips.add(host)
             self._desk.note("host_skipped", f"{host} was passed over: {failures[host]}.")

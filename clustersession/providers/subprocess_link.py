@@ -6,6 +6,7 @@ import signal
 from collections.abc import Mapping, Sequence
 from subprocess import PIPE
 
+from clustersession.host.tasks import TaskOwner
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import ClusterError
 
@@ -21,7 +22,8 @@ class SubprocessLink:
         self.reader = process.stdout
         self._process, self._stdin = process, process.stdin
         self._tail = b""
-        self._listener = asyncio.create_task(self._keep_tail(process.stderr))
+        self._tasks = TaskOwner()
+        self._listener = self._tasks.start(self._keep_tail(process.stderr))
 
     @classmethod
     async def start(
@@ -53,7 +55,7 @@ class SubprocessLink:
         if self._process.returncode is None:
             with log_and_ignore(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
-        self._listener.cancel()
+        self._tasks.cancel()
         # Unread output would keep the process from being seen to end.
         with log_and_ignore(asyncio.TimeoutError, ClusterError):
             await asyncio.wait_for(self._process.communicate(), _STDERR_SECONDS)
@@ -71,7 +73,7 @@ async def run_to_end(
     try:
         link.end_input()
         output = await link.reader.read()
-        status, complaint = await link.wait()
-        return status, output.decode(errors="backslashreplace"), complaint
+        status, stderr = await link.wait()
+        return status, output.decode(errors="backslashreplace"), stderr
     finally:
         await link.close()

@@ -68,11 +68,13 @@ export interface Field {
   hint: string;
   kind: "text" | "number" | "switch";
   main: boolean;
+  help: string;
+  checked: boolean;
 }
 
 export interface Choice {
   name: string;
-  is_profile: boolean;
+  title: string;
   fields: Field[];
 }
 

@@ -28,7 +28,7 @@ def nb(_kernel, trio, tmp_path):
 
 def test_it_has_the_command_lines_verbs_with_help(nb):
     listed = nb.run("%cluster").text
-    for verb in {*verbs.commands, "push", "pull"} - {"top", "gc", "prune", "demo"}:
+    for verb in {*verbs.list_commands(), "push", "pull"} - {"top", "gc", "prune", "demo"}:
         assert f"\n  {verb} " in listed
     assert "--replace" in nb.run("%cluster kill --help").text
     assert "--background" in nb.run("%%cluster --help\n1").text

@@ -14,14 +14,15 @@ from click.testing import CliRunner
 from werkzeug.wrappers import Response
 
 import clustersession as cs
-from clustersession.frontends.cli import cloud_verbs
 from clustersession.frontends.jupyter.views import forms
+from clustersession.frontends.verbs import gc
 from clustersession.history import sessions as stored
 from clustersession.model.errors import Hopeless
 from clustersession.model.specs import SessionSpec
-from clustersession.providers import Desk
-from clustersession.providers.ec2 import api, launcher, sweeping
-from clustersession.providers.ec2.request import VPC_FILE, this_owner
+from clustersession.providers import Desk, TransientError
+from clustersession.providers.ec2 import api, cleanup, launcher
+from clustersession.providers.ec2.request import VPC_FILE
+from clustersession.providers.resources import this_owner
 from tests import aws
 from tests.aws import ZONES, error
 
@@ -43,7 +44,7 @@ def moto(_nowhere, monkeypatch, tmp_path):
 
 @pytest.fixture
 def stubbed():
-    client = api.Api(aws.REGION, None)
+    client = api.AwsApi(aws.REGION, None)
     with Stubber(client.client("ec2")) as stubber:
         yield client, stubber
         stubber.assert_no_pending_responses()
@@ -180,7 +181,7 @@ def test_without_boto3_only_ec2_is_missing_and_says_what_to_install():
 @pytest.mark.parametrize(
     ("code", "status", "kind", "sentence"),
     [
-        ("InsufficientInstanceCapacity", 500, api.NoRoom, "So it is"),
+        ("InsufficientInstanceCapacity", 500, api.NoCapacity, "So it is"),
         ("VcpuLimitExceeded", 400, api.OverQuota, "your quota in us-east-1 .* Service Quotas"),
         ("MaxSpotInstanceCountExceeded", 400, api.OverQuota, "your quota"),
         ("AuthFailure", 401, api.BadCredentials, "refused your credentials .*aws sso login"),
@@ -197,9 +198,9 @@ def test_each_refusal_has_its_sentence_and_is_not_repeated(stubbed, code, status
 
 
 def test_a_proxys_page_and_stale_credentials_have_their_sentences_too(moto):
-    client = api.Api(aws.REGION, None)
+    client = api.AwsApi(aws.REGION, None)
     moto.hooks["DescribeInstances"] = lambda *_: Response("<p>Blocked<br></p>", 403)
-    with pytest.raises(api.Passing, match="AWS does not answer"):
+    with pytest.raises(TransientError, match="AWS does not answer"):
         asyncio.run(client.instances({}))
 
     def refresh(**_):
@@ -233,7 +234,7 @@ def test_a_new_instance_that_is_not_found_is_not_taken_for_gone(stubbed):
     client, stubber = stubbed
     stubber.add_client_error("terminate_instances", "InvalidInstanceID.NotFound")
     stubber.add_response("terminate_instances", {})
-    asyncio.run(sweeping.terminate(client, "i-1", may_be_new=True))
+    asyncio.run(cleanup.terminate(client, "i-1", may_be_new=True))
 
 
 def test_missing_credentials_say_how_to_get_some(allocate, monkeypatch):
@@ -381,25 +382,25 @@ def test_another_accounts_credentials_do_not_make_instances_seem_gone(
 
 
 def test_gc_removes_what_a_forgotten_session_of_ours_left_once_it_can(moto, monkeypatch):
-    monkeypatch.setattr(cloud_verbs, "_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(gc, "_PAUSE_SECONDS", 0)
     tagging = aws.marks("security-group", "forgotten", this_owner())
     moto.ec2.create_security_group(
         GroupName="left", Description="left", VpcId=moto.vpc, TagSpecifications=tagging
     )
     busy = iter([error("DependencyViolation")] * 2)
     moto.hooks["DeleteSecurityGroup"] = lambda _, proceed: next(busy, None) or proceed()
-    hasty = CliRunner().invoke(cloud_verbs.gc, ["--yes", "--timeout", "0"])
+    hasty = CliRunner().invoke(gc.gc, ["--yes", "--timeout", "0"])
     assert "is still in use" in str(hasty.exception)
-    assert "Removed 1 resource." in CliRunner().invoke(cloud_verbs.gc, ["--yes"]).output
+    assert "Removed 1 resource." in CliRunner().invoke(gc.gc, ["--yes"]).output
     assert moto.owned() == []
 
 
 def test_gc_looks_where_a_session_made_something_and_says_when_it_cannot(moto):
     spec = cs.EC2(instance_type="g5.xlarge", region="eu-west-1", aws_profile="unknown")
     folder = stored.create(SessionSpec("old", "ec2", vars(spec), 1, "python"), None, None)
-    assert CliRunner().invoke(cloud_verbs.gc).output == "Nothing with our tags was found.\n"
+    assert CliRunner().invoke(gc.gc).output == "Nothing with our tags was found.\n"
     (folder.path / VPC_FILE).touch()
-    blind = CliRunner().invoke(cloud_verbs.gc)
+    blind = CliRunner().invoke(gc.gc)
     assert "Cannot look in eu-west-1 as unknown" in str(blind.exception)
     assert "Nothing" not in blind.output
 

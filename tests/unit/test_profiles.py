@@ -53,7 +53,7 @@ def test_arguments_come_before_the_project_and_that_before_the_user(project, tmp
     own = BIG.replace("2h", "9h") + '[mine]\nprovider = "ssh"\nhosts = "pool"'
     (tmp_path / "config/clustersession" / profiles.FILE).write_text(own)
     (tmp_path / "config/clustersession/pool").write_text("a\nb\n")
-    slurm, arguments = profiles.resolve("big", {"gpus": 1})
+    slurm, arguments = profiles.resolve("big", {"gpus": "1"})
     assert (slurm.time, slurm.gpus) == ("0-02:00:00", 1)
     merged = with_given(arguments, {"nodes": None, "env": {"B": 3}, "warm": False})
     assert merged == {"nodes": 3, "env": {"A": "1", "B": "3"}, "warm": False}

@@ -1,6 +1,6 @@
 """What other versions and sites of Slurm print, which the test bed's does not."""
 
-from clustersession.providers.slurm.commands import Share, read_jobs, read_shares
+from clustersession.providers.slurm.commands import HostResources, read_jobs, read_shares
 
 
 def test_the_queue_is_read_past_banners_and_odd_states():
@@ -25,8 +25,8 @@ def test_each_hosts_share_is_read():
      Nodes=c,d CPU_IDs=0-1 Mem=0 GRES=
     """
     assert read_shares(details, hosts_with_gpus={"c"}) == {
-        **dict.fromkeys(("a1", "a2"), Share(8, 3, 1000 << 20)),
-        "b": Share(1, 4),
-        "c": Share(2, 0),
-        "d": Share(2, None),
+        **dict.fromkeys(("a1", "a2"), HostResources(8, 3, 1000 << 20)),
+        "b": HostResources(1, 4),
+        "c": HostResources(2, 0),
+        "d": HostResources(2, None),
     }

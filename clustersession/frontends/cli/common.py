@@ -1,22 +1,18 @@
 """Options and helpers that the verbs share."""
 
 import dataclasses
-import functools
 import json
 import math
 import os
-import shlex
-from collections.abc import Callable, Coroutine, Iterable
-from typing import Any, ParamSpec
+import sys
+from collections.abc import Iterable
+from typing import Any
 
 import click
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from clustersession.client.background_loop import run_blocking
 from clustersession.model.errors import BadInput, ClusterError, JobFailed, Timeout
-
-P = ParamSpec("P")
 
 session_option = click.option(
     "--session",
@@ -45,14 +41,6 @@ env_option = click.option(
 )
 
 
-def blocking(verb: Callable[P, Coroutine[Any, Any, None]]) -> Callable[P, None]:
-    @functools.wraps(verb)
-    def call(*args: P.args, **kwargs: P.kwargs) -> None:
-        run_blocking(verb(*args, **kwargs))
-
-    return call
-
-
 def variables(pairs: Iterable[str]) -> dict[str, str]:
     split = [pair.partition("=") for pair in pairs]
     for name, equals, _ in split:
@@ -61,11 +49,9 @@ def variables(pairs: Iterable[str]) -> dict[str, str]:
     return {name: value if equals else os.environ[name] for name, equals, value in split}
 
 
-def words(text: str) -> list[str]:
-    try:
-        return shlex.split(text)
-    except ValueError as error:
-        raise BadInput(f"Cannot split {text!r} into words: {error}.") from None
+def is_confirmed(question: str) -> bool:
+    click.echo(f"{question} [y/N] ", nl=False)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 def show(value: object, text: RenderableType, as_json: bool) -> None:
@@ -82,7 +68,9 @@ def print_json(value: object) -> None:
 def exit_status(error: ClusterError) -> int:
     if isinstance(error, JobFailed) and (code := error.diagnosis.exit_code):
         return code if code > 0 else 128 - code
-    return 2 if isinstance(error, BadInput) else 124 if isinstance(error, Timeout) else 1
+    if isinstance(error, BadInput):
+        return 2
+    return 124 if isinstance(error, Timeout) else 1
 
 
 def _plain(value: Any) -> Any:

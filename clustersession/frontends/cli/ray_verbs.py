@@ -10,25 +10,24 @@ from clustersession.api.session import AsyncSession
 from clustersession.client.waiting import Wait
 from clustersession.frontends.cli import render
 from clustersession.frontends.cli.common import (
-    blocking,
     json_option,
     session_option,
     show,
     timeout_option,
 )
-from clustersession.frontends.cli.fronts import front
+from clustersession.frontends.cli.frontend import frontend
+from clustersession.frontends.verbs import verb
 from clustersession.model.commands import StopRay
 from clustersession.model.errors import ClusterError
 from clustersession.runtimes.ray import client as cluster
 
 
-@click.command()
+@verb()
 @click.option("--dashboard", is_flag=True, help="Lead a port of this machine to Ray's dashboard.")
 @click.option("--stop", is_flag=True, help="End Ray, and keep the nodes.")
 @session_option
 @timeout_option
 @json_option
-@blocking
 async def ray(
     name: str | None, dashboard: bool, stop: bool, timeout: str | None, as_json: bool
 ) -> None:
@@ -47,7 +46,7 @@ async def ray(
 
 
 async def bring_up(session: AsyncSession, timeout: str | None) -> None:
-    if front.get().has_terminal:
+    if frontend.get().has_terminal:
         await cluster.bring_up(session._connection, session._folder(), Wait("Ray", timeout))
     else:
         await session.ray(timeout=timeout)
@@ -65,6 +64,6 @@ async def _lead_to_dashboard(session: AsyncSession, timeout: str) -> None:
         await cluster.token_file(connection),
     )
     click.echo(f"Ray's dashboard is at http://127.0.0.1:{port}. Its token is in {token}.", err=True)
-    if front.get().has_terminal:
+    if frontend.get().has_terminal:
         click.echo("Ctrl-C closes that port.", err=True)
         await asyncio.Event().wait()

@@ -10,7 +10,7 @@ from clustersession.client.logs import LogReader
 from clustersession.frontends.cli import render
 from clustersession.frontends.cli.common import print_json, show
 from clustersession.frontends.cli.follow import follow, print_so_far
-from clustersession.frontends.cli.fronts import front
+from clustersession.frontends.cli.frontend import frontend
 from clustersession.model.errors import CellFailed
 from clustersession.runtimes.cells import client
 
@@ -23,7 +23,7 @@ async def show_job(job: AsyncJob, as_json: bool) -> None:
 async def watch_job(
     session: AsyncSession, job: AsyncJob, as_json: bool, follows: bool = True
 ) -> None:
-    connection, printer = session._connection, front.get().printer(as_json)
+    connection, printer = session._connection, frontend.get().printer(as_json)
     reader = LogReader(connection, job.id)
     if not follows:
         await print_so_far(reader, printer)
@@ -52,12 +52,14 @@ async def watch_cell(cell: client.CellRun, follows: bool) -> None:
     elif view.errors:
         click.echo(f"Cell {view.number} failed. {CellFailed(view.errors)}", err=True)
     if not view.ended:
-        click.echo(f"`{front.get().command} attach --follow` follows cell {view.number}.", err=True)
+        click.echo(
+            f"`{frontend.get().command} attach --follow` follows cell {view.number}.", err=True
+        )
 
 
 def how_to_go_on(session: AsyncSession, job: AsyncJob) -> str:
-    command, which = front.get().command, f"--session {session.name} --job {job.id}"
-    flag = "" if front.get().has_terminal else " --follow"
+    command, which = frontend.get().command, f"--session {session.name} --job {job.id}"
+    flag = "" if frontend.get().has_terminal else " --follow"
     return (
         f"Job {job.id} is left running.\n"
         f"  To follow it:  {command} attach {which}{flag}\n"

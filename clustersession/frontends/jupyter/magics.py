@@ -9,19 +9,18 @@ import click
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
-from clustersession.frontends.cli import diagnosis_verbs, job_verbs, node_verbs, session_verbs
-from clustersession.frontends.cli.common import words
-from clustersession.frontends.cli.fronts import front
-from clustersession.frontends.jupyter import cell_verbs
+from clustersession.frontends.cli.frontend import frontend
 from clustersession.frontends.jupyter.completion import matcher
 from clustersession.frontends.jupyter.notebook import Notebook
+from clustersession.frontends.verbs import VerbGroup, verbs_in
 from clustersession.model.errors import BadInput, ClusterError
 from clustersession.model.words import suggestion
+from clustersession.providers.options import split_words
 
 _HELP: dict[str, Any] = {"help_option_names": ["-h", "--help"]}
 
 
-@click.group(context_settings=_HELP)
+@click.group(cls=VerbGroup, place="notebook")
 def verbs() -> None:
     """Get nodes, train on them, and kill, restart or rescale them while training runs.
 
@@ -29,45 +28,40 @@ def verbs() -> None:
     """
 
 
-for module in (session_verbs, job_verbs, diagnosis_verbs, node_verbs, cell_verbs):
-    for verb in module.VERBS:
-        verbs.add_command(verb)
-
-
 def load(shell: InteractiveShell) -> None:
-    notebook = Notebook(shell)
+    notebook, names, cell = Notebook(shell), verbs.list_commands(), next(verbs_in("cell magic"))
 
     def line_magic(line: str) -> object:
         with _plain_errors():
-            arguments = words(line)
+            arguments = split_words(line)
             if arguments[:1] in ([], ["help"]):
                 arguments = [*arguments[1:2], "--help"]
-            if arguments[0] not in verbs.commands and not arguments[0].startswith("-"):
-                hint = suggestion(arguments[0], verbs.commands)
+            if arguments[0] not in names and not arguments[0].startswith("-"):
+                hint = suggestion(arguments[0], names)
                 raise BadInput(f"There is no verb {arguments[0]!r}{hint} `%cluster` lists them.")
             name = notebook.live_name()
-            defaults = {verb: {"name": name} for verb in verbs.commands if name and verb != "up"}
+            defaults = {verb: {"name": name} for verb in names if name and verb != "up"}
             return _invoke(notebook, verbs, "%cluster", arguments, default_map=defaults)
 
     def cell_magic(line: str, source: str) -> object:
         with _plain_errors():
-            return _invoke(notebook, cell_verbs.cell, "%%cluster", words(line), obj=source)
+            return _invoke(notebook, cell, "%%cluster", split_words(line), obj=source)
 
     magics: dict[Any, tuple[Any, click.Command, str]] = {
         "line": (line_magic, verbs, "%cluster"),
-        "cell": (cell_magic, cell_verbs.cell, "%%cluster"),
+        "cell": (cell_magic, cell, "%%cluster"),
     }
     for kind, (magic, command, name) in magics.items():
         magic.__doc__ = command.get_help(click.Context(command, info_name=name))
         shell.register_magic_function(magic, kind, "cluster")
-    shell.Completer.custom_matchers.append(matcher(notebook, verbs))
+    shell.Completer.custom_matchers.append(matcher(notebook, verbs, cell))
 
 
 def _invoke(
     notebook: Notebook, command: click.Command, name: str, arguments: list[str], **settings: Any
 ) -> object:
     def call() -> None:
-        front.set(notebook)
+        frontend.set(notebook)
         try:
             with command.make_context(name, arguments, **_HELP, **settings) as context:
                 command.invoke(context)

@@ -1,8 +1,7 @@
 """A notebook as a front end: the session that it uses, and how it shows a job's output."""
 
 from collections.abc import Iterable
-
-from IPython.core.interactiveshell import InteractiveShell
+from typing import TYPE_CHECKING
 
 from clustersession.api import blocking, starting
 from clustersession.api.session import AsyncSession
@@ -10,29 +9,32 @@ from clustersession.client.job import AsyncJob
 from clustersession.client.logs import Line
 from clustersession.client.transcript import Transcript
 from clustersession.frontends.cli.follow import Printer
-from clustersession.frontends.cli.fronts import Front
+from clustersession.frontends.cli.frontend import Frontend, frontend
 from clustersession.model.errors import BadInput
 
+if TYPE_CHECKING:  # The command line imports this module too, and IPython is slow to import.
+    from IPython.core.interactiveshell import InteractiveShell
 
-class Notebook(Front):
+
+class Notebook(Frontend):
     command, has_terminal = "%cluster", False
 
-    def __init__(self, shell: InteractiveShell) -> None:
+    def __init__(self, shell: "InteractiveShell") -> None:
         self.shell = shell
-        self.result: object = None  # of the running magic
+        self.result: object = None  # what the running magic will return
         self._session: AsyncSession | None = None
 
     def printer(self, as_json: bool) -> Printer:
         return Printer(as_json) if as_json else _MergingPrinter()
 
-    def give(self, result: AsyncSession | AsyncJob) -> None:
+    def set_result(self, result: AsyncSession | AsyncJob) -> None:
         if isinstance(result, AsyncSession):
             self._session, self.result = result, blocking.Session(result)
         else:
             self.result = blocking.Job(result)
 
     def live_name(self) -> str | None:
-        """Of the session of its last `up` or `attach`, while that lives."""
+        """The session that the notebook last started or attached to, unless that has ended."""
         if self._session and self._session._connection.folder.has_ended:
             self._session = None
         return self._session.name if self._session else None
@@ -46,6 +48,13 @@ class Notebook(Front):
         session = await starting.attach(name)
         self._session = self._session or (None if name else session)
         return session
+
+
+def current_notebook() -> Notebook:
+    """For a verb that is offered only in notebooks."""
+    notebook = frontend.get()
+    assert isinstance(notebook, Notebook)
+    return notebook
 
 
 class _MergingPrinter(Printer):

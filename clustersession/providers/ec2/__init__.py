@@ -1,10 +1,7 @@
 """Nodes from Amazon EC2. Nothing here imports boto3 until it is needed."""
 
-import importlib.util
-import ipaddress
 import math
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar
@@ -15,28 +12,24 @@ from clustersession.model.errors import BadInput
 from clustersession.model.sizes import size_in_bytes
 from clustersession.model.specs import SessionSpec
 from clustersession.providers import Desk, Provider
-from clustersession.providers.ssh import config_path
+from clustersession.providers.ec2.cleaner import EC2Cleaner
+from clustersession.providers.ec2.settings import (
+    address_range,
+    checked,
+    checked_launch,
+    checked_tags,
+    default_region,
+    dollars,
+    listed,
+    need_boto3,
+)
+from clustersession.providers.options import option
+from clustersession.providers.resources import Cleaner
+from clustersession.providers.ssh import CONFIG, config_path
 
 Names = str | Sequence[str]
 
 _GIB = 1 << 30
-_FORMS = {
-    "instance_type": (r"[a-z][a-z0-9-]*\.[a-z0-9-]+", "g5.xlarge"),
-    "region": (r"[a-z]+(-[a-z]+)+-\d+", "us-east-1"),
-    "image": (r"ami-[0-9a-f]+", "ami-0123456789abcdef0"),
-    "subnet": (r"subnet-[0-9a-f]+", "subnet-0123456789abcdef0"),
-    "zones": (r"[a-z]+(-[a-z]+)+-\d+[a-z0-9-]*[a-z]", "us-east-1a"),
-    "security_groups": (r"sg-[0-9a-f]+", "sg-0123456789abcdef0"),
-    "role": (r"[\w+=,.@:/-]+", "my-instance-profile"),
-    "user": (r"[a-z_][a-z0-9_-]*", "ubuntu"),
-    "jump": (r"\w[\w.@:,\[\]-]*", "me@bastion.example.org"),
-    "aws_profile": (r"\S(.*\S)?", "research"),
-}
-# With any of these changed, an instance could be lost track of, or outlive its session.
-_OURS = (
-    *("MinCount", "MaxCount", "ClientToken", "TagSpecifications", "UserData", "InstanceType"),
-    *("InstanceInitiatedShutdownBehavior", "DisableApiTermination", "InstanceMarketOptions"),
-)
 
 
 @dataclass
@@ -49,30 +42,127 @@ class EC2:
     """
 
     name: ClassVar[str] = "ec2"
+    title: ClassVar[str] = "Amazon EC2"
+    cleaner: ClassVar[type[Cleaner]] = EC2Cleaner
     idle_timeout: ClassVar[float] = 3600.0
     _: KW_ONLY
-    instance_type: str
-    region: str | None = None
-    image: str | None = None
-    spot: bool = False
-    fallback: bool = False
-    max_cost: float | str | None = None
-    hourly_price: float | str | None = None
-    disk: int | str | None = None
-    subnet: Names | None = None
-    zones: Names | None = None
-    security_groups: Names | None = None
-    ssh_from: Names | None = None
-    public_ip: bool | None = None
-    jump: str | None = None
-    config: checks.PathLike | None = None
-    user: str | None = None
-    role: str | None = None
-    aws_profile: str | None = None
-    capacity_timeout: Duration = 600.0
-    boot_timeout: Duration = 600.0
-    tags: Mapping[str, str] = field(default_factory=dict)
-    launch: Mapping[str, Any] = field(default_factory=dict)
+    instance_type: str = field(
+        metadata=option("Such as g5.xlarge.", hint="g5.xlarge", main=True, selects=True)
+    )
+    region: str | None = field(
+        default=None,
+        metadata=option(
+            "Default: that of your AWS settings.", hint="as in your AWS settings", main=True
+        ),
+    )
+    image: str | None = field(
+        default=None,
+        metadata=option(
+            "An AMI. Default: the newest with PyTorch.", hint="the newest with PyTorch"
+        ),
+    )
+    spot: bool = field(
+        default=False, metadata=option("Spot instances.", label="Spot instances", main=True)
+    )
+    fallback: bool = field(
+        default=False,
+        metadata=option("On-demand where spot has none.", label="On-demand if there is no spot"),
+    )
+    max_cost: float | str | None = field(
+        default=None,
+        metadata=option(
+            "Checkpoint and stop at this sum.",
+            label="Stop at a cost of",
+            hint="US dollars",
+            metavar="DOLLARS",
+            main=True,
+        ),
+    )
+    hourly_price: float | str | None = field(
+        default=None, metadata=option("In place of AWS's price list.", metavar="DOLLARS")
+    )
+    disk: int | str | None = field(
+        default=None,
+        metadata=option(
+            "Each node's disk, such as 200G.",
+            label="Disk a node",
+            hint="such as 200G",
+            metavar="SIZE",
+        ),
+    )
+    subnet: Names | None = field(
+        default=None,
+        metadata=option(
+            "Default: those of the default VPC.",
+            label="Subnets",
+            hint="those of the default VPC",
+            metavar="IDS",
+        ),
+    )
+    zones: Names | None = field(default=None, metadata=option("The zones to try, in order."))
+    security_groups: Names | None = field(
+        default=None,
+        metadata=option(
+            "In place of the session's own.", hint="one of the session's own", metavar="IDS"
+        ),
+    )
+    ssh_from: Names | None = field(
+        default=None,
+        metadata=option(
+            "Who may log in. Default: this host.",
+            label="Admit SSH from",
+            hint="this machine",
+            metavar="RANGES",
+        ),
+    )
+    public_ip: bool | None = field(
+        default=None, metadata=option("Default: as the subnet has it.", label="Public addresses")
+    )
+    jump: str | None = field(
+        default=None,
+        metadata=option(
+            "Reach the instances through this host.",
+            label="Jump host",
+            hint="me@bastion",
+            metavar="HOST",
+        ),
+    )
+    config: checks.PathLike | None = field(default=None, metadata=CONFIG)
+    user: str | None = field(
+        default=None, metadata=option("Who logs in. Default: the image's usual user.")
+    )
+    role: str | None = field(
+        default=None,
+        metadata=option("The instances' IAM instance profile.", label="Instance profile"),
+    )
+    aws_profile: str | None = field(
+        default=None,
+        metadata=option(
+            "Whose credentials to use.",
+            label="AWS profile",
+            hint="your usual credentials",
+            metavar="NAME",
+        ),
+    )
+    capacity_timeout: Duration = field(
+        default=600.0, metadata=option("How long to wait for capacity.", hint="10m", metavar="TIME")
+    )
+    boot_timeout: Duration = field(
+        default=600.0, metadata=option("How long to wait for SSH.", hint="10m", metavar="TIME")
+    )
+    tags: Mapping[str, str] = field(
+        default_factory=dict,
+        metadata=option("A tag for everything that is made.", hint="team=vision"),
+    )
+    launch: Mapping[str, Any] = field(
+        default_factory=dict,
+        metadata=option(
+            "More arguments for RunInstances.",
+            label="More for RunInstances",
+            hint="a JSON object",
+            metavar="JSON",
+        ),
+    )
 
     def __post_init__(self) -> None:
         checked("instance_type", self.instance_type)
@@ -80,16 +170,16 @@ class EC2:
             if getattr(self, name) is not None:
                 checked(name, getattr(self, name))
         for name in ("subnet", "zones", "security_groups"):
-            setattr(self, name, [checked(name, v) for v in _listed(getattr(self, name), name)])
-        self.ssh_from = [_range(each) for each in _listed(self.ssh_from, "ssh_from")]
-        self.max_cost = _dollars(self.max_cost, "max_cost")
-        self.hourly_price = _dollars(self.hourly_price, "hourly_price")
+            setattr(self, name, [checked(name, v) for v in listed(getattr(self, name), name)])
+        self.ssh_from = [address_range(each) for each in listed(self.ssh_from, "ssh_from")]
+        self.max_cost = dollars(self.max_cost, "max_cost")
+        self.hourly_price = dollars(self.hourly_price, "hourly_price")
         if self.disk is not None:
             self.disk = math.ceil(size_in_bytes(self.disk, "disk", _GIB) / _GIB)
         self.capacity_timeout = seconds(self.capacity_timeout, "capacity_timeout")
         self.boot_timeout = seconds(self.boot_timeout, "boot_timeout")
         self.config = config_path(self.config)
-        self.tags, self.launch = _tags(self.tags), _launch(self.launch)
+        self.tags, self.launch = checked_tags(self.tags), checked_launch(self.launch)
         self._check_switches()
         # Fixed now, since a later controller may be started from a shell with other variables.
         if self.aws_profile is None and "AWS_ACCESS_KEY_ID" not in os.environ:
@@ -112,9 +202,12 @@ class EC2:
         return EC2Provider(request, desk)
 
     def _check_switches(self) -> None:
-        for name in ("spot", "fallback", *["public_ip"] * (self.public_ip is not None)):
-            if not isinstance(getattr(self, name), bool):
-                raise BadInput(f"{name} must be true or false, not {getattr(self, name)!r}.")
+        switches = {"spot": self.spot, "fallback": self.fallback}
+        if self.public_ip is not None:
+            switches["public_ip"] = self.public_ip
+        for name, value in switches.items():
+            if not isinstance(value, bool):
+                raise BadInput(f"{name} must be true or false, not {value!r}.")
         if self.fallback and not self.spot:
             raise BadInput("fallback is from spot to on-demand instances, so it needs spot too.")
         if self.security_groups and self.ssh_from:
@@ -122,72 +215,6 @@ class EC2:
                 "ssh_from is for the group that the session makes. With security_groups it makes "
                 "none and changes none, so admit the range in one of those."
             )
-
-
-def need_boto3() -> None:
-    if importlib.util.find_spec("boto3") is None:
-        raise BadInput("EC2 needs boto3. Install it with: pip install boto3")
-
-
-def default_region(aws_profile: str | None) -> str | None:
-    """As the AWS command line finds it, which unlike boto3 also reads AWS_REGION."""
-    if region := os.environ.get("AWS_REGION"):
-        return region
-    need_boto3()
-    from clustersession.providers.ec2.api import configured_region
-
-    return configured_region(aws_profile)
-
-
-def checked(name: str, value: object) -> str:
-    pattern, example = _FORMS[name]
-    if not isinstance(value, str) or not re.fullmatch(pattern, value):
-        raise BadInput(f"{name} must look like {example!r}, not {value!r}.")
-    return value
-
-
-def _listed(value: object, what: str) -> Sequence[str]:
-    if isinstance(value, str):
-        return value.replace(",", " ").split()
-    return () if value is None else checks.words(value, what)
-
-
-def _range(text: str) -> str:
-    try:
-        return str(ipaddress.IPv4Network(text, strict=False))
-    except ValueError:
-        raise BadInput(
-            f"ssh_from must be an IPv4 address or a range such as '203.0.113.0/24', not {text!r}."
-        ) from None
-
-
-def _dollars(value: object, what: str) -> float | None:
-    if value is None:
-        return None
-    try:
-        amount = float(str(value).strip().removeprefix("$"))
-    except ValueError:
-        amount = math.nan
-    if not 0 < amount < math.inf:
-        raise BadInput(f"{what} must be US dollars above zero, such as 12.50, not {value!r}.")
-    return amount
-
-
-def _tags(tags: object) -> dict[str, str]:
-    if not isinstance(tags, Mapping):
-        raise BadInput(f"tags must be a dict of names and values, not {tags!r}.")
-    for name in map(str, tags):
-        if name.lower().startswith(("aws:", "clustersession:")):
-            raise BadInput(f"The tag {name!r} has a reserved prefix; choose another name.")
-    return {str(name): str(value) for name, value in tags.items()}
-
-
-def _launch(launch: object) -> dict[str, Any]:
-    if not isinstance(launch, Mapping):
-        raise BadInput(f"launch must be a dict of arguments for RunInstances, not {launch!r}.")
-    if ours := next((name for name in launch if name in _OURS), None):
-        raise BadInput(f"{ours} cannot be in launch: the session sets it itself.")
-    return dict(launch)
 
 
 PLUGIN = EC2

@@ -25,7 +25,7 @@ class Keys:
     host_private: str
 
 
-class Access:
+class InstanceAccess:
     """All of it is in files, for a later controller, and for `ssh -F` by hand."""
 
     def __init__(self, request: EC2Request, desk: Desk) -> None:
@@ -35,7 +35,7 @@ class Access:
 
     @property
     def image(self) -> str | None:
-        """That of the first instance, and so of all. Before there is one, nothing was made."""
+        """The image of all the session's instances. While it is None, nothing has been made."""
         path = self._folder / "image"
         return path.read_text() if path.exists() else None
 
@@ -82,8 +82,9 @@ class Access:
         settings = [
             *(*_SETTINGS, f"User {user}", f'IdentityFile "{folder}/client"'),
             f'UserKnownHostsFile "{folder}/known_hosts"',
-            *[f"ProxyJump {request.jump}"] * bool(request.jump),
         ]
+        if request.jump:
+            settings.append(f"ProxyJump {request.jump}")
         lines = [f'Include "{self._hosts}/*.conf"', "Host i-*", *(f"  {s}" for s in settings)]
         if request.jump or request.config:
             theirs = (
@@ -95,9 +96,9 @@ class Access:
 
 async def _make_key(path: Path) -> None:
     argv = ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", _ALIAS, "-f", str(path)]
-    status, _, complaint = await run_to_end(argv)
+    status, _, stderr = await run_to_end(argv)
     if status:
-        raise Hopeless(f"ssh-keygen could not make a key ({complaint})")
+        raise Hopeless(f"ssh-keygen could not make a key ({stderr})")
 
 
 def _write_whole(path: Path, text: str) -> None:

@@ -13,6 +13,7 @@ from botocore.config import Config
 from botocore.parsers import ResponseParserError
 
 from clustersession.model.errors import BadInput, ClusterError, Hopeless
+from clustersession.providers import TransientError
 
 _THREADS = 32  # enough that a call to terminate never waits behind the launches
 _TRIES = 4
@@ -27,7 +28,7 @@ _CONFIG = Config(
     max_pool_connections=_THREADS,
 )
 _THROTTLED = ("RequestLimitExceeded", "Throttling", "ThrottlingException")
-_NO_ROOM = (
+_NO_CAPACITY = (
     *("InsufficientInstanceCapacity", "InsufficientCapacity", "InsufficientHostCapacity"),
     *("InsufficientFreeAddressesInSubnet", "InsufficientVolumeCapacity", "SpotMaxPriceTooLow"),
     "UnfulfillableCapacity",
@@ -45,18 +46,14 @@ _FORBIDDEN = ("UnauthorizedOperation", "AccessDenied", "AccessDeniedException")
 _SIGN_IN = "Run `aws configure` or `aws sso login`, or pass aws_profile="
 
 
-class Passing(ClusterError):
-    """It may work later. It may also have worked, if only the answer was lost."""
-
-
 class AwsError(Hopeless):
     def __init__(self, message: str, code: str = "") -> None:
         super().__init__(message)
         self.code = code
 
 
-class NoRoom(AwsError):
-    """Another zone may have it."""
+class NoCapacity(AwsError):
+    """This zone has no such instance to give. Another zone may."""
 
 
 class OverQuota(AwsError):
@@ -67,7 +64,7 @@ class BadCredentials(AwsError):
     pass
 
 
-class Api:
+class AwsApi:
     def __init__(self, region: str, profile: str | None) -> None:
         self.region, self.profile = region, profile
         self._clients: dict[str, Any] = {}
@@ -82,7 +79,7 @@ class Api:
                 return await loop.run_in_executor(
                     self._threads, self._call, service, action, arguments
                 )
-            except Passing:
+            except TransientError:
                 if tries == _TRIES:
                     raise
                 await asyncio.sleep(random.uniform(1, 2) * _BACKOFF_SECONDS * 2 ** (tries - 1))
@@ -120,7 +117,7 @@ class Api:
         except exceptions.ClientError as error:
             failure = _refusal(error, service, self.region)
         except _NO_ANSWER as error:
-            failure = Passing(f"AWS does not answer ({_plain(error)[:_MOST_QUOTED]})")
+            failure = TransientError(f"AWS does not answer ({_plain(error)[:_MOST_QUOTED]})")
         except exceptions.ParamValidationError as error:
             failure = AwsError(f"boto3 refused the call ({_plain(error)}). Check launch=")
         # The second is what botocore raises if renewed credentials have expired too.
@@ -147,11 +144,11 @@ def _refusal(error: Any, service: str, region: str) -> ClusterError:
     code = details.get("Code") or "no code"
     # What follows that is a long blob, which only an administrator can decode.
     said = _plain(details.get("Message") or "").partition(" Encoded authorization")[0].rstrip(".")
-    if code in _NO_ROOM or _NOT_IN_ZONE in said:
-        return NoRoom(said, code)
+    if code in _NO_CAPACITY or _NOT_IN_ZONE in said:
+        return NoCapacity(said, code)
     status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
     if code in _THROTTLED or status >= 500:
-        return Passing(f"AWS is too busy for {action} ({code})")
+        return TransientError(f"AWS is too busy for {action} ({code})")
     if code.endswith(("LimitExceeded", "CountExceeded")):
         advice = "Ask for less, or raise the quota in AWS's Service Quotas console"
         return OverQuota(f"your quota in {region} is too small ({code}: {said}). {advice}", code)

@@ -11,7 +11,8 @@ from typing import Any
 
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import Hopeless
-from clustersession.providers.ec2.api import Api, AwsError, Passing
+from clustersession.providers import TransientError
+from clustersession.providers.ec2.api import AwsApi, AwsError
 from clustersession.providers.ec2.lookup import Subnet
 from clustersession.providers.ec2.request import EC2Request
 
@@ -21,7 +22,7 @@ _SSH = {"IpProtocol": "tcp", "FromPort": 22, "ToPort": 22}
 
 
 class Firewall:
-    def __init__(self, api: Api, request: EC2Request, subnets: Sequence[Subnet]) -> None:
+    def __init__(self, api: AwsApi, request: EC2Request, subnets: Sequence[Subnet]) -> None:
         self._api, self._request, self._subnets = api, request, subnets
         self.groups = list(request.security_groups)
         self._admitted: list[str] = []
@@ -36,7 +37,7 @@ class Firewall:
         await self._allow(peers)
         await self._admit(ranges)
 
-    async def follow(self) -> None:
+    async def admit_current_address(self) -> None:
         """A laptop that has moved to another network would be shut out."""
         if not self._request.security_groups:
             await self._admit(await self._ranges())
@@ -57,7 +58,7 @@ class Firewall:
             where = {"group-name": [name], "vpc-id": [vpc]}
             found = await self._api.find("describe_security_groups", "SecurityGroups", where)
             if not found:
-                raise Passing("its security group is not listed yet") from None
+                raise TransientError("its security group is not listed yet") from None
             made = found[0]
         return str(made["GroupId"])
 
@@ -73,7 +74,7 @@ class Firewall:
             )
         except AwsError as error:
             if error.code == "InvalidGroup.NotFound":
-                raise Passing("its security group is not listed yet") from None
+                raise TransientError("its security group is not listed yet") from None
             if error.code != "InvalidPermission.Duplicate":
                 raise
 

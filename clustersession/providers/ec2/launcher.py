@@ -1,22 +1,25 @@
 """Gets one instance: in the first zone that has room, and on demand where spot has none."""
 
 import asyncio
+import logging
 import secrets
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from clustersession.host.tasks import TaskOwner
 from clustersession.model.errors import ClusterError, Hopeless
-from clustersession.providers import Desk
+from clustersession.providers import Desk, TransientError
 from clustersession.providers.ec2 import lookup, scripts
-from clustersession.providers.ec2.access import Access, Keys
-from clustersession.providers.ec2.api import Api, AwsError, NoRoom, OverQuota, Passing
+from clustersession.providers.ec2.access import InstanceAccess, Keys
+from clustersession.providers.ec2.api import AwsApi, AwsError, NoCapacity, OverQuota
 from clustersession.providers.ec2.firewall import Firewall
 from clustersession.providers.ec2.request import EC2Request
 
 _AT_ONCE = 5  # as many calls to RunInstances as AWS takes in a burst
 _PRICE_SECONDS = 600.0
+_log = logging.getLogger(__name__)
 _SPOT = {
     "MarketType": "spot",
     "SpotOptions": {"SpotInstanceType": "one-time", "InstanceInterruptionBehavior": "terminate"},
@@ -24,8 +27,8 @@ _SPOT = {
 
 
 @dataclass(frozen=True)
-class Ground:
-    """What all of the session's instances stand on."""
+class SharedResources:
+    """What all of the session's instances have in common."""
 
     image: lookup.Image
     subnets: list[lookup.Subnet]
@@ -40,35 +43,39 @@ class Launched:
 
 
 class InstanceLauncher:
-    def __init__(self, api: Api, request: EC2Request, access: Access, desk: Desk) -> None:
+    def __init__(
+        self, api: AwsApi, request: EC2Request, access: InstanceAccess, desk: Desk
+    ) -> None:
         self._api, self._request, self._access, self._desk = api, request, access, desk
-        self._ground: asyncio.Task[Ground] | None = None
-        self._calls: dict[str, asyncio.Task[str]] = {}  # each node's last
+        self._shared: asyncio.Task[SharedResources] | None = None
+        self._calls: dict[str, asyncio.Task[str]] = {}  # each node's last call to RunInstances
         self._prices: dict[str | None, tuple[float, asyncio.Task[float | None]]] = {}
         self._last_prices: dict[str | None, float] = {}
-        self._turns = asyncio.Semaphore(_AT_ONCE)
-        self.zone: str | None = None  # where the others are; traffic between zones is paid for
+        self._launch_slots = asyncio.Semaphore(_AT_ONCE)
+        # Whoever waits for one of these tasks gets its error, and reports it.
+        self._tasks = TaskOwner(lambda error: _log.debug("A launch step failed: %r", error))
+        self.zone: str | None = None  # Tried first, since traffic between zones costs money.
 
-    async def ground(self) -> Ground:
-        if self._ground is None or (self._ground.done() and self._ground.exception()):
-            self._ground = _owned(self._prepare())
-        return await asyncio.shield(self._ground)
+    async def shared_resources(self) -> SharedResources:
+        if self._shared is None or (self._shared.done() and self._shared.exception()):
+            self._shared = self._tasks.start(self._prepare())
+        return await asyncio.shield(self._shared)
 
     async def launch(self, node: str, deadline: Callable[[float | None], float | None]) -> Launched:
         """One round of the zones. `deadline` says when an instance at some price must end."""
-        request, ground = self._request, await self.ground()
+        request, shared = self._request, await self.shared_resources()
         full: dict[str, None] = {}
         over_quota: dict[bool, OverQuota] = {}
-        for spot, subnet in self._choices(ground):
+        for spot, subnet in self._choices(shared):
             if spot in over_quota:
                 continue
             price = await self.price(subnet.zone if spot else None)
-            data = scripts.user_data(ground.image.user, ground.keys, deadline(price))
+            data = scripts.user_data(shared.image.user, shared.keys, deadline(price))
             try:
-                instance = await self._run(node, self._arguments(ground, node, spot, subnet, data))
-            except NoRoom as error:
+                instance = await self._run(node, self._arguments(shared, node, spot, subnet, data))
+            except NoCapacity as error:
                 full[f"{subnet.zone} ({error.code})"] = None
-                self._desk.notice(node, self._no_room(full), None)
+                self._desk.notice(node, self._no_capacity(full), None)
             except OverQuota as error:  # spot has a quota of its own
                 over_quota[spot] = error
             else:
@@ -80,7 +87,7 @@ class InstanceLauncher:
         quotas = list(over_quota.values())[-1:]
         if not full:
             raise quotas[0]
-        raise NoRoom(", and ".join([self._no_room(full), *map(str, quotas)]))
+        raise NoCapacity(", and ".join([self._no_capacity(full), *map(str, quotas)]))
 
     async def outcome(self, node: str) -> str | None:
         """The instance of the node's last call, which goes on even if the launch is cancelled."""
@@ -96,18 +103,18 @@ class InstanceLauncher:
         since, task = self._prices.get(spot_zone, (0.0, None))
         failed = task and task.done() and task.exception()
         if task is None or failed or time.monotonic() - since > _PRICE_SECONDS:
-            task = _owned(self._look_up_price(spot_zone))
+            task = self._tasks.start(self._look_up_price(spot_zone))
             self._prices[spot_zone] = time.monotonic(), task
         return await asyncio.shield(task)
 
     async def close(self) -> None:
-        """A group that is being made must exist before it can be swept up."""
-        if self._ground and self._access.image:
-            await asyncio.wait([self._ground])
-        elif self._ground:
-            self._ground.cancel()
+        """A group that is being made must exist before it can be removed."""
+        if self._shared and self._access.image:
+            await asyncio.wait([self._shared])
+        elif self._shared:
+            self._shared.cancel()
 
-    async def _prepare(self) -> Ground:
+    async def _prepare(self) -> SharedResources:
         api, request = self._api, self._request
         if self._access.image:
             await lookup.check_account(api, self._access.vpc)
@@ -116,7 +123,7 @@ class InstanceLauncher:
         keys = await self._access.prepare(image.id, image.user, subnets[0].vpc)
         firewall = Firewall(api, request, subnets)
         await firewall.build()
-        return Ground(image, subnets, firewall, keys)
+        return SharedResources(image, subnets, firewall, keys)
 
     async def _look_up_price(self, spot_zone: str | None) -> float | None:
         api, kind = self._api, self._request.instance_type
@@ -127,7 +134,7 @@ class InstanceLauncher:
                 self._last_prices[None] = await lookup.on_demand_price(api, kind)
             return self._last_prices[spot_zone]
         except ClusterError as error:
-            if spot_zone in self._last_prices:  # better than a node refused, or not counted
+            if spot_zone in self._last_prices:  # An old price is better than none.
                 return self._last_prices[spot_zone]
             unknown, advice = f"price of {kind} is unknown ({error})", "Pass it as hourly_price="
             if self._request.max_cost:
@@ -135,14 +142,14 @@ class InstanceLauncher:
             self._desk.note("price_unknown", f"The {unknown}, so it is not counted. {advice}.")
             return None
 
-    def _choices(self, ground: Ground) -> Iterator[tuple[bool, lookup.Subnet]]:
-        for spot in [self._request.spot, *[False] * self._request.fallback]:
-            for subnet in sorted(ground.subnets, key=lambda subnet: subnet.zone != self.zone):
+    def _choices(self, shared: SharedResources) -> Iterator[tuple[bool, lookup.Subnet]]:
+        for spot in (True, False) if self._request.fallback else (self._request.spot,):
+            for subnet in sorted(shared.subnets, key=lambda subnet: subnet.zone != self.zone):
                 yield spot, subnet
 
-    def _no_room(self, zones: dict[str, None]) -> str:
+    def _no_capacity(self, zones: dict[str, None]) -> str:
         request = self._request
-        market = "spot " * (request.spot and not request.fallback)
+        market = "spot " if request.spot and not request.fallback else ""
         return f"AWS has no capacity for a {market}{request.instance_type} in {', '.join(zones)}"
 
     async def _run(self, node: str, arguments: dict[str, Any]) -> str:
@@ -151,34 +158,36 @@ class InstanceLauncher:
             return str(made["Instances"][0]["InstanceId"])
 
         try:
-            async with self._turns:
-                self._calls[node] = _owned(call())
+            async with self._launch_slots:
+                self._calls[node] = self._tasks.start(call())
                 return await asyncio.shield(self._calls[node])
         except AwsError as error:
             if error.code == "InvalidGroup.NotFound" and not self._request.security_groups:
-                raise Passing("its security group is not listed yet") from None
+                raise TransientError("its security group is not listed yet") from None
             raise
 
     def _arguments(
-        self, ground: Ground, node: str, spot: bool, subnet: lookup.Subnet, user_data: str
+        self, shared: SharedResources, node: str, spot: bool, subnet: lookup.Subnet, user_data: str
     ) -> dict[str, Any]:
         request = self._request
         interface = {
             "DeviceIndex": 0,
             "SubnetId": subnet.id,
-            "Groups": ground.firewall.groups,
+            "Groups": shared.firewall.groups,
             "AssociatePublicIpAddress": subnet.public,
             "DeleteOnTermination": True,
         }
-        tagged = ["instance", "volume", "network-interface", *["spot-instances-request"] * spot]
+        tagged = ["instance", "volume", "network-interface"]
+        if spot:
+            tagged.append("spot-instances-request")
         arguments = {
-            "ImageId": ground.image.id,
+            "ImageId": shared.image.id,
             "InstanceType": request.instance_type,
             "MinCount": 1,
             "MaxCount": 1,
             "ClientToken": f"{request.id}-{node}-{secrets.token_hex(8)}",
             "NetworkInterfaces": [interface],
-            "BlockDeviceMappings": ground.image.disks,
+            "BlockDeviceMappings": shared.image.disks,
             "MetadataOptions": {"HttpEndpoint": "enabled", "HttpTokens": "required"},
             "InstanceInitiatedShutdownBehavior": "terminate",
             "UserData": user_data,
@@ -190,10 +199,3 @@ class InstanceLauncher:
             key = "Arn" if request.role.startswith("arn:") else "Name"
             arguments["IamInstanceProfile"] = {key: request.role}
         return {**arguments, **request.launch}
-
-
-def _owned(work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
-    """Those who wait for it may all have been cancelled, and its failure is then no news."""
-    task = asyncio.create_task(work)
-    task.add_done_callback(lambda _: task.cancelled() or task.exception())
-    return task

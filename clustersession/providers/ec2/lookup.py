@@ -8,7 +8,7 @@ from datetime import datetime, timezone
 from typing import Any
 
 from clustersession.model.errors import Hopeless
-from clustersession.providers.ec2.api import Api, AwsError, BadCredentials
+from clustersession.providers.ec2.api import AwsApi, AwsError, BadCredentials
 from clustersession.providers.ec2.request import EC2Request
 
 # The names for x86 and for Arm have these words in common.
@@ -38,7 +38,7 @@ class Subnet:
     public: bool  # its instances get a public address
 
 
-async def find_image(api: Api, request: EC2Request, chosen: str | None) -> Image:
+async def find_image(api: AwsApi, request: EC2Request, chosen: str | None) -> Image:
     kinds = await api.find(
         "describe_instance_types", "InstanceTypes", {"instance-type": [request.instance_type]}
     )
@@ -68,7 +68,7 @@ async def find_image(api: Api, request: EC2Request, chosen: str | None) -> Image
     return Image(image["ImageId"], user, _disks(image, request.disk))
 
 
-async def find_subnets(api: Api, request: EC2Request) -> list[Subnet]:
+async def find_subnets(api: AwsApi, request: EC2Request) -> list[Subnet]:
     """In the order in which they are tried."""
     where = {"subnet-id": request.subnet} if request.subnet else {"default-for-az": ["true"]}
     listed, offers = await asyncio.gather(
@@ -99,7 +99,7 @@ async def find_subnets(api: Api, request: EC2Request) -> list[Subnet]:
     return sorted(usable, key=lambda subnet: zones.index(subnet.zone))
 
 
-async def check_account(api: Api, vpc: str) -> None:
+async def check_account(api: AwsApi, vpc: str) -> None:
     """A later controller may have other credentials, and to those every instance seems gone."""
     if not await api.find("describe_vpcs", "Vpcs", {"vpc-id": [vpc]}):
         raise BadCredentials(
@@ -108,7 +108,7 @@ async def check_account(api: Api, vpc: str) -> None:
         )
 
 
-async def spot_price(api: Api, instance_type: str, zone: str) -> float:
+async def spot_price(api: AwsApi, instance_type: str, zone: str) -> float:
     history = await api.find(
         "describe_spot_price_history",
         "SpotPriceHistory",
@@ -122,7 +122,7 @@ async def spot_price(api: Api, instance_type: str, zone: str) -> float:
     return float(max(history, key=lambda entry: entry["Timestamp"])["SpotPrice"])
 
 
-async def on_demand_price(api: Api, instance_type: str) -> float:
+async def on_demand_price(api: AwsApi, instance_type: str) -> float:
     terms = {**_PLAIN_LINUX, "instanceType": instance_type, "regionCode": api.region}
     filters = [{"Type": "TERM_MATCH", "Field": key, "Value": value} for key, value in terms.items()]
     found = await api.call("get_products", "pricing", ServiceCode="AmazonEC2", Filters=filters)

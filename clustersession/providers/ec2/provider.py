@@ -5,22 +5,22 @@ controller launched, is found like any other: it is used if its node wants one, 
 """
 
 import asyncio
-import logging
 import time
-from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from typing import Any
 
+from clustersession.host.tasks import TaskOwner
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import ClusterError, Hopeless
 from clustersession.model.specs import Allocation
 from clustersession.model.words import length_in_words
-from clustersession.providers import Desk, Link
-from clustersession.providers.ec2 import lookup, remote_scripts, scripts, sweeping
-from clustersession.providers.ec2.access import Access
-from clustersession.providers.ec2.api import Api, NoRoom, OverQuota, Passing
+from clustersession.providers import Desk, Link, TransientError
+from clustersession.providers.ec2 import cleanup, lookup, remote_scripts, scripts
+from clustersession.providers.ec2.access import InstanceAccess
+from clustersession.providers.ec2.api import AwsApi, NoCapacity, OverQuota
 from clustersession.providers.ec2.launcher import InstanceLauncher, Launched
 from clustersession.providers.ec2.request import NODE_TAG, SESSION_TAG, EC2Request, tags_of
+from clustersession.providers.polling import Poller
 
 _POLL_SECONDS = (0.5, 20.0)
 _ASK_AGAIN_SECONDS = (1.0, 30.0)
@@ -31,7 +31,6 @@ _DRIFT_SECONDS = 10.0  # a deadline that has moved by less is left alone
 _SSH_SECONDS = 15.0
 _ENDED_ITSELF = "Client.InstanceInitiatedShutdown"
 _ALIVE, _ENDED = ("pending", "running"), ("shutting-down", "terminated")
-_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -50,32 +49,34 @@ class _Instance:
 class EC2Provider:
     def __init__(self, request: EC2Request, desk: Desk) -> None:
         self._request, self._desk = request, desk
-        self._api, self._access = Api(request.region, request.aws_profile), Access(request, desk)
+        self._api, self._access = (
+            AwsApi(request.region, request.aws_profile),
+            InstanceAccess(request, desk),
+        )
         self._launcher = InstanceLauncher(self._api, request, self._access, desk)
         self._held = {n: _Instance(a.host, float(a.handle)) for n, a in desk.held.items()}
-        self._asking: set[str] = set()
+        self._launching: set[str] = set()
         self._ending: set[str] = set()  # released instances, which fill a quota until they end
-        self._forgone = 0  # replacements that the session is about to ask for, and will not get
-        self._problem: str | None = None  # of the last round
-        self._wake = asyncio.Event()
-        self._hurry()
-        self._manager = _watched(self._manage())
-        self._following: asyncio.Task[None] | None = None
+        self._replacements_to_refuse = 0  # See `_lose`.
+        self._tasks = TaskOwner()
+        self._poller = Poller(self._poll, self._poll_failed, *_POLL_SECONDS)
+        self._poller.hurry()
+        self._admitting: asyncio.Task[None] | None = None
 
     async def allocate(self, node: str) -> Allocation:
-        if self._forgone:
-            self._forgone -= 1
+        if self._replacements_to_refuse:
+            self._replacements_to_refuse -= 1
             raise Hopeless(
                 "an instance that ended itself, or went while the session was abandoned, is not "
                 "paid for again unasked"
             )
-        self._asking.add(node)
+        self._launching.add(node)
         try:
-            launched, now = await self._insist(node), time.time()
+            launched, now = await self._launch_with_retries(node), time.time()
         finally:
-            self._asking.discard(node)
+            self._launching.discard(node)
         self._held[node] = _Instance(launched.id, now)
-        self._hurry()
+        self._poller.hurry()
         return Allocation(
             launched.id,
             handle=str(now),
@@ -94,24 +95,23 @@ class EC2Provider:
         else:
             link = await self._await_boot(node, instance)
         if not instance.tasks:
-            work = {
-                self._await_notice: self._request.spot,
-                self._keep_deadline: self._request.max_cost,
-            }
-            instance.tasks = [_watched(do(node, instance)) for do, wanted in work.items() if wanted]
+            if self._request.spot:
+                instance.tasks.append(self._tasks.start(self._await_notice(node, instance)))
+            if self._request.max_cost:
+                instance.tasks.append(self._tasks.start(self._keep_deadline(instance)))
         return link
 
     def doubt(self) -> None:
-        self._hurry()
-        if self._following is None or self._following.done():
-            self._following = _watched(self._follow_the_user())
+        self._poller.hurry()
+        if self._admitting is None or self._admitting.done():
+            self._admitting = self._tasks.start(self._admit_current_address())
 
     async def release(self, node: str, clean: bool) -> str | None:
         instance = self._held.pop(node, None)
         if instance is None and (launched := await self._launcher.outcome(node)):
             instance = _Instance(launched, time.time())
         if instance is None:
-            self._hurry()  # a listing may yet show one
+            self._poller.hurry()  # The next listing may still show one.
             return None
         for task in instance.tasks:
             task.cancel()
@@ -123,20 +123,19 @@ class EC2Provider:
             fate = await self._end_from_inside(instance)
             return f"{instance.id} may still run: {error}. {fate}; check with `clustersession gc`"
         finally:
-            self._hurry()
+            self._poller.hurry()
         return None
 
     async def close(self) -> None:
-        for task in (self._manager, self._following):
-            if task:
-                task.cancel()
+        await self._poller.close()
+        await self._tasks.close()
         await self._launcher.close()
         if self._access.image:
-            await sweeping.sweep_or_hand_over(self._api, self._request.id)
+            await cleanup.remove_session(self._api, self._request.id)
         await self._access.close()
 
     async def _terminate(self, instance: _Instance) -> None:
-        if not await sweeping.terminate(self._api, instance.id, instance.may_be_unlisted):
+        if not await cleanup.terminate(self._api, instance.id, instance.may_be_unlisted):
             await lookup.check_account(self._api, self._access.vpc)
 
     async def _end_from_inside(self, instance: _Instance) -> str:
@@ -150,15 +149,17 @@ class EC2Provider:
     async def _move_deadline(self, instance: _Instance, deadline: float) -> None:
         await remote_scripts.move_deadline(await self._access.open(instance.id), deadline)
 
-    async def _insist(self, node: str) -> Launched:
-        """Not for ever, since the nodes that did start are paid for meanwhile."""
-        patience, pause = self._request.capacity_timeout, _ASK_AGAIN_SECONDS[0]
-        give_up = time.monotonic() + patience
+    async def _launch_with_retries(self, node: str) -> Launched:
+        """It gives up in the end, since the nodes that did start cost money meanwhile."""
+        timeout, pause = self._request.capacity_timeout, _ASK_AGAIN_SECONDS[0]
+        give_up = time.monotonic() + timeout
         while True:
             vacating = bool(self._ending) or any(map(self._desk.is_leaving, self._held))
             try:
-                return await self._found(node) or await self._launcher.launch(node, self._deadline)
-            except (NoRoom, Passing, OverQuota) as error:
+                return await self._find_existing(node) or await self._launcher.launch(
+                    node, self._deadline
+                )
+            except (NoCapacity, TransientError, OverQuota) as error:
                 if isinstance(error, OverQuota) and not vacating:
                     raise
                 # Where AWS has never answered, the region or the network is more likely wrong.
@@ -169,15 +170,15 @@ class EC2Provider:
             pause = min(2 * pause, _ASK_AGAIN_SECONDS[1])
 
     def _gave_up(self, error: ClusterError) -> str:
-        if isinstance(error, Passing):
+        if isinstance(error, TransientError):
             return f"{error}. Check region= and your network, and try again"
         if isinstance(error, OverQuota):
             return str(error)
-        request = self._request
-        fallback = ", pass fallback=True for on-demand" * (request.spot and not request.fallback)
+        only_spot = self._request.spot and not self._request.fallback
+        fallback = ", pass fallback=True for on-demand" if only_spot else ""
         return f"{error}. Try another instance type or region{fallback}, or raise capacity_timeout"
 
-    async def _found(self, node: str) -> Launched | None:
+    async def _find_existing(self, node: str) -> Launched | None:
         if not self._access.image:
             return None
         where = {f"tag:{SESSION_TAG}": [self._request.id], f"tag:{NODE_TAG}": [node]}
@@ -190,27 +191,31 @@ class EC2Provider:
     def _deadline(self, price_of_each_asked: float | None = None) -> float | None:
         """When max_cost would be spent, if the controller were never heard from again."""
         cost, now = self._desk.cost(), time.time()
-        hourly = (cost.hourly if cost else 0.0) + (price_of_each_asked or 0.0) * len(self._asking)
+        hourly = (cost.hourly if cost else 0.0) + (price_of_each_asked or 0.0) * len(
+            self._launching
+        )
         if not self._request.max_cost or not hourly:
             return None
         left = self._request.max_cost - (cost.at(now) if cost else 0.0)
         return now + 3600 * left / hourly + _OVERRUN_SECONDS
 
     async def _await_boot(self, node: str, instance: _Instance) -> Link:
-        patience = self._request.boot_timeout
-        give_up = time.monotonic() + patience
+        timeout = self._request.boot_timeout
+        give_up = time.monotonic() + timeout
         self._desk.notice(node, "its instance is booting", None)
         while True:
             try:
                 if not self._access.is_located(instance.id):
-                    raise ClusterError(self._problem or f"AWS says that it is {instance.state}")
+                    raise ClusterError(
+                        self._poller.problem or f"AWS says that it is {instance.state}"
+                    )
                 link = await self._access.open(instance.id)
             except Hopeless:
                 raise
             except ClusterError as error:
                 if time.monotonic() >= give_up:
                     raise Hopeless(
-                        f"SSH did not let us in within {length_in_words(patience)} ({error}). "
+                        f"SSH did not let us in within {length_in_words(timeout)} ({error}). "
                         "Check ssh_from, public_ip and jump, and that the image has cloud-init"
                     ) from None
                 if instance.address:
@@ -234,8 +239,8 @@ class EC2Provider:
                 reason = f"AWS takes its spot instance {instance.id} back"
                 return self._desk.recall(node, time.time() + left, reason)
 
-    async def _keep_deadline(self, node: str, instance: _Instance) -> None:
-        """It moves whenever a node comes or goes."""
+    async def _keep_deadline(self, instance: _Instance) -> None:
+        """Keeps the instance's own deadline for max_cost current as nodes come and go."""
         known = 0.0
         while True:
             deadline = self._deadline()
@@ -245,40 +250,33 @@ class EC2Provider:
                     known = deadline
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _follow_the_user(self) -> None:
-        """Until it works, since a laptop that has just woken may have no network yet."""
+    async def _admit_current_address(self) -> None:
+        """Tried until it works, since a laptop that has just woken may have no network yet."""
+        has_told = False
         while True:
-            with log_and_ignore(ClusterError):
-                return await (await self._launcher.ground()).firewall.follow()
+            try:
+                shared = await self._launcher.shared_resources()
+                return await shared.firewall.admit_current_address()
+            except ClusterError as error:
+                if not has_told:
+                    message = f"Cannot make sure that this machine's address may log in: {error}."
+                    self._desk.note("address_not_admitted", message)
+                has_told = True
             await asyncio.sleep(_POLL_SECONDS[1])
 
-    def _hurry(self) -> None:
-        self._pause = _POLL_SECONDS[0]
-        self._wake.set()
+    def _poll_failed(self, error: Exception) -> None:
+        if self._poller.problem is None:
+            self._desk.note("aws_silent", f"AWS cannot be asked about the nodes: {error}.")
 
-    async def _manage(self) -> None:
-        while True:
-            alarm = asyncio.get_running_loop().call_later(self._pause, self._wake.set)
-            await self._wake.wait()
-            alarm.cancel()
-            self._wake.clear()
-            self._pause = min(1.25 * self._pause, _POLL_SECONDS[1])
-            try:
-                if self._access.image:
-                    await self._look()
-                self._problem = None
-            except ClusterError as error:  # what we cannot see is unknown, and no reason to stop
-                if self._problem is None:
-                    self._desk.note("aws_silent", f"AWS cannot be asked about the nodes: {error}.")
-                self._problem = str(error)
-
-    async def _look(self) -> None:
+    async def _poll(self) -> None:
+        if not self._access.image:  # Nothing has been launched yet.
+            return
         listed = await self._api.instances({f"tag:{SESSION_TAG}": [self._request.id]})
         by_id = {each["InstanceId"]: each for each in listed}
         held = dict(self._held)
         if gone := [n for n, i in held.items() if i.id not in by_id and not i.may_be_unlisted]:
             await lookup.check_account(self._api, self._access.vpc)
-        # AWS lists an ended instance for an hour, so nobody has looked for that long.
+        # AWS lists an ended instance for an hour, so one that is gone went unseen for that long.
         abandoned = not any(_state(each) in _ALIVE for each in listed)
         for node, instance in held.items():
             if node in gone:
@@ -289,7 +287,7 @@ class EC2Provider:
         self._ending &= {name for name, each in by_id.items() if _state(each) != "terminated"}
         for name, found in by_id.items():
             if _state(found) not in _ENDED and self._is_stray(found):
-                await sweeping.terminate(self._api, name, may_be_new=False)
+                await cleanup.terminate(self._api, name, may_be_new=False)
 
     def _is_stray(self, found: dict[str, Any]) -> bool:
         node = tags_of(found).get(NODE_TAG, "")
@@ -315,9 +313,11 @@ class EC2Provider:
                 instance.address = address
 
     def _lose(self, node: str, reason: str, for_good: bool) -> None:
-        """A mere `ls` revives a forgotten session, and must not begin its bill anew."""
+        """An instance lost `for_good` is not replaced: even `ls` restarts a forgotten session's
+        controller, and that must not start its bill again.
+        """
         if for_good and self._request.auto_replace and not self._desk.is_leaving(node):
-            self._forgone += 1
+            self._replacements_to_refuse += 1
         self._desk.lose(node, reason)
 
 
@@ -327,13 +327,3 @@ def _state(instance: dict[str, Any]) -> str:
 
 def _zone(instance: dict[str, Any]) -> str:
     return str(instance["Placement"]["AvailabilityZone"])
-
-
-def _watched(work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-    def ended(task: "asyncio.Task[None]") -> None:
-        if not task.cancelled() and (error := task.exception()):
-            _log.error("A task of the EC2 provider crashed.", exc_info=error)
-
-    task = asyncio.create_task(work)
-    task.add_done_callback(ended)
-    return task

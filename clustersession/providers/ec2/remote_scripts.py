@@ -23,21 +23,21 @@ async def await_spot_notice(link: Link) -> float:
             )
             if notice:
                 return _seconds_left(float(now), notice)
-        status, complaint = await link.wait()
+        status, stderr = await link.wait()
     finally:
         await link.close()
-    raise Hopeless("it has no curl") if status == scripts.NO_CURL else ClusterError(complaint)
+    raise Hopeless("it has no curl") if status == scripts.NO_CURL else ClusterError(stderr)
 
 
 async def move_deadline(link: Link, deadline: float) -> None:
     try:
         link.write(scripts.move_deadline(deadline))
         await link.reader.read()
-        status, complaint = await link.wait()
+        status, stderr = await link.wait()
     finally:
         await link.close()
     if status:
-        raise ClusterError(complaint)
+        raise ClusterError(stderr)
 
 
 def _seconds_left(now: float, notice: str) -> float:

@@ -1,13 +1,13 @@
 """A session's settings once they are checked, and the tags that mark what it owns."""
 
-import getpass
-import socket
 from dataclasses import dataclass
 from typing import Any
 
+from clustersession.providers.resources import this_owner
+
 SESSION_TAG, NAME_TAG = "clustersession:session", "clustersession:name"
 NODE_TAG, OWNER_TAG = "clustersession:node", "clustersession:owner"
-# In the session's folder, from just before anything is made. It outlasts the session, for `gc`.
+# Written to the session's folder before anything is made. It stays, to show `gc` where to look.
 VPC_FILE = "ec2-vpc"
 
 
@@ -51,10 +51,6 @@ class EC2Request:
         }
         listed = [{"Key": key, "Value": value} for key, value in tags.items()]
         return [{"ResourceType": kind, "Tags": listed} for kind in kinds]
-
-
-def this_owner() -> str:
-    return f"{getpass.getuser()}@{socket.gethostname()}"
 
 
 def tags_of(resource: dict[str, Any]) -> dict[str, str]:

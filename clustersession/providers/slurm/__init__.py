@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import ClassVar
 
 from clustersession.model import checks
@@ -13,11 +13,12 @@ from clustersession.model.errors import BadInput
 from clustersession.model.sizes import MIB, size_in_bytes
 from clustersession.model.specs import SessionSpec
 from clustersession.providers import Desk
+from clustersession.providers.options import option
 from clustersession.providers.slurm.commands import slurm_seconds, slurm_time
 from clustersession.providers.slurm.provider import SlurmProvider, SlurmRequest
-from clustersession.providers.ssh import config_path, login_host
+from clustersession.providers.ssh import CONFIG, LOGIN, config_path, login_host
 
-_OURS = ("--nodes", "-N", "--job-name", "-J", "--wrap", "--array", "-a", "--wait", "-W")
+_RESERVED_FLAGS = ("--nodes", "-N", "--job-name", "-J", "--wrap", "--array", "-a", "--wait", "-W")
 
 
 @dataclass
@@ -31,22 +32,80 @@ class Slurm:
     """
 
     name: ClassVar[str] = "slurm"
+    title: ClassVar[str] = "Slurm"
     idle_timeout: ClassVar[float] = 3600.0
     _: KW_ONLY
-    partition: str | None = None
-    time: Duration | None = None
-    cpus: int | None = None
-    gpus: int | str | None = None
-    memory: int | str | None = None
-    account: str | None = None
-    renew: bool | Duration = False
-    margin: Duration | None = None
-    job_id: int | str | None = None
-    job_per_node: bool = False
-    login: str | None = None
-    config: checks.PathLike | None = None
-    options: Sequence[str] = ()
-    omit: Sequence[str] = ()
+    partition: str | None = field(
+        default=None,
+        metadata=option(
+            "The partition.",
+            hint="the site's default",
+            flags=("--partition", "-p"),
+            main=True,
+            selects=True,
+        ),
+    )
+    time: Duration | None = field(
+        default=None,
+        metadata=option(
+            "The time limit, such as 2h.",
+            label="Time limit",
+            hint="such as 2h",
+            flags=("--time", "-t"),
+            main=True,
+            selects=True,
+        ),
+    )
+    cpus: int | None = field(
+        default=None, metadata=option("CPUs for each node.", label="CPUs a node")
+    )
+    gpus: int | str | None = field(
+        default=None, metadata=option("GPUs for each node.", label="GPUs a node", main=True)
+    )
+    memory: int | str | None = field(
+        default=None,
+        metadata=option(
+            "Memory for each node, such as 64G.", label="Memory a node", hint="such as 64G"
+        ),
+    )
+    account: str | None = field(
+        default=None,
+        metadata=option("The account to charge.", flags=("--account", "-A"), selects=True),
+    )
+    renew: bool | Duration = field(
+        default=False,
+        metadata=option(
+            "Move to a new allocation in time.", label="Renew before the limit", selects=True
+        ),
+    )
+    margin: Duration | None = field(
+        default=None, metadata=option("How long before the limit the ranks leave.", metavar="TIME")
+    )
+    job_id: int | str | None = field(
+        default=None,
+        metadata=option(
+            "A job of yours to use.", label="Existing job", hint="its number", selects=True
+        ),
+    )
+    job_per_node: bool = field(
+        default=False, metadata=option("Submit a job for each node.", label="A job for each node")
+    )
+    login: str | None = field(default=None, metadata=LOGIN)
+    config: checks.PathLike | None = field(default=None, metadata=CONFIG)
+    options: Sequence[str] = field(
+        default=(),
+        metadata=option(
+            "One more option for sbatch.",
+            label="More for sbatch",
+            hint="--qos=high",
+            flags=("--option", "-o"),
+            selects=True,
+        ),
+    )
+    omit: Sequence[str] = field(
+        default=(),
+        metadata=option("A default sbatch flag to leave out.", label="Flags to leave out"),
+    )
 
     def __post_init__(self) -> None:
         for name in ("partition", "account"):
@@ -65,9 +124,9 @@ class Slurm:
         self.login, self.config = login_host(self.login), config_path(self.config)
         self.options = list(checks.words(self.options, "options"))
         self.omit = list(checks.words(self.omit, "omit"))
-        if ours := next((o for o in self.options if _flag(o) in _OURS), None):
+        if ours := next((o for o in self.options if _flag(o) in _RESERVED_FLAGS), None):
             raise BadInput(f"{ours} cannot be among the options: the session sets it itself.")
-        if self.job_id is None and not self.login and not self._wishes():
+        if self.job_id is None and not self.login and not self._requested_flags():
             self.job_id = os.environ.get("SLURM_JOB_ID")
         if self.job_id is not None:
             self.job_id = str(self.job_id)
@@ -89,8 +148,11 @@ class Slurm:
 
     def connect(self, session: SessionSpec, desk: Desk) -> SlurmProvider:
         defaults = ["--no-kill", "--no-requeue", "--output=/dev/null", "--chdir=/tmp"]
-        defaults += ["--ntasks-per-node=1"] * (not any("--ntasks" in o for o in self.options))
-        flags = [flag for flag in defaults if _flag(flag) not in self.omit] + self._wishes()
+        if not any("--ntasks" in each for each in self.options):
+            defaults.append("--ntasks-per-node=1")
+        flags = [
+            flag for flag in defaults if _flag(flag) not in self.omit
+        ] + self._requested_flags()
         request = SlurmRequest(
             flags=tuple(flags),
             job_per_node=bool(self.job_per_node),
@@ -100,7 +162,7 @@ class Slurm:
         )
         return SlurmProvider(session.name, request, desk)
 
-    def _wishes(self) -> list[str]:
+    def _requested_flags(self) -> list[str]:
         named = {
             "partition": self.partition,
             "time": self.time,
@@ -128,8 +190,8 @@ def _gpus(gpus: object) -> int | str | None:
     return int(found[1]) if found[1].isdigit() else found[1]
 
 
-def _flag(option: str) -> str:
-    return option.partition("=")[0] if option.startswith("--") else option[:2]
+def _flag(argument: str) -> str:
+    return argument.partition("=")[0] if argument.startswith("--") else argument[:2]
 
 
 PLUGIN = Slurm

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from clustersession.model.errors import ClusterError, Hopeless
+from clustersession.providers import TransientError
 from clustersession.providers.hostlists import expand
 from clustersession.providers.subprocess_link import SubprocessLink, run_to_end
 
@@ -33,10 +34,6 @@ _BATCH_SCRIPT = (
 )
 
 
-class Passing(ClusterError):
-    """Slurm did not answer. What was asked for may have happened all the same."""
-
-
 @dataclass(frozen=True)
 class SlurmJob:
     id: str
@@ -56,7 +53,7 @@ class SlurmJob:
 
 
 @dataclass(frozen=True)
-class Share:
+class HostResources:
     """What a job has on one host. GPUs are None where Slurm does not manage them."""
 
     cpus: int | None
@@ -92,13 +89,13 @@ async def submit(name: str, nodes: int, flags: Sequence[str]) -> str:
     """Returns the cluster that took the job, or nothing for the default one."""
     argv = ["sbatch", "--parsable", *flags, f"--job-name={name}", f"--nodes={nodes}"]
     script = _BATCH_SCRIPT.format(seconds=LOOK_SECONDS)
-    status, output, complaint = await _run([*argv, f"--wrap={script}"])
+    status, output, stderr = await _run([*argv, f"--wrap={script}"])
     if status == 0 and (found := _JOB_ID.findall(output.replace("\r", ""))):
         cluster: str = found[-1][1] or found[-1][3]
         return cluster
     if status == 0:  # a site's wrapper, which has its own words
         return ""
-    raise _error("Slurm refused the job", complaint or output)
+    raise _error("Slurm refused the job", stderr or output)
 
 
 async def list_jobs(cluster: str) -> list[SlurmJob]:
@@ -132,7 +129,7 @@ def read_jobs(output: str, cluster: str, now: float) -> list[SlurmJob]:
     return jobs
 
 
-async def shares(job: SlurmJob) -> dict[str, Share]:
+async def shares(job: SlurmJob) -> dict[str, HostResources]:
     details = await _checked(["scontrol", "--details", "show", "job", job.id], job.cluster)
     argv = ["sinfo", "--all", "--noheader", "--Node", f"--nodes={','.join(job.hosts)}"]
     try:
@@ -144,7 +141,7 @@ async def shares(job: SlurmJob) -> dict[str, Share]:
     )
 
 
-def read_shares(details: str, hosts_with_gpus: set[str]) -> dict[str, Share]:
+def read_shares(details: str, hosts_with_gpus: set[str]) -> dict[str, HostResources]:
     found = {}
     for hosts, ids, rest in re.findall(r"^[ \t]*Nodes=(\S+) CPU_IDs=(\S+)(.*)", details, re.M):
         gpus = sum(map(int, _GPUS.findall(rest)))
@@ -152,7 +149,7 @@ def read_shares(details: str, hosts_with_gpus: set[str]) -> dict[str, Share]:
         cpus = len(expand(f"[{ids}]"))
         for host in expand(hosts):
             managed = gpus or host in hosts_with_gpus
-            found[host] = Share(cpus, gpus if managed else None, memory)
+            found[host] = HostResources(cpus, gpus if managed else None, memory)
     return found
 
 
@@ -203,9 +200,9 @@ async def open_step(handle: str, host: str, cpus: int | None) -> SubprocessLink:
 
 
 async def _checked(argv: list[str], cluster: str) -> str:
-    status, output, complaint = await _run([argv[0], *_at(cluster), *argv[1:]])
+    status, output, stderr = await _run([argv[0], *_at(cluster), *argv[1:]])
     if status:
-        raise _error(f"{argv[0]} failed", complaint or output)
+        raise _error(f"{argv[0]} failed", stderr or output)
     return output
 
 
@@ -213,13 +210,15 @@ async def _run(argv: list[str]) -> tuple[int, str, str]:
     try:
         return await asyncio.wait_for(run_to_end(argv, clean_environment()), _COMMAND_SECONDS)
     except asyncio.TimeoutError:
-        raise Passing(f"{argv[0]} did not answer in {_COMMAND_SECONDS:.0f} s") from None
+        raise TransientError(f"{argv[0]} did not answer in {_COMMAND_SECONDS:.0f} s") from None
 
 
 def _error(what: str, said: str) -> ClusterError:
     """The line before the last often names the limit that was met."""
     lines = [re.sub(r"^\w+: (error: )?", "", line) for line in said.splitlines() if line.strip()]
-    return (Passing if _PASSING.search(said) else Hopeless)(f"{what}: {'; '.join(lines[-3:])}")
+    return (TransientError if _PASSING.search(said) else Hopeless)(
+        f"{what}: {'; '.join(lines[-3:])}"
+    )
 
 
 def _at(cluster: str) -> list[str]:

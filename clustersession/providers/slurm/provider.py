@@ -1,21 +1,20 @@
 """Keeps the session's Slurm jobs matched to its nodes.
 
-Each round asks Slurm what there is, and then submits, shrinks or cancels toward what is needed.
+Each poll asks Slurm what there is, and then submits, shrinks or cancels toward what is needed.
 Our jobs are known by their names, so one whose sbatch timed out, or that an earlier controller
 submitted, is found like any other.
 """
 
 import asyncio
-import contextlib
-import logging
 import re
 import secrets
 import time
 from dataclasses import dataclass
 
-from clustersession.model.errors import ClusterError, Hopeless
+from clustersession.model.errors import Hopeless
 from clustersession.model.specs import Allocation, Term
-from clustersession.providers import Desk
+from clustersession.providers import Desk, TransientError
+from clustersession.providers.polling import Poller
 from clustersession.providers.slurm import commands
 from clustersession.providers.slurm.commands import SlurmJob
 from clustersession.providers.subprocess_link import SubprocessLink
@@ -36,8 +35,7 @@ _ENDINGS = {
     "COMPLETED": "has ended",
     "COMPLETING": "is ending",
 }
-_FOR_EVER = re.compile("PartitionTimeLimit|PartitionConfig|Max.*Per(Job|Node)")
-_log = logging.getLogger(__name__)
+_NEVER_STARTS = re.compile("PartitionTimeLimit|PartitionConfig|Max.*Per(Job|Node)")
 
 
 @dataclass(frozen=True)
@@ -65,20 +63,17 @@ class SlurmProvider:
         self._waiting: dict[str, asyncio.Future[Allocation]] = {}
         self._clusters = {each.handle.partition(";")[2] for each in desk.held.values()} or {""}
         self._jobs: dict[str, SlurmJob] = {}  # live ones, by handle
-        self._unseen: dict[str, tuple[int, float]] = {}  # by name: nodes, and when submitted
-        self._spoiled: set[tuple[str, str]] = set()  # a job's hosts that stopped answering
+        self._unlisted: dict[str, tuple[int, float]] = {}  # by name: nodes, and when submitted
+        self._unresponsive: set[tuple[str, str]] = set()  # a job's hosts that stopped answering
         self._kept: dict[tuple[str, str], str] = {}  # its hosts that it cannot give back, and why
-        self._inherited: list[str] | None = None  # flags, from a job of the user's
-        self._has_looked = False
+        self._inherited: list[str] | None = None  # sbatch flags, copied from the borrowed job
+        self._has_polled = False
         self._has_granted = bool(desk.held)
-        self._problem: str | None = None  # of the last round
-        self._wake = asyncio.Event()
-        self._round: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._manager = asyncio.create_task(self._manage())
+        self._poller = Poller(self._poll, self._failed, *_POLL_SECONDS)
 
     async def allocate(self, node: str) -> Allocation:
         granted = self._waiting[node] = asyncio.Future[Allocation]()
-        self._wake.set()
+        self._poller.hurry()
         try:
             return await granted
         finally:
@@ -86,23 +81,23 @@ class SlurmProvider:
 
     async def open(self, allocation: Allocation) -> SubprocessLink:
         job = self._jobs.get(allocation.handle)
-        if self._has_looked and not (
+        if self._has_polled and not (
             job and job.state != "COMPLETING" and allocation.host in job.hosts
         ):
             raise Hopeless("its allocation is over")
         return await commands.open_step(allocation.handle, allocation.host, allocation.cpus)
 
     def doubt(self) -> None:
-        self._wake.set()
+        self._poller.hurry()
 
     async def release(self, node: str, clean: bool) -> str | None:
         allocation = self._held.pop(node, None)
         place = (allocation.handle, allocation.host) if allocation else ("", "")
         if not clean:
-            self._spoiled.add(place)
-        await self._next_round()
-        if self._problem:
-            return f"Slurm may not know yet ({self._problem})"
+            self._unresponsive.add(place)
+        await self._poller.poll_now()
+        if self._poller.problem:
+            return f"Slurm may not know yet ({self._poller.problem})"
         taken_again = any((each.handle, each.host) == place for each in self._held.values())
         others = [n for n, each in self._held.items() if each.handle == place[0]]
         if place not in self._kept or taken_again or all(map(self._desk.is_leaving, others)):
@@ -112,57 +107,40 @@ class SlurmProvider:
     async def close(self) -> None:
         """Returns when our jobs have left the queue."""
         give_up = time.monotonic() + _CLOSE_SECONDS
-        if not self._has_looked:  # an earlier controller may have left some
-            await self._next_round()
-        while (self._unseen or self._problem or self._own_jobs()) and time.monotonic() < give_up:
-            await asyncio.shield(self._round)
-        self._manager.cancel()
+        if not self._has_polled:  # An earlier controller may have left some.
+            await self._poller.poll_now()
+        while (
+            self._unlisted or self._poller.problem or self._own_jobs()
+        ) and time.monotonic() < give_up:
+            await self._poller.next_poll()
+        await self._poller.close()
 
-    async def _next_round(self) -> None:
-        self._wake.set()
-        await asyncio.shield(self._round)
-
-    async def _manage(self) -> None:
-        pause = _POLL_SECONDS[0]
-        while True:
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), pause)
-            pause = _POLL_SECONDS[0] if self._wake.is_set() else min(1.25 * pause, _POLL_SECONDS[1])
-            self._wake.clear()
-            finished, self._round = self._round, asyncio.get_running_loop().create_future()
-            self._problem = None
-            try:
-                await self._look()
-                await self._grant()
-                await self._return_spare_hosts()
-                await self._match_queue()
-            except Exception as error:  # what we cannot see is unknown, and no reason to stop
-                self._failed(error)
-            finished.set_result(None)
+    async def _poll(self) -> None:
+        await self._read_queue()
+        await self._grant()
+        await self._return_spare_hosts()
+        await self._match_queue()
 
     def _failed(self, error: Exception) -> None:
-        self._problem = str(error)
-        if not isinstance(error, ClusterError):
-            _log.error("A round with Slurm crashed.", exc_info=error)
-        for node, granted in self._wishes():
-            if isinstance(error, commands.Passing):
+        for node, granted in self._waiting_nodes():
+            if isinstance(error, TransientError):
                 self._desk.notice(node, f"trying again ({error})", None)
             else:
                 granted.set_exception(Hopeless(str(error)))
 
-    async def _look(self) -> None:
+    async def _read_queue(self) -> None:
         listed = [job for each in self._clusters for job in await commands.list_jobs(each)]
         borrowed = self._request.borrowed
         ours = {j.handle: j for j in listed if j.name.startswith(self._prefix) or j.id == borrowed}
-        self._has_looked = True
+        self._has_polled = True
         before, names = self._jobs, {job.name for job in ours.values()}
         self._jobs = {
             h: j for h, j in ours.items() if j.state not in _ENDINGS.keys() - {"COMPLETING"}
         }
-        awaited = {job.name for job in before.values() if job.state in _QUEUED} | {*self._unseen}
-        self._unseen = {
+        awaited = {job.name for job in before.values() if job.state in _QUEUED} | {*self._unlisted}
+        self._unlisted = {
             name: (nodes, since)
-            for name, (nodes, since) in self._unseen.items()
+            for name, (nodes, since) in self._unlisted.items()
             if name not in names and time.monotonic() - since < _SUBMITTED_SECONDS
         }
         for node, allocation in list(self._held.items()):
@@ -170,7 +148,7 @@ class SlurmProvider:
         for job in ours.values():
             if job.name in awaited and job.state in _ENDINGS:
                 raise Hopeless(f"its Slurm job {job.id} {_ENDINGS[job.state]} before it was used")
-        if borrowed and not self._has_granted and self._wishes() and not self._jobs:
+        if borrowed and not self._has_granted and self._waiting_nodes() and not self._jobs:
             raise Hopeless(f"you have no Slurm job {borrowed} that is running or queued")
 
     def _review(self, node: str, allocation: Allocation, job: SlurmJob | None) -> None:
@@ -187,11 +165,13 @@ class SlurmProvider:
         for job in self._running():
             if self._request.borrowed and self._inherited is None:
                 self._inherited = await commands.flags_like(job)
-            if not (self._wishes() and self._usable_hosts(job)):
+            if not (self._waiting_nodes() and self._usable_hosts(job)):
                 continue
             shares = await commands.shares(job)
-            for (node, granted), host in zip(self._wishes(), self._usable_hosts(job), strict=False):
-                share = shares.get(host, commands.Share(None, None))
+            for (node, granted), host in zip(
+                self._waiting_nodes(), self._usable_hosts(job), strict=False
+            ):
+                share = shares.get(host, commands.HostResources(None, None))
                 allocation = self._held[node] = Allocation(
                     host,
                     env={"CUDA_VISIBLE_DEVICES": ""} if share.gpus == 0 else {},
@@ -237,50 +217,47 @@ class SlurmProvider:
 
     async def _match_queue(self) -> None:
         queued = [job for job in self._jobs.values() if job.state in _QUEUED]
-        wishes = [node for node, _ in self._wishes()]
+        waiting = [node for node, _ in self._waiting_nodes()]
         for job in sorted(queued, key=lambda job: int(job.id)):
-            served, wishes = wishes[: job.nodes], wishes[job.nodes :]
+            served, waiting = waiting[: job.nodes], waiting[job.nodes :]
             if job.id != self._request.borrowed:
                 await self._fit(job, len(served))
             start = f", expected to start at {job.start}" if job.start else ""
-            reason = (
-                ""
-                if job.reason == "None"
-                else f" ({job.reason})"
-                if " " in job.reason
-                else f" for {job.reason}"
-            )
+            reason = _reason_in_words(job.reason)
             for node in served:
                 self._desk.notice(node, f"Slurm job {job.id} is queued{reason}{start}", None)
         if self._inherited is None and any(job.id == self._request.borrowed for job in queued):
-            return  # what to ask for is known once that job runs
-        missing = len(wishes) - sum(nodes for nodes, _ in self._unseen.values())
-        for nodes in [1] * missing if self._request.job_per_node else [missing] * (missing > 0):
-            await self._submit(nodes)
+            return  # More nodes are modelled on that job, whose size is known once it runs.
+        missing = len(waiting) - sum(nodes for nodes, _ in self._unlisted.values())
+        if self._request.job_per_node:
+            for _ in range(missing):
+                await self._submit(1)
+        elif missing > 0:
+            await self._submit(missing)
 
     async def _fit(self, job: SlurmJob, needed: int) -> None:
         """A job that is too large is submitted anew: made smaller in place, it may never start."""
-        for_ever = bool(_FOR_EVER.search(job.reason))
-        if needed >= job.nodes and not for_ever:
+        never_starts = bool(_NEVER_STARTS.search(job.reason))
+        if needed >= job.nodes and not never_starts:
             return
         await commands.cancel(job)
         del self._jobs[job.handle]
-        if for_ever:
+        if never_starts:
             raise Hopeless(
                 f"Slurm would never start its job ({job.reason}), since it is over a limit; "
                 "ask for less time, or fewer nodes or resources. `sinfo -l` shows the limits"
             )
-        self._wake.set()
+        self._poller.hurry()
 
     async def _submit(self, nodes: int) -> None:
         name = self._prefix + secrets.token_hex(2)
-        self._unseen[name] = (nodes, time.monotonic())
+        self._unlisted[name] = (nodes, time.monotonic())
         try:
             self._clusters.add(await commands.submit(name, nodes, self._flags()))
         except Hopeless:
-            del self._unseen[name]
+            del self._unlisted[name]
             raise
-        self._wake.set()
+        self._poller.hurry()
 
     def _flags(self) -> list[str]:
         given = " ".join(self._request.flags).replace("--gpus", "--gres")
@@ -291,7 +268,7 @@ class SlurmProvider:
         own = re.findall(r"(?:^| )(?:--exclude[= ]|-x ?)(\S+)", given)  # the last flag wins
         return [*flags, f"--exclude={','.join([*own, *self._desk.set_aside])}"]
 
-    def _wishes(self) -> list[tuple[str, asyncio.Future[Allocation]]]:
+    def _waiting_nodes(self) -> list[tuple[str, asyncio.Future[Allocation]]]:
         return [(node, granted) for node, granted in self._waiting.items() if not granted.done()]
 
     def _running(self) -> list[SlurmJob]:
@@ -309,4 +286,11 @@ class SlurmProvider:
         if term and time.time() > (term.renew_at or term.ends_at - term.margin) - 1:
             return []
         wanted = (host for host in self._spare_hosts(job) if host not in self._desk.set_aside)
-        return [host for host in wanted if (job.handle, host) not in self._spoiled]
+        return [host for host in wanted if (job.handle, host) not in self._unresponsive]
+
+
+def _reason_in_words(reason: str) -> str:
+    """Slurm gives a code such as Priority, a sentence, or None."""
+    if reason == "None":
+        return ""
+    return f" ({reason})" if " " in reason else f" for {reason}"

@@ -1,16 +1,32 @@
 """Nodes on hosts that SSH reaches."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from clustersession.model import checks
 from clustersession.model.errors import BadInput
 from clustersession.model.specs import Capacity, SessionSpec
 from clustersession.providers import Desk
-from clustersession.providers.hostlists import Hosts, expand, read_hosts
+from clustersession.providers.hostlists import HOSTS_HELP, Hosts, expand, read_hosts
+from clustersession.providers.options import option
 from clustersession.providers.pool import Pool, capacity_of
 from clustersession.providers.ssh.connections import Connections
+
+# Other providers that use SSH have these options too.
+LOGIN = option(
+    "Run the session from this host, through SSH.",
+    label="Login host",
+    hint="me@cluster, from a laptop",
+    metavar="HOST",
+    main=True,
+)
+CONFIG = option(
+    "An ssh_config to use in place of your own.",
+    label="SSH config file",
+    hint="~/.ssh/config",
+    metavar="FILE",
+)
 
 
 @dataclass(init=False)
@@ -22,9 +38,12 @@ class SSH:
     """
 
     name: ClassVar[str] = "ssh"
-    hosts: list[str]
-    config: str | None
-    login: str | None
+    title: ClassVar[str] = "SSH hosts"
+    hosts: list[str] = field(
+        metadata=option(HOSTS_HELP, hint="gpu[01-08], or a host file", main=True, selects=True)
+    )
+    config: str | None = field(metadata=CONFIG)
+    login: str | None = field(metadata=LOGIN)
 
     def __init__(
         self, hosts: Hosts, *, config: checks.PathLike | None = None, login: str | None = None
@@ -43,6 +62,8 @@ class SSH:
 def config_path(config: checks.PathLike | None) -> str | None:
     if config is None:
         return None
+    if not isinstance(config, str | os.PathLike):
+        raise BadInput(f"config must be the path of an ssh_config, not {config!r}.")
     path = os.path.abspath(os.path.expanduser(config))
     if not os.path.exists(path):
         raise BadInput(f"There is no SSH config {path}.")

@@ -8,6 +8,7 @@ import sys
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+from clustersession.host.tasks import TaskOwner
 from clustersession.model.errors import ClusterError, Hopeless
 from clustersession.providers import Ask
 
@@ -21,26 +22,26 @@ _PASSPHRASE = re.compile(r"^Enter passphrase for")
 _PASSWORD = re.compile(r"(^|\) |'s )password( for \S+)?:\s*$", re.IGNORECASE)
 
 
-class Prompts:
+class LoginPrompts:
     """Logins that ask take turns, so that a passphrase or password that worked serves the rest."""
 
     def __init__(self, ask: Ask) -> None:
         self.ask = ask
         self.turn = asyncio.Lock()
-        self.proven: dict[str, str] = {}
+        self.accepted: dict[str, str] = {}
         self.refusals: list[str] = []
 
     @contextlib.asynccontextmanager
-    async def login(self, host: str, address: str) -> AsyncIterator["Login"]:
-        login, program = Login(self, host, f"{address}pass"), Path(f"{address}pass")
+    async def login(self, host: str, address: str) -> AsyncIterator["LoginAttempt"]:
+        login, program = LoginAttempt(self, host, f"{address}pass"), Path(f"{address}pass")
         command = shlex.join([sys.executable, "-S", "-c", _ASKPASS, address])
         # With "none", ssh only shows a notice, and ends the program by itself.
         program.write_text(f'#!/bin/sh\n[ "$SSH_ASKPASS_PROMPT" = none ] || exec {command} "$1"\n')
         program.chmod(0o700)
-        server = await asyncio.start_unix_server(login.hear, address)
+        server = await asyncio.start_unix_server(login.on_connect, address)
         try:
             yield login
-            self.proven.update(login.answers)
+            self.accepted.update(login.answers)
         except ClusterError as error:
             raise login.failure(error) from None
         finally:
@@ -50,8 +51,8 @@ class Prompts:
             Path(address).unlink(missing_ok=True)
 
 
-class Login:
-    def __init__(self, prompts: Prompts, host: str, program: str) -> None:
+class LoginAttempt:
+    def __init__(self, prompts: LoginPrompts, host: str, program: str) -> None:
         self.env = {"SSH_ASKPASS": program, "SSH_ASKPASS_REQUIRE": "force", "DISPLAY": ":0"}
         self.given_up: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self.answers: dict[str, str] = {}  # those that can be used again
@@ -59,25 +60,25 @@ class Login:
         self._refusals_before = len(prompts.refusals)
         self._asked: set[str] = set()
         self._has_turn = False
-        self._tasks: list[asyncio.Task[None]] = []
+        self._tasks = TaskOwner()
         self._sinks: list[asyncio.StreamWriter] = []
 
-    def hear(self, source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
+    def on_connect(self, source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
         self._sinks.append(sink)
-        self._tasks.append(asyncio.create_task(self._serve(source, sink)))
+        self._tasks.start(self._serve(source, sink))
 
     def failure(self, error: ClusterError) -> ClusterError:
         if not self._has_turn:
             return error
         for key in self.answers:
-            self._prompts.proven.pop(key, None)
+            self._prompts.accepted.pop(key, None)
         why = self.given_up.result() if self.given_up.done() else str(error)
         self._prompts.refusals.append(why)
         return Hopeless(why)
 
     def end(self) -> None:
-        for task, sink in zip(self._tasks, self._sinks, strict=True):
-            task.cancel()
+        self._tasks.cancel()
+        for sink in self._sinks:
             sink.close()
         if self._has_turn:
             self._prompts.turn.release()
@@ -103,5 +104,5 @@ class Login:
         labelled = prompt if self._host in prompt else f"({self._host}) {prompt}"
         if key != "password" and not _PASSPHRASE.search(prompt):
             return await self._prompts.ask(labelled)
-        self.answers[key] = self._prompts.proven.get(key) or await self._prompts.ask(labelled)
+        self.answers[key] = self._prompts.accepted.get(key) or await self._prompts.ask(labelled)
         return self.answers[key]

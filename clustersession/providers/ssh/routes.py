@@ -8,7 +8,7 @@ from clustersession.providers.subprocess_link import run_to_end
 _CONNECT_SECONDS = 20
 
 
-class Crowded(ClusterError):
+class HandshakeRefused(ClusterError):
     """The server turned us away before any login, most likely for having too many at once."""
 
 
@@ -36,10 +36,11 @@ async def find_route(config: str | None, hops: tuple[str, ...]) -> Route:
     options = [*(["-F", config] if config else []), *(["-J", ",".join(jumps)] if jumps else [])]
     with_port = host.count(":") == 1 and "://" not in host
     route = Route(tuple(options), f"ssh://{host}" if with_port else host, {})
-    status, output, complaint = await run_to_end(route.ssh("-G", "-T"))
+    status, output, stderr = await run_to_end(route.ssh("-G", "-T"))
     if status:
-        raise ClusterError("; ".join(complaint.splitlines()))
+        raise ClusterError("; ".join(stderr.splitlines()))
     for line in output.splitlines():
         name, _, value = line.partition(" ")
         route.settings.setdefault(name, []).append(value)
-    return Route(tuple(options[: 2 * bool(config)]), route.destination, route.settings)
+    # The jump hosts are left out, since each is reached through a connection of its own.
+    return Route(("-F", config) if config else (), route.destination, route.settings)

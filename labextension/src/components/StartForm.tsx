@@ -3,14 +3,6 @@ import type { Field, Listing, Outcome, Target } from "../protocol";
 import { useSurroundings } from "../surroundings";
 import { Note } from "./basics";
 
-const TITLES: Record<string, string> = {
-  local: "This machine",
-  ssh: "SSH hosts",
-  slurm: "Slurm",
-  ec2: "Amazon EC2",
-  command: "A command",
-};
-
 export function StartForm(props: { listing: Listing; onStarted: (session: Target) => void }) {
   const { store } = useSurroundings();
   const { choices, problem } = props.listing;
@@ -35,7 +27,7 @@ export function StartForm(props: { listing: Listing; onStarted: (session: Target
     if (result.started) props.onStarted(result.started);
   }
 
-  function input({ name, label, hint, kind }: Field) {
+  function input({ name, label, hint, kind, help, checked }: Field) {
     const error = failure?.field === name ? failure.error : null;
     const type = (text: string) => setTyped((before) => ({ ...before, [name]: text }));
     const shared = {
@@ -44,14 +36,14 @@ export function StartForm(props: { listing: Listing; onStarted: (session: Target
       "aria-describedby": `${id}-${name}-error`,
     };
     return (
-      <div key={name} class={`cs-field cs-${kind}`}>
+      <div key={name} class={`cs-field cs-${kind}`} title={help}>
         <label for={shared.id}>{label}</label>
         {kind === "switch" ? (
           <input
             {...shared}
             type="checkbox"
-            checked={!!typed[name]}
-            onChange={(event) => type(event.currentTarget.checked ? "yes" : "")}
+            checked={typed[name] ? typed[name] === "yes" : checked}
+            onChange={(event) => type(event.currentTarget.checked ? "yes" : "no")}
           />
         ) : (
           <input
@@ -83,9 +75,9 @@ export function StartForm(props: { listing: Listing; onStarted: (session: Target
             setOutcome(null);
           }}
         >
-          {choices.map(({ name, is_profile }) => (
+          {choices.map(({ name, title }) => (
             <option key={name} value={name}>
-              {is_profile ? `Profile: ${name}` : (TITLES[name] ?? name)}
+              {title}
             </option>
           ))}
         </select>

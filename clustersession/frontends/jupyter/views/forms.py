@@ -1,6 +1,5 @@
 """The panel's form for a new session: its fields, and which of them an error is about."""
 
-import inspect
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,10 +8,10 @@ from typing import Any
 from clustersession.api.specs import session_spec, with_given
 from clustersession.api.starting import checked_capacity
 from clustersession.client import profiles
-from clustersession.frontends.cli.common import words
 from clustersession.frontends.jupyter.views.messages import Choice, Field
 from clustersession.model.errors import BadInput
-from clustersession.providers import ProviderSpec, find_provider, provider_names
+from clustersession.providers import DEFAULT_PROVIDER, ProviderSpec, all_providers
+from clustersession.providers.options import Option, options_of
 
 _FIRST = (Field("name", "Name", "default", main=True), Field("nodes", "Nodes", "1", "number", True))
 _LAST = (
@@ -21,38 +20,7 @@ _LAST = (
     Field("python", "Python", "the server's own"),
     Field("idle_timeout", "Stop when idle for", "such as 30m"),
 )
-_KNOWN = {
-    field.name: field
-    for field in (
-        Field("hosts", "Hosts", "gpu[01-08], or a host file", main=True),
-        Field("argv", "Command", "kubectl exec -i {host} --", main=True),
-        Field("partition", "Partition", "the site's default", main=True),
-        Field("time", "Time limit", "such as 2h", main=True),
-        Field("gpus", "GPUs a node", "", main=True),
-        Field("login", "Login host", "me@cluster, from a laptop", main=True),
-        Field("instance_type", "Instance type", "g5.xlarge", main=True),
-        Field("region", "Region", "as in your AWS settings", main=True),
-        Field("spot", "Spot instances", "", "switch", main=True),
-        Field("max_cost", "Stop at a cost of", "US dollars", main=True),
-        Field("fallback", "On-demand if there is no spot", "", "switch"),
-        Field("image", "Image", "the newest with PyTorch"),
-        Field("disk", "Disk a node", "such as 200G"),
-        Field("subnet", "Subnets", "those of the default VPC"),
-        Field("security_groups", "Security groups", "one of the session's own"),
-        Field("ssh_from", "Admit SSH from", "this machine"),
-        Field("jump", "Jump host", "me@bastion"),
-        Field("role", "Instance profile", ""),
-        Field("aws_profile", "AWS profile", "your usual credentials"),
-        Field("cpus", "CPUs a node", "", "number"),
-        Field("memory", "Memory a node", "such as 64G"),
-        Field("account", "Account", ""),
-        Field("renew", "Renew before the limit", "", "switch"),
-        Field("job_id", "Existing job", "its number"),
-        Field("config", "SSH config file", "~/.ssh/config"),
-        Field("options", "More for sbatch", "--qos=high"),
-    )
-}
-_OF_SESSION = {field.name for field in (*_FIRST, *_LAST)}
+_OF_SESSION = {field.name: field for field in (*_FIRST, *_LAST)}
 
 
 class FieldError(BadInput):
@@ -62,21 +30,20 @@ class FieldError(BadInput):
 
 
 def choices(folder: Path) -> tuple[tuple[Choice, ...], str | None]:
-    """Profiles first, and what is wrong with their file."""
+    """The profiles and then the providers, and any error in the profiles file."""
     own, problem = [], None
     try:
         own = profiles.own_names(folder)
     except BadInput as error:
         problem = str(error)
     first = (_FIRST[0], Field("nodes", "Nodes", "as in the profile", "number", True))
-    providers = sorted(
-        set(provider_names()) - set(own), key=lambda n: (n != "local", n == "command", n)
-    )
-    listed = (
-        *(Choice(name, True, first) for name in own),
-        *(Choice(name, False, (*_FIRST, *_fields(name), *_LAST)) for name in providers),
-    )
-    return listed, problem
+    providers = [
+        Choice(name, getattr(spec, "title", name), (*_FIRST, *_fields(spec), *_LAST))
+        for name, spec in all_providers().items()
+        if name not in own
+    ]
+    providers.sort(key=lambda choice: (choice.name != DEFAULT_PROVIDER, choice.title.lower()))
+    return (*(Choice(name, f"Profile: {name}", first) for name in own), *providers), problem
 
 
 def read(
@@ -90,38 +57,47 @@ def read(
         raise FieldError(str(error), _at_fault(str(error), choice, given, folder)) from None
 
 
-def _fields(provider: str) -> list[Field]:
-    parameters = inspect.signature(find_provider(provider)).parameters
-    needed = (name for name, p in parameters.items() if p.default is p.empty and name not in _KNOWN)
-    known = (field for name, field in _KNOWN.items() if name in parameters)
-    return [*(Field(name, name, "", main=True) for name in needed), *known]
+def _fields(provider: type[ProviderSpec]) -> list[Field]:
+    return [_field(each) for each in options_of(provider).values() if each.name not in _OF_SESSION]
+
+
+def _field(option: Option) -> Field:
+    info, default = option.info, option.default
+    shown_default = str(default) if isinstance(default, str | int | float) else ""
+    return Field(
+        option.name,
+        info.label or option.name.replace("_", " ").capitalize(),
+        info.hint or shown_default,
+        option.kind if option.kind in ("number", "switch") else "text",
+        main=info.main or option.required,
+        help=info.help,
+        checked=default is True,
+    )
 
 
 def _read(
     choice: str, given: Mapping[str, str], folder: Path
 ) -> tuple[ProviderSpec, dict[str, Any]]:
-    values = {name: _value(name, text) for name, text in given.items()}
-    session = {name: values.pop(name) for name in _OF_SESSION & values.keys()}
+    session = {name: _value(name, text) for name, text in given.items() if name in _OF_SESSION}
     name = str(session.pop("name", "default"))
-    provider, profile = profiles.resolve(choice, values, folder)
+    typed = {name: text for name, text in given.items() if name not in _OF_SESSION}
+    provider, profile = profiles.resolve(choice, typed, folder)
     arguments = with_given(profile, session)
     checked_capacity(session_spec(provider, name, arguments), provider)
     return provider, {**arguments, "name": name}
 
 
-def _value(name: str, text: str) -> object:
-    if name in ("argv", "options"):
-        return words(text)
-    if name in ("nodes", "ranks_per_node", "cpus", "gpus") and re.fullmatch(r"-?\d+", text):
-        return int(text)
-    return True if name in _KNOWN and _KNOWN[name].kind == "switch" else text
+def _value(name: str, text: str) -> int | str:
+    """Text that is no number is passed on, so that `start` says what is wrong with it."""
+    is_number = _OF_SESSION[name].kind == "number" and re.fullmatch(r"-?\d+", text)
+    return int(text) if is_number else text
 
 
 def _at_fault(message: str, choice: str, given: Mapping[str, str], folder: Path) -> str | None:
-    """A field that is missing, or else the first one without which the error is another."""
+    """The field that is missing, or else the first one whose removal changes the error."""
     if missing := re.search(r"provider needs (\w+)\.", message):
         return missing[1]
-    needed = None  # without it the error is always another, so it is the last suspect
+    needed = None  # Removing a required field always changes the error, so it is blamed last.
     for name in sorted(given, key=lambda name: name not in _OF_SESSION):
         try:
             _read(choice, {key: text for key, text in given.items() if key != name}, folder)

@@ -86,12 +86,14 @@ class Field:
     hint: str
     kind: Literal["text", "number", "switch"] = "text"
     main: bool = False  # shown before the form is unfolded
+    help: str = ""
+    checked: bool = False  # a switch's default
 
 
 @dataclass(frozen=True)
 class Choice:
     name: str
-    is_profile: bool
+    title: str
     fields: tuple[Field, ...]
 
 

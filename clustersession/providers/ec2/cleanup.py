@@ -1,39 +1,31 @@
-"""Finds what our tags still own, and removes it."""
+"""Finds the resources that have our tags, and removes them."""
 
 import asyncio
+import logging
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import ClusterError
-from clustersession.providers.ec2.api import Api, AwsError, Passing
+from clustersession.providers import TransientError
+from clustersession.providers.ec2.api import AwsApi, AwsError
 from clustersession.providers.ec2.request import NAME_TAG, OWNER_TAG, SESSION_TAG, tags_of
+from clustersession.providers.resources import Resource
 
 INSTANCE, GROUP, VOLUME = "instance", "security group", "volume"
 _UNENDED = ("pending", "running", "stopping", "stopped", "shutting-down")
 _NOT_FOUND_PAUSES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
 _PAUSE_SECONDS = (0.5, 15.0)
 _CLOSE_SECONDS = 10.0
-_JANITOR_SECONDS = 1800.0
+_BACKGROUND_SECONDS = 1800.0
+_log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class CloudResource:
-    region: str
-    kind: str
-    id: str
-    detail: str
-    session: str
-    session_id: str
-    owner: str
-
-
-async def find(api: Api, session_id: str | None = None) -> list[CloudResource]:
+async def find(api: AwsApi, session_id: str | None = None) -> list[Resource]:
     """Instances first, since a group can go only after them."""
     ours = {f"tag:{SESSION_TAG}": [session_id]} if session_id else {"tag-key": [SESSION_TAG]}
     instances, volumes, groups = await asyncio.gather(
@@ -42,10 +34,10 @@ async def find(api: Api, session_id: str | None = None) -> list[CloudResource]:
         api.find("describe_security_groups", "SecurityGroups", ours),
     )
 
-    def leftover(kind: str, id: str, detail: str, resource: dict[str, Any]) -> CloudResource:
+    def leftover(kind: str, id: str, detail: str, resource: dict[str, Any]) -> Resource:
         tags = tags_of(resource)
         marks = (tags.get(tag, "") for tag in (NAME_TAG, SESSION_TAG, OWNER_TAG))
-        return CloudResource(api.region, kind, id, detail, *marks)
+        return Resource(api.region, kind, id, detail, *marks)
 
     return [
         *(leftover(INSTANCE, each["InstanceId"], _described(each), each) for each in instances),
@@ -54,7 +46,7 @@ async def find(api: Api, session_id: str | None = None) -> list[CloudResource]:
     ]
 
 
-async def remove(api: Api, leftover: CloudResource) -> bool:
+async def remove(api: AwsApi, leftover: Resource) -> bool:
     """False for a group whose instances have yet to shut down."""
     try:
         if leftover.kind == INSTANCE:
@@ -71,7 +63,7 @@ async def remove(api: Api, leftover: CloudResource) -> bool:
     return True
 
 
-async def terminate(api: Api, instance: str, may_be_new: bool) -> bool:
+async def terminate(api: AwsApi, instance: str, may_be_new: bool) -> bool:
     """Whether AWS knew of it. A new instance can be NotFound for a while, and is waited for."""
     for pause in _NOT_FOUND_PAUSES:
         try:
@@ -84,22 +76,23 @@ async def terminate(api: Api, instance: str, may_be_new: bool) -> bool:
             await asyncio.sleep(pause)
         else:
             return True
-    raise Passing("AWS does not know of it yet")
+    raise TransientError("AWS does not know of it yet")
 
 
-async def sweep(api: Api, session_id: str) -> bool:
+async def _remove_once(api: AwsApi, session_id: str) -> bool:
     """Whether nothing is left of an ended session, but the volumes that it was asked to keep."""
-    doomed = (each for each in await find(api, session_id) if each.kind != VOLUME)
-    return all([await remove(api, each) for each in doomed])
+    unwanted = (each for each in await find(api, session_id) if each.kind != VOLUME)
+    return all([await remove(api, each) for each in unwanted])
 
 
-async def sweep_or_hand_over(api: Api, session_id: str) -> None:
-    """Instances take minutes to shut down, and `stop` should not wait for that."""
+async def remove_session(api: AwsApi, session_id: str) -> None:
+    """Instances take minutes to shut down, so a background process finishes what `stop` began."""
     with log_and_ignore(ClusterError, asyncio.TimeoutError):
-        if await asyncio.wait_for(sweep(api, session_id), _CLOSE_SECONDS):
+        if await asyncio.wait_for(_remove_once(api, session_id), _CLOSE_SECONDS):
             return
+    arguments = [session_id, api.region, api.profile] if api.profile else [session_id, api.region]
     subprocess.Popen(
-        [sys.executable, "-m", __name__, session_id, api.region, *filter(None, [api.profile])],
+        [sys.executable, "-m", __name__, *arguments],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         cwd=Path(__file__).parents[3],  # so that it runs this very copy of the package
@@ -107,20 +100,27 @@ async def sweep_or_hand_over(api: Api, session_id: str) -> None:
     )
 
 
-async def regions(api: Api) -> Sequence[str]:
+async def regions(api: AwsApi) -> Sequence[str]:
     return [each["RegionName"] for each in await api.find("describe_regions", "Regions", {})]
 
 
-async def _sweep_until_clean(session_id: str, region: str, profile: str | None = None) -> None:
-    api, pause = Api(region, profile), _PAUSE_SECONDS[0]
-    give_up = time.monotonic() + _JANITOR_SECONDS
-    with log_and_ignore(AwsError):  # what is left then is for `gc`
+async def _remove_until_none_is_left(
+    session_id: str, region: str, profile: str | None = None
+) -> None:
+    api, pause = AwsApi(region, profile), _PAUSE_SECONDS[0]
+    give_up = time.monotonic() + _BACKGROUND_SECONDS
+    try:
         while time.monotonic() < give_up:
-            with log_and_ignore(Passing):
-                if await sweep(api, session_id):
+            with log_and_ignore(TransientError):
+                if await _remove_once(api, session_id):
                     return
             await asyncio.sleep(pause)
             pause = min(1.5 * pause, _PAUSE_SECONDS[1])
+        problem = "it is still in use"
+    except AwsError as error:
+        problem = str(error)
+    # This process shares the controller's stderr, so the line goes to the controller's log.
+    _log.warning("Not everything in %s was removed (%s). Run `clustersession gc`.", region, problem)
 
 
 def _described(instance: dict[str, Any]) -> str:
@@ -129,4 +129,4 @@ def _described(instance: dict[str, Any]) -> str:
 
 
 if __name__ == "__main__":
-    asyncio.run(_sweep_until_clean(*sys.argv[1:]))
+    asyncio.run(_remove_until_none_is_left(*sys.argv[1:]))

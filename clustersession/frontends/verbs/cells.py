@@ -1,15 +1,12 @@
 """What only a notebook has: cells, and moving variables between its kernel and the ranks."""
 
 import re
-from typing import Any
 
 import click
 
-from clustersession.api import starting
-from clustersession.api.session import AsyncSession
-from clustersession.frontends.cli.common import blocking, session_option
-from clustersession.frontends.cli.fronts import front
-from clustersession.frontends.jupyter.notebook import Notebook
+from clustersession.frontends.cli.common import session_option
+from clustersession.frontends.jupyter.notebook import Notebook, current_notebook
+from clustersession.frontends.verbs import verb
 from clustersession.model import checks
 from clustersession.model.errors import BadInput
 from clustersession.model.words import suggestion
@@ -18,14 +15,13 @@ from clustersession.runtimes.cells.client import run_cell
 from clustersession.runtimes.cells.messages import CellKind
 
 
-@click.command()
+@verb(only="cell magic")
 @click.option("--ranks", "--rank", "-r", metavar="0,2-3", help="Only on these ranks.")
 @click.option("--setup", is_flag=True, help="New ranks replay it. It may not communicate.")
 @click.option("--background", is_flag=True, help="Run it as a job, and free the kernel.")
 @click.option("--live", is_flag=True, help="Run it in the job's elastic loop, between two steps.")
 @session_option
 @click.pass_obj
-@blocking
 async def cell(source: str, /, name: str | None, ranks: str | None, **modes: bool) -> None:
     """Run the cell on all ranks, which keep their variables from one cell to the next.
 
@@ -34,7 +30,7 @@ async def cell(source: str, /, name: str | None, ranks: str | None, **modes: boo
     chosen = [mode for mode, on in {"ranks": ranks is not None, **modes}.items() if on]
     if len(chosen) > 1:
         raise BadInput(f"--{chosen[0]} and --{chosen[1]} do not go together.")
-    notebook = _notebook()
+    notebook = current_notebook()
     session, source = await notebook.session(name), _as_python(notebook, source)
     if modes["live"]:
         await live.run_live(session._connection, source)
@@ -42,29 +38,30 @@ async def cell(source: str, /, name: str | None, ranks: str | None, **modes: boo
     kind: CellKind = "setup" if modes["setup"] else "background" if modes["background"] else "plain"
     run = await run_cell(session._connection, session._cell(source, kind, _ranks(ranks), True))
     if kind == "background":
-        notebook.give(run.job())
+        notebook.set_result(run.job())
     else:
         await run.check()
 
 
-@click.command()
+@verb(only="notebook")
 @click.argument("variables", nargs=-1, required=True)
 @session_option
-def push(variables: tuple[str, ...], name: str | None) -> None:
+async def push(variables: tuple[str, ...], name: str | None) -> None:
     """Copy VARIABLES from the kernel to every rank, those that come later included."""
-    known = _notebook().shell.user_ns
+    notebook = current_notebook()
+    known = notebook.shell.user_ns
     names = [each for word in variables for each in word.split(",") if each]
     if missing := next((each for each in names if each not in known), None):
         raise BadInput(f"The notebook has no variable {missing!r}{suggestion(missing, known)}")
-    _push(name, {each: known[each] for each in names})
+    session = await notebook.session(name)
+    await session.push(**{each: known[each] for each in names})
 
 
-@click.command()
+@verb(only="notebook")
 @click.argument("variables", nargs=-1, required=True)
 @click.option("--rank", "-r", type=click.IntRange(0), help="Default: 0.")
 @click.option("--ranks", metavar="0,2-3|all", help="Make each variable a list, in rank order.")
 @session_option
-@blocking
 async def pull(
     variables: tuple[str, ...], name: str | None, rank: int | None, ranks: str | None
 ) -> None:
@@ -78,45 +75,22 @@ async def pull(
             if not variable.isidentifier():
                 raise BadInput(f"{each!r} is not a name; give it one, as in `pull x={each}`.")
             wanted[variable] = expression or variable
-    notebook, source = _notebook(), "".join(f"({each}), " for each in wanted.values())
+    notebook, source = current_notebook(), "".join(f"({each}), " for each in wanted.values())
     session = await notebook.session(name)
     rows = await session.execute(source, ranks=[rank or 0] if ranks is None else _ranks(ranks))
     columns = (list(column) if ranks else column[0] for column in zip(*rows, strict=True))
     notebook.shell.user_ns.update(zip(wanted, columns, strict=True))
 
 
-@click.command()
+@verb(only="notebook")
 @session_option
-@blocking
 async def reset(name: str | None) -> None:
     """End the cell workers, and forget their variables, the pushes and the setup cells."""
-    await (await _notebook().session(name)).reset_cells()
-
-
-@click.command()
-@session_option
-@click.option("--job", "-j", "job_id", type=int, help="Default: all of the session.")
-@blocking
-async def dashboard(name: str | None, job_id: int | None) -> None:
-    """Show live charts, logs and controls."""
-    session = await starting.attach(name)
-    _notebook().result = (session if job_id is None else await session.job(job_id)).dashboard()
-
-
-@blocking
-async def _push(name: str | None, values: dict[str, Any]) -> None:
-    session: AsyncSession = await _notebook().session(name)
-    await session.push(**values)
-
-
-def _notebook() -> Notebook:
-    notebook = front.get()
-    assert isinstance(notebook, Notebook)
-    return notebook
+    await (await current_notebook().session(name)).reset_cells()
 
 
 def _as_python(notebook: Notebook, source: str) -> str:
-    """With its lines numbered as in the editor, where the magic's own is the first."""
+    """Expands IPython's syntax, and keeps the editor's line numbers, where the magic is line 1."""
     if re.search(r"(^|=)\s*[!%?]|\?$", source, re.MULTILINE):
         blank = len(source) - len(source.lstrip("\n"))
         source = "\n" * blank + notebook.shell.input_transformer_manager.transform_cell(source)
@@ -125,6 +99,3 @@ def _as_python(notebook: Notebook, source: str) -> str:
 
 def _ranks(text: str | None) -> list[int] | None:
     return None if text is None or text == "all" else checks.rank_list(text, "--ranks")
-
-
-VERBS = (dashboard, push, pull, reset)

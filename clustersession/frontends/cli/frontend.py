@@ -7,15 +7,17 @@ from clustersession.client.job import AsyncJob
 from clustersession.frontends.cli.follow import Printer
 
 
-class Front:
+class Frontend:
+    """The terminal. A notebook overrides what it does differently."""
+
     command, has_terminal = "clustersession", True
 
     def printer(self, as_json: bool) -> Printer:
         return Printer(as_json)
 
-    def give(self, result: AsyncSession | AsyncJob) -> None:
-        """What the verb has started or found, where the caller can use that."""
+    def set_result(self, result: AsyncSession | AsyncJob) -> None:
+        """Takes what the verb has started or found. A terminal has no use for it."""
 
 
-_TERMINAL = Front()
-front = contextvars.ContextVar("front", default=_TERMINAL)
+_TERMINAL = Frontend()
+frontend = contextvars.ContextVar("frontend", default=_TERMINAL)

@@ -14,7 +14,6 @@ from clustersession.client.logs import LogReader
 from clustersession.diagnosis.health import job_in_focus
 from clustersession.frontends.cli import render
 from clustersession.frontends.cli.common import (
-    blocking,
     env_option,
     job_option,
     json_option,
@@ -23,21 +22,22 @@ from clustersession.frontends.cli.common import (
     show,
     timeout_option,
     variables,
-    words,
 )
 from clustersession.frontends.cli.follow import Printer, follow, print_logs
-from clustersession.frontends.cli.fronts import front
+from clustersession.frontends.cli.frontend import frontend
 from clustersession.frontends.cli.role_options import runtime_options, take_runtime
 from clustersession.frontends.cli.watching import how_to_go_on, show_job, watch_cell, watch_job
+from clustersession.frontends.verbs import verb
 from clustersession.host.cpus import usable_cpus
 from clustersession.model.errors import BadInput
 from clustersession.model.snapshot import ENDED
+from clustersession.providers.options import split_words
 from clustersession.runtimes.cells import client
 
 _SPARE_SECONDS = 10  # that a session made for one job waits for another
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+@verb(context_settings={"allow_interspersed_args": False})
 @click.argument("target")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 @session_option
@@ -58,7 +58,6 @@ _SPARE_SECONDS = 10  # that a session made for one job waits for another
 @click.option("--detach", "-d", is_flag=True, help="Return at once, and leave the job running.")
 @env_option
 @json_option
-@blocking
 async def run(
     name: str | None, target: str, no_python: bool, detach: bool, as_json: bool, **options: Any
 ) -> None:
@@ -70,7 +69,7 @@ async def run(
     ranks = options["ranks_per_node"] = _ranks_per_node(options["ranks_per_node"])
     options["runtime"] = take_runtime(options)
     options["env"] = variables(options["env"])
-    options["resume_args"] = words(options["resume_args"])
+    options["resume_args"] = split_words(options["resume_args"])
     options["warm"] = "auto" if options["warm"] is None else options["warm"]
     own = name is None and not starting.live_names()
     if own:
@@ -88,7 +87,7 @@ async def run(
         if own:
             await session.stop()
         raise
-    front.get().give(job)
+    frontend.get().set_result(job)
     if detach:
         click.echo(how_to_go_on(session, job), err=as_json)
         if as_json:
@@ -101,7 +100,7 @@ async def run(
             await session.stop()
 
 
-@click.command()
+@verb()
 @click.argument("named", metavar="[NAME]", required=False)
 @session_option
 @job_option
@@ -113,14 +112,13 @@ async def run(
     help="Whether to go on until it ends. Default: in a terminal, but not in a notebook.",
 )
 @json_option
-@blocking
 async def attach(
     named: str | None, name: str | None, job_id: int | None, following: bool | None, as_json: bool
 ) -> None:
     """Follow a session's job or cell from its beginning, and exit with its status."""
     session = await starting.attach(named or name)
-    front.get().give(session)
-    follows = front.get().has_terminal if following is None else following
+    frontend.get().set_result(session)
+    follows = frontend.get().has_terminal if following is None else following
     snapshot = await session._connection.snapshot()
     if job_id is None and not as_json and (cell := await client.latest_work(session._connection)):
         await watch_cell(cell, follows)
@@ -130,7 +128,7 @@ async def attach(
         show(snapshot, render.status(snapshot), as_json)
 
 
-@click.command()
+@verb()
 @session_option
 @click.option(
     "--job", "-j", "job_id", type=int, help="Default: all jobs; with -f, the current one."
@@ -143,7 +141,6 @@ async def attach(
 @click.option("--follow", "-f", "following", is_flag=True, help="Go on until the job ends.")
 @click.option("--all", "whole", is_flag=True, help="Do not fold a message that floods.")
 @json_option
-@blocking
 async def logs(
     name: str | None,
     job_id: int | None,
@@ -163,19 +160,18 @@ async def logs(
     if not following:
         await print_logs(reader, tail, as_json, folds=not (whole or as_json))
         return
-    printer = Printer(as_json, folds=False) if whole else front.get().printer(as_json)
+    printer = Printer(as_json, folds=False) if whole else frontend.get().printer(as_json)
     if tail is not None:
         printer.lines(await reader.read_last(tail))
     await follow(session._connection, number, reader, printer)
 
 
-@click.command()
+@verb()
 @click.argument("numbered", metavar="[JOB]", type=int, required=False)
 @session_option
 @job_option
 @timeout_option
 @json_option
-@blocking
 async def cancel(
     numbered: int | None, name: str | None, job_id: int | None, timeout: str | None, as_json: bool
 ) -> None:
@@ -189,12 +185,11 @@ async def cancel(
     await show_job(job, as_json)
 
 
-@click.command()
+@verb()
 @session_option
 @job_option
 @timeout_option
 @json_option
-@blocking
 async def pause(name: str | None, job_id: int | None, timeout: str | None, as_json: bool) -> None:
     """Hold an elastic loop at its next step boundary."""
     job = await chosen_job(name, job_id)
@@ -202,12 +197,11 @@ async def pause(name: str | None, job_id: int | None, timeout: str | None, as_js
     await show_job(job, as_json)
 
 
-@click.command()
+@verb()
 @session_option
 @job_option
 @timeout_option
 @json_option
-@blocking
 async def resume(name: str | None, job_id: int | None, timeout: str | None, as_json: bool) -> None:
     """Let a paused loop go on."""
     job = await chosen_job(name, job_id)
@@ -215,13 +209,12 @@ async def resume(name: str | None, job_id: int | None, timeout: str | None, as_j
     await show_job(job, as_json)
 
 
-@click.command("eval")
+@verb("eval")
 @click.argument("code")
 @session_option
 @job_option
 @timeout_option
 @json_option
-@blocking
 async def evaluate(
     code: str, name: str | None, job_id: int | None, timeout: str | None, as_json: bool
 ) -> None:
@@ -254,6 +247,3 @@ def _ranks_per_node(text: str | None) -> int | None:
     if text != "cpu" and not text.isdigit():
         raise BadInput(f"--nproc-per-node takes a number, 'gpu', 'cpu' or 'auto', not {text!r}.")
     return usable_cpus() if text == "cpu" else int(text)
-
-
-VERBS = (run, attach, logs, cancel, pause, resume, evaluate)

@@ -8,7 +8,7 @@ import asyncssh
 
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import ClusterError
-from clustersession.providers.ssh.routes import Crowded, Route
+from clustersession.providers.ssh.routes import HandshakeRefused, Route
 
 _KEEPALIVE_SECONDS, _KEEPALIVES = 3, 3
 _TAIL_BYTES = 4000
@@ -18,7 +18,7 @@ _ONLY_OPENSSH = (
 )
 
 
-class _Valve(asyncio.ReadTransport):
+class _ChannelFlowControl(asyncio.ReadTransport):
     def __init__(self, channel: asyncssh.SSHClientChannel[bytes]) -> None:
         self._channel = channel
 
@@ -30,7 +30,7 @@ class _Valve(asyncio.ReadTransport):
         asyncio.get_running_loop().call_soon(self._channel.resume_reading)
 
 
-class Channel(asyncssh.SSHClientSession[bytes]):
+class ChannelLink(asyncssh.SSHClientSession[bytes]):
     """A link that is an SSH channel."""
 
     def __init__(self) -> None:
@@ -52,7 +52,7 @@ class Channel(asyncssh.SSHClientSession[bytes]):
 
     def connection_made(self, chan: asyncssh.SSHClientChannel[bytes]) -> None:
         self._channel = chan
-        self.reader.set_transport(_Valve(chan))
+        self.reader.set_transport(_ChannelFlowControl(chan))
 
     def data_received(self, data: bytes, datatype: asyncssh.DataType) -> None:
         if datatype is None:
@@ -67,7 +67,7 @@ class Channel(asyncssh.SSHClientSession[bytes]):
         self._ended.set()
 
 
-class LibraryConnection:
+class AsyncsshConnection:
     def __init__(self, connection: asyncssh.SSHClientConnection) -> None:
         self.connection = connection
 
@@ -75,19 +75,19 @@ class LibraryConnection:
     def is_up(self) -> bool:
         return not self.connection.is_closed()
 
-    async def open_shell(self) -> Channel:
+    async def open_shell(self) -> ChannelLink:
         try:
-            _, channel = await self.connection.create_session(Channel, "sh", encoding=None)
+            _, channel = await self.connection.create_session(ChannelLink, "sh", encoding=None)
         except (asyncssh.Error, OSError) as error:
             raise ClusterError(f"its SSH connection refused a channel ({error})") from None
-        assert isinstance(channel, Channel)
+        assert isinstance(channel, ChannelLink)
         return channel
 
     async def close(self) -> None:
         self.connection.close()
 
 
-async def connect(route: Route, jump: LibraryConnection | None) -> LibraryConnection | None:
+async def connect(route: Route, jump: AsyncsshConnection | None) -> AsyncsshConnection | None:
     """None where the host is there, and only the system's client may get in."""
     if any(map(route.get, _ONLY_OPENSSH)) or route.get("pubkeyauthentication") == "false":
         return None
@@ -111,7 +111,7 @@ async def connect(route: Route, jump: LibraryConnection | None) -> LibraryConnec
             keepalive_count_max=_KEEPALIVES,
         )
     except (asyncssh.ConnectionLost, ConnectionResetError):
-        raise Crowded(f"{host} closed the connection before any login") from None
+        raise HandshakeRefused(f"{host} closed the connection before any login") from None
     except asyncio.TimeoutError:
         raise ClusterError(f"port {port} of {host} did not answer in {route.seconds} s") from None
     except asyncssh.ChannelOpenError as error:
@@ -121,7 +121,7 @@ async def connect(route: Route, jump: LibraryConnection | None) -> LibraryConnec
         raise ClusterError(f"cannot connect to port {port} of {host} ({why or error})") from None
     except (asyncssh.Error, ValueError):
         return None
-    return LibraryConnection(connection)
+    return AsyncsshConnection(connection)
 
 
 def _known_hosts(route: Route) -> asyncssh.SSHKnownHosts:

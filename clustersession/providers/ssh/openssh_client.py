@@ -15,11 +15,13 @@ from typing import Any
 from clustersession.host.folders import runtime_folder
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import ClusterError
-from clustersession.providers.ssh.prompts import Login, Prompts
-from clustersession.providers.ssh.routes import Crowded, Route
+from clustersession.providers.ssh.prompts import LoginAttempt, LoginPrompts
+from clustersession.providers.ssh.routes import HandshakeRefused, Route
 from clustersession.providers.subprocess_link import SubprocessLink, run_to_end
 
-_CROWDED = re.compile("kex_exchange_identification|ssh_exchange_identification|MaxStartups")
+_HANDSHAKE_REFUSED = re.compile(
+    "kex_exchange_identification|ssh_exchange_identification|MaxStartups"
+)
 _PLAIN = ("ClearAllForwardings=yes", "RemoteCommand=none", "RequestTTY=no", "ForwardX11=no")
 # A client whose master has gone must fail, and not log in by itself.
 _CLIENT = (*_PLAIN, "ControlMaster=no", "BatchMode=yes", "ProxyCommand=false")
@@ -31,7 +33,7 @@ _MASTER = (
 
 
 @dataclass(frozen=True)
-class Master:
+class ControlMaster:
     route: Route
     path: str
 
@@ -48,15 +50,17 @@ class Master:
         return await SubprocessLink.start([*self.ssh("-T"), "sh"])
 
 
-class Masters:
-    def __init__(self, session_id: str, prompts: Prompts) -> None:
+class ControlMasters:
+    def __init__(self, session_id: str, prompts: LoginPrompts) -> None:
         self._session_id, self._prompts = session_id, prompts
 
-    def existing(self, hops: tuple[str, ...], route: Route) -> Master | None:
-        theirs = Master(route, route.get("controlpath") or "/nonexistent")
+    def existing(self, hops: tuple[str, ...], route: Route) -> ControlMaster | None:
+        theirs = ControlMaster(route, route.get("controlpath") or "/nonexistent")
         return next((m for m in (theirs, self._own(hops, route)) if m.is_up), None)
 
-    async def start(self, hops: tuple[str, ...], route: Route, jump: Master | None) -> Master:
+    async def start(
+        self, hops: tuple[str, ...], route: Route, jump: ControlMaster | None
+    ) -> ControlMaster:
         master = self._own(hops, route)
         with log_and_ignore(FileNotFoundError):
             os.unlink(master.path)
@@ -65,23 +69,25 @@ class Masters:
             through = shlex.join(jump.ssh("-W", "[HOST]:PORT")).replace("%", "%%")
             settings += (f"ProxyCommand={through.replace('[HOST]:PORT', '[%h]:%p')}",)
         async with self._prompts.login(hops[-1], f"{master.path}.ask") as login:
-            status, complaint = await _log_in(master.ssh("-f", "-N", settings=settings), login)
+            status, stderr = await _log_in(master.ssh("-f", "-N", settings=settings), login)
             if status:
-                raise (Crowded if _CROWDED.search(complaint) else ClusterError)(complaint)
+                raise (HandshakeRefused if _HANDSHAKE_REFUSED.search(stderr) else ClusterError)(
+                    stderr
+                )
         return master
 
     async def close(self) -> None:
-        """Ours alone, and also those that an earlier controller started."""
+        """End the session's masters, an earlier controller's too, but never the user's own."""
         for path in runtime_folder().glob(f"{self._session_id}-ssh-????????"):
             await run_to_end(["ssh", "-F", "/dev/null", "-S", str(path), "-O", "exit", "master"])
             path.unlink(missing_ok=True)
 
-    def _own(self, hops: tuple[str, ...], route: Route) -> Master:
+    def _own(self, hops: tuple[str, ...], route: Route) -> ControlMaster:
         name = hashlib.sha256(",".join(hops).encode()).hexdigest()[:8]
-        return Master(route, str(runtime_folder() / f"{self._session_id}-ssh-{name}"))
+        return ControlMaster(route, str(runtime_folder() / f"{self._session_id}-ssh-{name}"))
 
 
-async def _log_in(argv: list[str], login: Login) -> tuple[int, str]:
+async def _log_in(argv: list[str], login: LoginAttempt) -> tuple[int, str]:
     """`ssh -f` returns once it has logged in, and leaves the master in the background."""
     with tempfile.TemporaryFile() as log:  # the master would hold a pipe open
         ssh = await asyncio.create_subprocess_exec(

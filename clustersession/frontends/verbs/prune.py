@@ -1,13 +1,13 @@
 """`prune`: remove the history of sessions that ended long ago."""
 
-import sys
 import time
 
 import click
 from rich.console import Console
 
 from clustersession.frontends.cli import render
-from clustersession.frontends.cli.common import json_option, print_json
+from clustersession.frontends.cli.common import is_confirmed, json_option, print_json
+from clustersession.frontends.verbs import verb
 from clustersession.history import pruning
 from clustersession.history import sessions as stored
 from clustersession.history.pruning import Leftover
@@ -17,7 +17,7 @@ from clustersession.model.sizes import size_in_words
 from clustersession.model.words import counted, suggestion
 
 
-@click.command()
+@verb(only="terminal")
 @click.argument("names", metavar="[NAME]...", nargs=-1)
 @click.option(
     "--older-than", metavar="TIME", default="30d", help="Since it ended. Default: 30d; 0 is all."
@@ -41,7 +41,8 @@ def prune(names: tuple[str, ...], older_than: str, yes: bool, as_json: bool) -> 
         click.echo(f"No session ended more than {older_than} ago.")
     else:
         Console().print(render.table(("kind", "name", "ended", "size"), map(_row, found)))
-        gone = [each for each in found if pruning.remove(each)] if yes or _agrees(found) else []
+        agreed = yes or is_confirmed(f"Remove {_summary(found)}?")
+        gone = [each for each in found if pruning.remove(each)] if agreed else []
         click.echo(f"Removed {_summary(gone)}." if gone else "Nothing was removed.")
 
 
@@ -55,8 +56,3 @@ def _summary(found: list[Leftover]) -> str:
     what = counted(len(found) - bundles, "session")
     what += f" and {counted(bundles, 'cached bundle')}" if bundles else ""
     return f"{what} ({size_in_words(sum(each.bytes for each in found))})"
-
-
-def _agrees(found: list[Leftover]) -> bool:
-    click.echo(f"Remove {_summary(found)}? [y/N] ", nl=False)
-    return sys.stdin.readline().strip().lower() in ("y", "yes")

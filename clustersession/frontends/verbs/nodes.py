@@ -7,24 +7,24 @@ from rich.text import Text
 
 from clustersession.api import starting
 from clustersession.frontends.cli import render
-from clustersession.frontends.cli.common import blocking, json_option, session_option, show
-from clustersession.frontends.cli.fronts import front
-from clustersession.frontends.cli.ray_verbs import ray
+from clustersession.frontends.cli.common import json_option, session_option, show
+from clustersession.frontends.cli.frontend import frontend
+from clustersession.frontends.cli.ray_verbs import ray  # noqa: F401
+from clustersession.frontends.verbs import verb
 from clustersession.model.errors import BadInput
 from clustersession.protocol.requests import Checkup, Doctor
 
 node_option = click.option("--node", help="Only this node.")
 
 
-@click.command(context_settings={"ignore_unknown_options": True})
+@verb(context_settings={"ignore_unknown_options": True})
 @click.argument("node")
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
 @session_option
-@blocking
 async def shell(name: str | None, node: str, command: tuple[str, ...]) -> None:
     """Open a shell on a node, inside its allocation, or run `-- COMMAND` there."""
     session = await starting.attach(name)
-    if not command and not front.get().has_terminal:
+    if not command and not frontend.get().has_terminal:
         raise BadInput(
             f"Give it a command, as in `shell {node} -- nvidia-smi`, or run "
             f"`clustersession shell --session {session.name} {node}` in a terminal."
@@ -33,36 +33,33 @@ async def shell(name: str | None, node: str, command: tuple[str, ...]) -> None:
         raise click.exceptions.Exit(status)
 
 
-@click.command()
+@verb()
 @session_option
 @json_option
-@blocking
 async def doctor(name: str | None, as_json: bool) -> None:
     """Examine every node, and name those that are at fault or differ from the rest."""
     checkup: Checkup = await (await starting.attach(name))._connection.read(Doctor())
     show(checkup.reports, render.checkup(checkup.reports), as_json)
-    if front.get().has_terminal and any(report.failure for report in checkup.reports):
+    if frontend.get().has_terminal and any(report.failure for report in checkup.reports):
         raise click.exceptions.Exit(1)
 
 
-@click.command()
+@verb()
 @click.argument("path")
 @click.argument("to", required=False)
 @node_option
 @session_option
-@blocking
 async def upload(name: str | None, path: str, to: str | None, node: str | None) -> None:
     """Copy a file or a folder to the nodes."""
     await (await starting.attach(name)).upload(path, to, node=node)
 
 
-@click.command()
+@verb()
 @click.argument("path")
 @click.argument("to", required=False)
 @node_option
 @session_option
 @json_option
-@blocking
 async def download(
     name: str | None, path: str, to: str | None, node: str | None, as_json: bool
 ) -> None:
@@ -71,18 +68,14 @@ async def download(
     show(target, Text(target), as_json)
 
 
-@click.command()
+@verb()
 @click.option("--every", metavar="TIME", default="30", show_default=True)
 @click.option("--count", type=int, help="Default: until --stop.")
 @click.option("--seed", type=int)
 @click.option("--spare-head", is_flag=True, help="Not Ray's head or, without Ray, rank 0's node.")
 @click.option("--stop", is_flag=True, help="Kill no more nodes.")
 @session_option
-@blocking
 async def chaos(name: str | None, stop: bool, **options: Any) -> None:
     """Kill and replace random nodes, in the background."""
     session = await starting.attach(name)
     await (session.stop_chaos() if stop else session.chaos(**options))
-
-
-VERBS = (shell, doctor, upload, download, chaos, ray)

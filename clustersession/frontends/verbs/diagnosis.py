@@ -10,14 +10,14 @@ from clustersession.diagnosis.health import job_in_focus
 from clustersession.diagnosis.stacks import in_words, merge
 from clustersession.frontends.cli import render
 from clustersession.frontends.cli.common import (
-    blocking,
     job_option,
     json_option,
     session_option,
     show,
 )
-from clustersession.frontends.cli.job_verbs import chosen_job
 from clustersession.frontends.cli.report import HtmlReport
+from clustersession.frontends.verbs import verb
+from clustersession.frontends.verbs.jobs import chosen_job
 from clustersession.host.folders import open_privately
 from clustersession.model.errors import BadInput
 from clustersession.model.orders import NO_JOB
@@ -26,11 +26,10 @@ from clustersession.model.stacks import Stack
 from clustersession.protocol.requests import Taken, TakeStacks
 
 
-@click.command()
+@verb()
 @session_option
 @job_option
 @json_option
-@blocking
 async def why(name: str | None, job_id: int | None, as_json: bool) -> None:
     """Say what holds a job up, or what caused its latest failure."""
     if job_id is None and (taken := await _of_running_cell(name)):
@@ -41,11 +40,10 @@ async def why(name: str | None, job_id: int | None, as_json: bool) -> None:
     show(view.why, healthy if view.why is None else Text(str(view.why)), as_json)
 
 
-@click.command()
+@verb()
 @session_option
 @job_option
 @json_option
-@blocking
 async def stacks(name: str | None, job_id: int | None, as_json: bool) -> None:
     """Show every rank's Python stack, equal ones merged."""
     taken = await _of_running_cell(name) if job_id is None else ()
@@ -54,13 +52,12 @@ async def stacks(name: str | None, job_id: int | None, as_json: bool) -> None:
     show(groups, Text(merged), as_json)
 
 
-@click.command()
+@verb()
 @click.argument("path", required=False, type=click.Path(path_type=Path))
 @click.option("--output", "-o", type=click.Path(path_type=Path), help="The same as PATH.")
 @session_option
 @job_option
 @json_option
-@blocking
 async def report(
     path: Path | None, output: Path | None, name: str | None, job_id: int | None, as_json: bool
 ) -> None:
@@ -87,6 +84,3 @@ async def _of_running_cell(name: str | None) -> tuple[Stack, ...]:
         return ()
     taken: Taken = await connection.read(TakeStacks(NO_JOB))
     return taken.stacks
-
-
-VERBS = (why, stacks, report)

@@ -17,7 +17,8 @@ from clustersession.client.logs import Line, LogReader
 from clustersession.client.tables import Row, RowReader
 from clustersession.diagnosis.health import job_in_focus
 from clustersession.frontends.cli import render
-from clustersession.frontends.cli.common import blocking, json_option, print_json, session_option
+from clustersession.frontends.cli.common import json_option, print_json, session_option
+from clustersession.frontends.verbs import verb
 from clustersession.model.snapshot import JobView, Snapshot
 from clustersession.protocol.requests import ReadTable
 
@@ -102,11 +103,10 @@ class TopScreen:
         ]
 
 
-@click.command()
+@verb(only="terminal")
 @session_option
 @click.option("--once", is_flag=True, help="Print it once. This is the default off a terminal.")
 @json_option
-@blocking
 async def top(name: str | None, once: bool, as_json: bool) -> None:
     """Watch each rank's load, the loss, the events and the logs. Ctrl-C leaves."""
     connection, console = (await starting.attach(name))._connection, Console()

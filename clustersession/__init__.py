@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from clustersession.rank.reporting import report
     from clustersession.runtimes.roles.client import Roles
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "EC2",
     "SSH",

@@ -8,14 +8,11 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Coroutine
-from dataclasses import replace
-from typing import Any
 
+from clustersession.agent.debug_log import DebugForwarder
 from clustersession.agent.launching import Launcher
 from clustersession.agent.network import Ports, Prober, answer_probes
 from clustersession.agent.pipes import PipeReader
-from clustersession.agent.prepared import prepared_worker
 from clustersession.agent.process_tracker import ProcessTracker
 from clustersession.agent.reserve import Reserve
 from clustersession.agent.sampling import GpuWatcher
@@ -25,15 +22,15 @@ from clustersession.host import cpus, interfaces, trees
 from clustersession.host.gpus import Gpu, visible_gpus
 from clustersession.host.libraries import add_bundled_libraries
 from clustersession.host.processes import Process, keep_buffers_on_the_heap
+from clustersession.host.tasks import TaskOwner
+from clustersession.model import debug, registry
 from clustersession.model.debug import log_and_ignore
-from clustersession.model.orders import NO_JOB, AgentConfig, NodeOrders, WorkerOrder
+from clustersession.model.orders import AgentConfig, NodeOrders, WorkerOrder
 from clustersession.model.records import StackReply
 from clustersession.model.status import Facts, NodeStatus
 from clustersession.model.words import counted
 from clustersession.protocol import codec
 from clustersession.protocol.agent import AskStacks, JobCode, Shutdown, ToWorker
-from clustersession.runtimes.cells.node import CellJobWorker, CellWorker
-from clustersession.runtimes.ray.node import RayNode
 
 ABANDONED_SECONDS = 3600.0  # with neither a controller nor a worker at work
 _NVML_SECONDS = 60.0
@@ -43,42 +40,43 @@ _STALLED = ("waiting", "broken", "paused", "stopping", "stuck", "left")
 class Agent:
     def __init__(self, config: AgentConfig, facts: Facts, gpus: list[Gpu], keeper: Process) -> None:
         self._facts, self._ready = facts, False
-        self._is_rented = config.allocation.disposable
+        self._costs_money = config.allocation.disposable
         self._uplink = Uplink(facts.folder, self._status, self._obey)
         self._tracker = ProcessTracker(facts.folder, keeper)
         threads = max(1, facts.cpus // (facts.ranks * config.allocation.neighbours))
         pipes = PipeReader()
         self._launcher = Launcher(self._tracker, pipes, facts.folder, threads, config.warm)
+        self._workers: dict[int, Worker] = {}
         self._context = NodeContext(
-            facts.folder, self._tracker, self._launcher, pipes, self._uplink
+            facts.folder, self._tracker, self._launcher, pipes, self._uplink, self._workers
         )
         self._gpus = GpuWatcher(gpus)
         self._ports = Ports()
         self._reserve = Reserve(facts.folder)
         self._prober = Prober(self._uplink.status_changed)
-        self._workers: dict[int, Worker] = {}
         self._newest_worker = 0
         self._code_path: str | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = TaskOwner(_exit_after_crash)
+        self._debug_log = DebugForwarder(self._uplink.spool)
 
     async def serve(self, listener: socket.socket) -> None:
         await asyncio.start_unix_server(self._uplink.serve, sock=listener)
-        self._own(self._warm_up())
+        self._tasks.start(self._warm_up())
         needed_at = time.monotonic()
         while time.monotonic() - needed_at < ABANDONED_SECONDS:
             await asyncio.sleep(1)
             running = [w for w in self._workers.values() if w.root and not w.root.exit.done()]
             if running:
                 self._sample(running)
-            if self._uplink.linked or any(map(self._is_worth_its_keep, running)):
+            if self._uplink.linked or any(map(self._is_working, running)):
                 needed_at = time.monotonic()
             self._uplink.heartbeat()
             self._reserve.refill()
 
-    def _is_worth_its_keep(self, worker: Worker) -> bool:
+    def _is_working(self, worker: Worker) -> bool:
         """A loop that only the controller could set going again would run up a bill for ever."""
         loop = worker.status.loop
-        return worker.is_busy and not (self._is_rented and loop and loop.phase in _STALLED)
+        return worker.is_busy and not (self._costs_money and loop and loop.phase in _STALLED)
 
     def _status(self) -> NodeStatus:
         facts, problem = self._facts, None
@@ -98,12 +96,12 @@ class Agent:
             case NodeOrders():
                 self._follow(instruction)
             case ToWorker():
-                if isinstance(worker := self._workers.get(instruction.worker), CellWorker):
-                    worker.brief(instruction)
+                if worker := self._workers.get(instruction.worker):
+                    worker.receive(instruction)
             case AskStacks():
-                self._own(self._send_stacks(instruction))
+                self._tasks.start(self._send_stacks(instruction))
             case Shutdown():
-                self._own(self._shut_down())
+                self._tasks.start(self._shut_down())
 
     def _keep_code(self, job: int, code: bytes) -> None:
         path = self._launcher.code_path(job)
@@ -118,13 +116,15 @@ class Agent:
             self._code_path = path
 
     def _follow(self, orders: NodeOrders) -> None:
+        if orders.debug:
+            self._start_debug_log()
         if new := sum(order.id > self._newest_worker for order in orders.workers):
             self._reserve.make_room(ranks=new)
         for order in orders.workers:
             if order.id > self._newest_worker:  # so that stale orders start none twice
                 self._newest_worker = order.id
                 self._workers[order.id] = self._new_worker(order)
-                self._own(self._workers[order.id].live())
+                self._tasks.start(self._workers[order.id].live())
             if worker := self._workers.get(order.id):
                 worker.obey(order)
         for number in self._workers.keys() - {order.id for order in orders.workers}:
@@ -135,17 +135,11 @@ class Agent:
         self._gpus.refresh()
 
     def _new_worker(self, order: WorkerOrder) -> Worker:
-        if order.ray:
-            return RayNode(self._context, order)
-        if order.preparation:
-            return prepared_worker(self._context, order)
-        if order.label.job == NO_JOB:
-            return CellWorker(self._context, order)
-        if order.inside is None:
+        if order.config is None:
             return Worker(self._context, order)
-        if isinstance(home := self._workers.get(order.inside), CellWorker):
-            return CellJobWorker(self._context, order, home)
-        return Worker(self._context, replace(order, refusal="its cell worker has ended"))
+        node_side = registry.find_runtime(order.config.runtime).load("node")
+        worker: Worker = node_side.create_worker(self._context, order)
+        return worker
 
     def _sample(self, running: list[Worker]) -> None:
         census = self._tracker.census()
@@ -177,17 +171,15 @@ class Agent:
         await self._uplink.last_words()
         os._exit(0)
 
-    def _own(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._task_ended)
+    def _start_debug_log(self) -> None:
+        self._launcher.debug = True
+        debug.log_to(self._debug_log)
 
-    def _task_ended(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()):
-            # A node that dies and says why is replaced; one that limps on hangs the job.
-            traceback.print_exception(error)
-            os._exit(1)
+
+def _exit_after_crash(error: BaseException) -> None:
+    # A node that dies and says why is replaced. One that goes on half working hangs the job.
+    traceback.print_exception(error)
+    os._exit(1)
 
 
 def run(folder: str, listener: int, keeper: Process) -> None:

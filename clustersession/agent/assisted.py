@@ -20,9 +20,6 @@ class AssistedWorker(Worker):
         # A new controller stages again, and until then its orders lack the job's folder here.
         await self._until(lambda: not self.order.waits_for and not self.order.staging)
 
-    def _announce(self, **changes: Any) -> None:
-        self._update(prepared=replace(self.status.prepared, **changes))
-
     def _alongside(self, leftovers: contextlib.ExitStack, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
         task.add_done_callback(self._give_up_if_crashed)

@@ -11,6 +11,7 @@ from clustersession.agent.forking import ForkServers, can_fork
 from clustersession.agent.pipes import PipeReader
 from clustersession.agent.process_tracker import ProcessTracker, ProcessTree
 from clustersession.host.interfaces import INTERFACE_VARIABLES
+from clustersession.model import debug
 from clustersession.model.orders import NO_JOB, Label, WorkerOrder
 from clustersession.model.records import result_blob
 from clustersession.model.specs import Program
@@ -23,6 +24,7 @@ class Launcher:
     ) -> None:
         self._tracker, self._folder = tracker, folder
         self._env = {"PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **os.environ}
+        self.debug = False  # whether new ranks write their debug log to stderr
         self._bundle, _, self._python_path = self._env["PYTHONPATH"].partition(os.pathsep)
         server_env = {"OMP_NUM_THREADS": str(threads), **self._env}
         self._servers = (
@@ -65,6 +67,8 @@ class Launcher:
             **identity(folder, order.label),
             "PWD": program.folder,
         }
+        if self.debug:
+            env[debug.VARIABLE] = "1"
         if self._servers and program.warm:
             server = self._servers.server_for(job_env)
             await either(server.warming, stopped)

@@ -11,10 +11,10 @@ from typing import IO
 
 from clustersession.model.orders import Label
 from clustersession.model.records import Blob, Output, Record, Reports, Sample
+from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.words import counted
 from clustersession.protocol import frames
 from clustersession.protocol.agent import Batch
-from clustersession.runtimes.cells.messages import CellUpdate
 
 MEMORY_BYTES = 32 << 20  # a flood's worth between two acknowledgements
 DISK_BYTES = 1 << 30
@@ -31,7 +31,7 @@ class _OnDisk:
 
 @dataclass
 class _Gap:
-    """It has a batch's number, and grows until it is sent."""
+    """A batch that stands for dropped records. More are counted in it until it is sent."""
 
     time: float
     dropped: dict[Label, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
@@ -73,7 +73,7 @@ class Spool:
         if not records:
             return
         frame = frames.pack(Batch(self.last + 1, tuple(records)))
-        kept = self._keep(frame, precious=any(isinstance(r, Blob | CellUpdate) for r in records))
+        kept = self._keep(frame, must_keep=any(map(_must_be_kept, records)))
         if kept is not None:
             self._append(kept)
             return
@@ -113,11 +113,11 @@ class Spool:
         self._batches.append(batch)
         self.last += 1
 
-    def _keep(self, frame: bytes, precious: bool) -> bytes | _OnDisk | None:
+    def _keep(self, frame: bytes, must_keep: bool) -> bytes | _OnDisk | None:
         if self._in_memory + len(frame) > MEMORY_BYTES:
-            if (precious or self._on_disk < DISK_BYTES) and (place := self._write(frame)):
+            if (must_keep or self._on_disk < DISK_BYTES) and (place := self._write(frame)):
                 return place
-            if not precious:
+            if not must_keep:
                 return None
         self._in_memory += len(frame)
         return frame
@@ -136,3 +136,7 @@ class Spool:
         self._ends[file] = end + len(frame)
         self._on_disk += len(frame)
         return _OnDisk(file, end, len(frame))
+
+
+def _must_be_kept(record: Record) -> bool:
+    return isinstance(record, Blob) or (isinstance(record, RuntimeData) and not record.droppable)

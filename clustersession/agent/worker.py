@@ -7,7 +7,7 @@ import os
 import shutil
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,8 +32,10 @@ from clustersession.model.records import (
     Stream,
     result_blob,
 )
+from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.status import LoopStatus, WorkerStatus
 from clustersession.protocol import frames, rank
+from clustersession.protocol.agent import ToWorker
 
 _TAIL_BYTES = 16 << 10
 _LINGER_SECONDS = 1.0  # for a finished rank's children, such as a `tee`
@@ -53,6 +55,7 @@ class NodeContext:
     launcher: Launcher
     pipes: PipeReader
     uplink: Uplink
+    workers: Mapping[int, "Worker"]  # by id
 
 
 class Worker:
@@ -90,6 +93,9 @@ class Worker:
         if not order.staging and not self._staged.done():
             self._staged.set_result(None)
         self._guide()
+
+    def receive(self, message: ToWorker) -> None:
+        """Only a runtime's own kind of worker is sent any."""
 
     def stop(self, within: float) -> None:
         if not self._stop.done():
@@ -256,6 +262,10 @@ class Worker:
         ):
             self._guided = self.order.loop_order
             self._channel.write(frames.pack(self._guided))
+
+    def _update_details(self, kind: type[RuntimeData], **changes: Any) -> None:
+        details: Any = self.status.details_as(kind)
+        self._update(details=replace(details, **changes))
 
     def _update(self, **changes: Any) -> None:
         self.status = replace(self.status, **changes)

@@ -13,10 +13,11 @@ from clustersession.client.background_loop import run_blocking
 from clustersession.client.connection import Connection
 from clustersession.client.job import AsyncJob
 from clustersession.client.logs import LogReader, Nodes, Pattern, Ranks, rank_numbers
+from clustersession.client.runtimes import ConfiguredRuntime, choose_runtime
 from clustersession.client.terminal import run_shell
 from clustersession.client.waiting import Wait, unready_nodes
 from clustersession.model import checks
-from clustersession.model.commands import Chaos, Kill, ResetCells, Restart, Run, Scale, Stop
+from clustersession.model.commands import Chaos, Kill, Restart, Run, Scale, Stop
 from clustersession.model.durations import Duration, seconds
 from clustersession.model.errors import BadInput, ClusterError, Overtaken
 from clustersession.model.snapshot import SessionState, Snapshot
@@ -25,14 +26,8 @@ from clustersession.model.words import counted
 from clustersession.protocol import frames
 from clustersession.protocol.requests import Checkup, Doctor, Done, Download, ReadTable, Upload
 from clustersession.runtimes.cells.client import packed_for_push, run_cell
-from clustersession.runtimes.cells.messages import Cell, CellKind
-from clustersession.runtimes.ray import client
-from clustersession.runtimes.roles.client import (
-    Roles,
-    check_target,
-    choose_runtime,
-    split_arguments,
-)
+from clustersession.runtimes.cells.messages import Cell, CellKind, ResetCells
+from clustersession.runtimes.ray import client as ray
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -76,7 +71,7 @@ class AsyncSession:
         target: programs.Target,
         *,
         args: Sequence[Any] = (),
-        runtime: str | Roles = "ddp",
+        runtime: str | ConfiguredRuntime = "ddp",
         module: bool = False,
         nodes: int | tuple[int, int] | None = None,
         ranks_per_node: int | None = None,
@@ -95,26 +90,24 @@ class AsyncSession:
         `runtime` is "ddp", "ray", "mpi", or roles such as `Roles(ps=2, worker=2)`.
         """
         session = self._connection.spec
-        runtime, roles = choose_runtime(runtime)
-        check_target(runtime, target)
         if warm not in (True, False, "auto"):
             raise BadInput(f"warm must be True, False or 'auto', not {warm!r}.")
         if python is not None and not session.setup and not session.remote:
             python = checks.program_on_path(python, "The interpreter")
         other_python = None if python in (None, session.python) else str(python)
-        if other_python and runtime == "ray":
-            raise BadInput("A driver needs its Ray's own Python; give python= to start() instead.")
+        name, options = choose_runtime(runtime, target, other_python)
         folder = self._folder()
         base = Program("argv", "", (), folder, other_python, checks.environment(env), home=folder)
-        if callable(target):
-            args, to_fill = split_arguments(args, roles)
+        configured = isinstance(runtime, ConfiguredRuntime) and runtime
+        if configured and callable(target) and isinstance(args, tuple | list):
+            args, to_fill = configured._split_arguments(args)
             base = replace(base, args=to_fill)
         program, code = programs.prepare(target, args, module, base, session)
         forks = (program.warm if warm == "auto" else warm) and program.kind != "argv"
         spec = JobSpec(
             name=Path(program.target).name,
             program=replace(program, warm=bool(forks) and other_python is None),
-            runtime=runtime,
+            runtime=name,
             size=_size(nodes),
             ranks_per_node=checks.ranks_per_node(ranks_per_node),
             max_restarts=checks.optional_number(max_restarts, "max_restarts", 0),
@@ -123,7 +116,7 @@ class AsyncSession:
             signal=checks.signal_name(signal),
             grace=seconds(grace, "grace"),
             hang_timeout=_hang_timeout(hang_timeout),
-            roles=roles,
+            options=options,
         )
         accepted = await self._connection.submit(Run(spec), frames.pack(code))
         return AsyncJob(self._connection, accepted.answer, spec.name)
@@ -153,8 +146,8 @@ class AsyncSession:
         """Bring Ray up on the nodes if need be, connect this process to it, and return Ray's own
         context. `options`, such as `runtime_env`, go to `ray.init`.
         """
-        view = await client.bring_up(self._connection, self._folder(), Wait("Ray", timeout))
-        return await client.connect(self._connection, view, options)
+        view = await ray.bring_up(self._connection, self._folder(), Wait("Ray", timeout))
+        return await ray.connect(self._connection, view, options)
 
     async def chaos(
         self,
@@ -171,8 +164,8 @@ class AsyncSession:
         if (pause := seconds(every, "every")) < _LEAST_CHAOS_SECONDS:
             raise BadInput(f"every must be {_LEAST_CHAOS_SECONDS} s or more, not {every!r}.")
         seed = secrets.randbits(32) if seed is None else checks.whole_number(seed, "seed", 0)
-        wish = Chaos(pause, checks.optional_number(count, "count", 0), seed, bool(spare_head))
-        await self._connection.submit(wish)
+        command = Chaos(pause, checks.optional_number(count, "count", 0), seed, bool(spare_head))
+        await self._connection.submit(command)
 
     async def stop_chaos(self) -> None:
         """Kill no more nodes."""
@@ -227,7 +220,7 @@ class AsyncSession:
             if view is None or view.state == "releasing":
                 raise Overtaken(f"{node} was released or lost before it had restarted.")
             done = view.restarts >= restarts and view.state == "ready"
-            return client.obstacle_in(snapshot) if done else f"It is {view.state}."
+            return _service_obstacle(snapshot) if done else f"It is {view.state}."
 
         if wait:
             await waiting.until(self._connection, obstacle)
@@ -243,7 +236,7 @@ class AsyncSession:
     async def stop(self, *, wait: bool = True, timeout: Duration | None = None) -> None:
         """Cancel the jobs and release every node. The history stays readable."""
         waiting = Wait(f"session {self.name!r} to stop", timeout)
-        await client.disconnect(self._connection)
+        await ray.disconnect(self._connection)
         await self._connection.submit(Stop())
         if wait:
             await wait_until_stopped(self._connection, waiting)
@@ -332,9 +325,7 @@ async def wait_until_ready(connection: Connection, wait: Wait, wanted: int | Non
         if wanted not in (None, snapshot.wanted):
             now = counted(snapshot.wanted, "node")
             raise Overtaken(f"Another command has asked for {now}, in place of {wanted}.")
-        return (
-            client.obstacle_in(snapshot) if snapshot.state == "ready" else unready_nodes(snapshot)
-        )
+        return _service_obstacle(snapshot) if snapshot.state == "ready" else unready_nodes(snapshot)
 
     await wait.until(connection, obstacle)
 
@@ -342,6 +333,12 @@ async def wait_until_ready(connection: Connection, wait: Wait, wanted: int | Non
 async def wait_until_stopped(connection: Connection, wait: Wait) -> None:
     await wait.until(connection, lambda s: None if s.state == "stopped" else unready_nodes(s))
     await connection.controller_gone()
+
+
+def _service_obstacle(snapshot: Snapshot) -> str | None:
+    """Why a node that is ready is not yet of use to a service."""
+    reasons = (service.reason for service in snapshot.services if service.state != "failed")
+    return next(filter(None, reasons), None) if snapshot.wanted else None
 
 
 def _dedented(code: str) -> str:

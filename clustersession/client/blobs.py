@@ -4,6 +4,7 @@ import io
 from typing import Any
 
 from clustersession.client.connection import Connection
+from clustersession.history.migrations import MOVED_MODULES
 from clustersession.model.errors import ClusterError
 from clustersession.protocol import values
 from clustersession.protocol.requests import BlobPage, ReadBlob
@@ -22,7 +23,7 @@ async def fetch(connection: Connection, blob: str, what: str) -> Any:
 
 def unpickle(data: bytes, what: str) -> Any:
     try:
-        return values.load(io.BytesIO(data))
+        return values.load(io.BytesIO(data), MOVED_MODULES)
     except Exception as error:
         hint = " Of a DDP wrapper, take its `.module`." * ("init_process_group" in str(error))
         raise ClusterError(f"{what} cannot be loaded in this process: {error!r}.{hint}") from error

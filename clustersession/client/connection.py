@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import secrets
 import sqlite3
 import subprocess
@@ -15,7 +16,8 @@ from clustersession.client.prompts import ask_person
 from clustersession.client.sockets import SocketPool
 from clustersession.history import database, reader
 from clustersession.history.sessions import Owner, SessionFolder
-from clustersession.model.commands import Cancel, Command, Kill, Stop
+from clustersession.model import debug
+from clustersession.model.commands import Cancel, Command, Kill, StartDebugLog, Stop
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import BadInput, ClusterError, ProtocolError, Timeout, Unreachable
 from clustersession.model.snapshot import Snapshot
@@ -39,6 +41,8 @@ _Keeper = Callable[[Streams], None]
 _ANSWER_SECONDS = 60.0
 _REVIVALS = 3
 _POLL_SECONDS = 0.01
+_DEBUG_TO_STDERR = logging.StreamHandler()
+_log = logging.getLogger(__name__)
 
 
 class Connection:
@@ -48,7 +52,8 @@ class Connection:
         self.spec = self._record.spec
         self.name = self.spec.name
         self._owner: Owner | None = None
-        self._wires = SocketPool()
+        self._wants_debug_log = debug.is_wanted()
+        self._sockets = SocketPool()
 
     async def submit(self, command: Command, code: bytes | None = None) -> Accepted:
         accepted: Accepted = await self._ask(Submit(secrets.token_hex(8), command, code))
@@ -84,18 +89,26 @@ class Connection:
             yield kept[0]
 
     async def _ask(self, request: Request) -> Any:
+        if self._wants_debug_log:
+            await self._start_debug_log()
         return _unless_refused(await self._reach(request))
+
+    async def _start_debug_log(self) -> None:
+        self._wants_debug_log = False
+        debug.log_to(_DEBUG_TO_STDERR)
+        await self._reach(Submit("debug", StartDebugLog()))  # an ended session refuses
+        _log.debug("The debug log of %r is %s.", self.name, self.folder.debug_log)
 
     async def _reach(self, request: Request, keep: _Keeper | None = None) -> Reply:
         try:
-            return await self._insist(request, keep)
+            return await self._reach_or_revive(request, keep)
         except asyncio.TimeoutError:
             raise Timeout(
                 f"The controller of session {self.name!r} has not answered for "
                 f"{_ANSWER_SECONDS:.0f} s; see {self.folder.controller_log}."
             ) from None
 
-    async def _insist(self, request: Request, keep: _Keeper | None) -> Reply:
+    async def _reach_or_revive(self, request: Request, keep: _Keeper | None) -> Reply:
         revivals = polls = 0
         while True:
             if self._owner:
@@ -135,30 +148,30 @@ class Connection:
             raise version_checks.run_elsewhere(self.name, owner)
 
     async def _exchange(self, owner: Owner, request: Request, keep: _Keeper | None) -> Reply:
-        wire = await self._wires.take(owner.socket)
+        socket = await self._sockets.take(owner.socket)
         try:
-            await wire.send(request)
+            await socket.send(request)
             while True:
                 async with asyncio.timeout(_ANSWER_SECONDS):
-                    said: _Said = await wire.receive(_Said)
+                    said: _Said = await socket.receive(_Said)
                 if isinstance(said, Question):
-                    await wire.send(Answer(await ask_person(said.prompt)))
+                    await socket.send(Answer(await ask_person(said.prompt)))
                 elif not isinstance(said, Working):
                     break
             if isinstance(said, Refused) and said.misheard:
                 raise ProtocolError(said.message)
         except ProtocolError as error:
-            wire.close()
+            socket.close()
             raise ProtocolError(
                 version_checks.misunderstood(self.name, owner, str(error))
             ) from None
         except BaseException:
-            wire.close()
+            socket.close()
             raise
         if keep and not isinstance(said, Refused):
-            keep(await asyncio.open_unix_connection(sock=wire.socket.dup(), limit=1 << 20))
+            keep(await asyncio.open_unix_connection(sock=socket.socket.dup(), limit=1 << 20))
         else:
-            self._wires.put_back(wire)
+            self._sockets.put_back(socket)
         return said
 
     def _start_controller(self, epoch: int) -> None:

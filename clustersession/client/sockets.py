@@ -49,11 +49,11 @@ class SocketPool:
         self._idle: list[ControllerSocket] = []
 
     async def take(self, address: str) -> ControllerSocket:
-        if self._idle and (wire := self._idle.pop()).key == (os.getpid(), address):
-            return wire
-        wire = ControllerSocket(address)
-        await wire.connect()
-        return wire
+        if self._idle and (idle := self._idle.pop()).key == (os.getpid(), address):
+            return idle
+        idle = ControllerSocket(address)
+        await idle.connect()
+        return idle
 
-    def put_back(self, wire: ControllerSocket) -> None:
-        self._idle[:] = [wire]
+    def put_back(self, idle: ControllerSocket) -> None:
+        self._idle[:] = [idle]

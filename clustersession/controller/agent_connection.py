@@ -56,7 +56,7 @@ class AgentConnection:
         self._agent = f"{node}/{boot}"
         self._link: Link | None = None
         self._orders: NodeOrders | None = None
-        self._briefs: dict[int, ToWorker] = {}
+        self._to_workers: dict[int, ToWorker] = {}
         self._code_sent: set[int] = set()
         self._acknowledged = self._announced = 0
         self._heard_at, self._silent = time.monotonic(), False
@@ -91,12 +91,14 @@ class AgentConnection:
     def command(self, orders: NodeOrders) -> None:
         if orders != self._orders:
             self._orders = orders
-            self._briefs = {w.id: b for w in orders.workers if (b := self._briefs.get(w.id))}
+            self._to_workers = {
+                w.id: b for w in orders.workers if (b := self._to_workers.get(w.id))
+            }
             self._send_orders()
 
-    def brief(self, brief: ToWorker) -> None:
-        self._briefs[brief.worker] = brief
-        self._send(brief)
+    def send_to_worker(self, message: ToWorker) -> None:
+        self._to_workers[message.worker] = message
+        self._send(message)
 
     def ask(self, question: AskStacks) -> bool:
         """Whether an answer can be expected."""
@@ -109,7 +111,7 @@ class AgentConnection:
         self._send(Shutdown())
         return self._link is not None and self._met and not self._silent
 
-    def keep_time(self) -> None:
+    def tick(self) -> None:
         stored = self._context.recorder.stored(self._agent)
         if stored > self._acknowledged:
             self._acknowledged = stored
@@ -138,8 +140,8 @@ class AgentConnection:
             self._link, self._code_sent, self._linked_at = link, set(), time.monotonic()
             self._send(Hello(context.epoch, context.recorder.received(self._agent)))
             self._send_orders()
-            for brief in self._briefs.values():
-                self._send(brief)
+            for message in self._to_workers.values():
+                self._send(message)
             while True:
                 self._hear(await frames.receive(FromAgent, link.reader))
         except EOFError:

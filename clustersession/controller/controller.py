@@ -1,7 +1,8 @@
-"""Feeds the machine, stores what it decides, and only then acts on it."""
+"""Feeds the scheduler, stores what it decides, and only then acts on it."""
 
 import asyncio
 import contextlib
+import logging
 import os
 import time
 from collections.abc import Callable
@@ -17,43 +18,42 @@ from clustersession.controller.job_files import JobFiles
 from clustersession.controller.job_monitor import JobMonitor
 from clustersession.controller.pacer import Pacer
 from clustersession.controller.recorder import Recorder
+from clustersession.controller.runtimes import RuntimeControllers, Urgency
 from clustersession.controller.transfers import Transfers
 from clustersession.history import takeover
 from clustersession.history.sessions import Owner, SessionFolder
 from clustersession.history.writer import Writer
-from clustersession.model.commands import Cancel, ResetCells
+from clustersession.host.tasks import TaskOwner
+from clustersession.model import debug
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import ClusterError
 from clustersession.model.orders import NO_JOB
 from clustersession.model.records import Progress, code_blob
+from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.snapshot import Snapshot, TimelineEvent
 from clustersession.model.specs import Term
 from clustersession.protocol import frames
 from clustersession.protocol.agent import AskStacks
 from clustersession.protocol.requests import Submit
 from clustersession.providers import Desk, find_provider
-from clustersession.runtimes.cells.controller.cell_files import CellFiles
-from clustersession.runtimes.cells.controller.runner import CellRunner
-from clustersession.runtimes.cells.controller.store import CellStore
-from clustersession.runtimes.cells.controller.workers import CellWorkers
-from clustersession.runtimes.cells.messages import CellUpdate
 from clustersession.scheduler.events import (
     Adopted,
     Event,
     Lost,
     Noted,
     Noticed,
+    Observed,
     Recalled,
-    Reseat,
     Tick,
 )
 from clustersession.scheduler.orders import orders_for_nodes
 from clustersession.scheduler.state import State
-from clustersession.scheduler.turn import Allocate, Boot, Collect, Effect, Release, Turn
+from clustersession.scheduler.turn import Allocate, Archive, Boot, Collect, Effect, Release, Turn
 from clustersession.scheduler.view import snapshot_of
 from clustersession.transport.dialer import Dialer
 from clustersession.transport.serving import Questions
 
+_log = logging.getLogger(__name__)
 _CATCH_UP_SECONDS = 30.0
 _FLUSH_SECONDS = 2.0
 _TERM_SECONDS = 3.0  # a smaller change in an allocation's end is only rounding
@@ -64,7 +64,7 @@ class Controller:
         self._folder, self._owner = folder, owner
         self._record = record = folder.record()
         self.writer = Writer(folder.path)
-        self.ray_token = folder.ray_token()
+        self.service_token = folder.service_token()
         self._saved = self.writer.state()
         self.state: State = (
             frames.unpack(State, self._saved)
@@ -72,7 +72,9 @@ class Controller:
             else State(record.spec, record.spec.nodes, record.capacity)
         )
         self.monitor = JobMonitor(self.state, self.post, self._ask_stacks)
-        self.recorder = Recorder(self.writer, self.monitor, self._on_news, self._on_cell, self.post)
+        self.recorder = Recorder(
+            self.writer, self.monitor, self._on_news, self._on_runtime_record, self.post
+        )
         self.version = owner.epoch << 32  # never one that an earlier controller gave out
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.questions = Questions()
@@ -92,49 +94,37 @@ class Controller:
             self.step_down,
             provider.doubt,
         )
-        self._fleet = Fleet(context, provider, self._job_files)
-        crew = CellWorkers(
-            state, CellFiles(state, folders, self.transfers), self.post, self._fleet.brief
-        )
-        store = CellStore(self.writer, self.recorder)
-        self.cells: CellRunner = CellRunner(
-            state,
-            crew,
-            store,
-            self.caught_up,
-            lambda job: self.submit(Submit(f"halt {job}", Cancel(job))),
-        )
+        self.fleet = Fleet(context, provider, self._job_files)
+        self.runtimes = RuntimeControllers(self, self._die)
         self._turns: list[Turn] = []  # not stored yet
         self._effects: list[Effect] = []  # stored, and not begun yet
         self._flushed: object = None
         self._pacer, self._undecided = Pacer(self._act), False
         self._alarm: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
-        self._view = snapshot_of(self.state)
+        self._archived = self.writer.archived_jobs()
+        self._jobs_stored = self.state.jobs_made
+        self._view = self._make_view()
+        self._debug_log = debug.file_handler(folder.debug_log)
 
     async def run(self) -> None:
         """Returns when the session has stopped."""
         self.post(Adopted() if self._saved else Tick())
         self._pacer.now()
-        self._fleet.fence_all()
-        cells = asyncio.create_task(self.cells.serve())
-        flushing = asyncio.create_task(self._keep_flushing())
+        self.fleet.fence_all()
+        tasks = TaskOwner(self._die)
+        tasks.start(self._keep_flushing())
         while not self.ended.done():
-            await asyncio.wait([self.ended, cells], timeout=1, return_when=asyncio.FIRST_COMPLETED)
-            if cells.done():
-                cells.result()  # it ends only by a crash
-            self.recorder.keep_time(snapshot := self.snapshot())
-            self.monitor.keep_time(snapshot)
-            self.recorder.commit()
-            self._fleet.keep_time()
-            self.cells.keep_time()
-            self.recorder.forget_all_but(self._present_attempts())
-        flushing.cancel()
+            await asyncio.wait([self.ended], timeout=1)
+            self._tick()
+        tasks.cancel()
         self.ended.result()
-        self.cells.forget_setup()
-        await self._fleet.close()
+        self.runtimes.close()
+        await self.fleet.close()
 
-    def post(self, event: Event) -> None:
+    def post(self, event: Event, urgency: Urgency = "soon") -> None:
+        if not isinstance(event, Observed | Tick):  # these come all the time
+            _log.debug("%s", event)
         try:
             for each in (*self.recorder.take_progress(), event):
                 self._turns.append(scheduler.record_event(self.state, each, time.time()))
@@ -142,9 +132,9 @@ class Controller:
             # The state may be half changed. The stored one is whole, for the next controller.
             self._die(error)
         self._undecided = True
-        if isinstance(event, Reseat):  # the new seats must reach the agents before the next cell
+        if urgency == "now":
             self._pacer.now()
-        else:
+        elif urgency == "soon":
             self._pacer.soon()
 
     def submit(self, request: Submit) -> None:
@@ -169,10 +159,11 @@ class Controller:
         if answer is not None:
             return answer
         if request.code is not None:
-            self._keep_code(len(self.state.jobs) + 1, request.code)
+            self._keep_code(self.state.jobs_made + 1, request.code)
         turn = scheduler.on_command(self.state, request.command, time.time())
-        if isinstance(request.command, ResetCells):
-            self.cells.forget_setup()
+        _log.debug("Obeyed %s.", type(request.command).__name__)
+        if isinstance(request.command, RuntimeData):
+            self.runtimes[request.command.runtime].accepted(request.command)
         self._take(turn)
         with self.recorder.tolerating_full_disk():
             self.writer.save_answer(request.id, turn.answer)
@@ -185,7 +176,7 @@ class Controller:
     def step_down(self) -> None:
         """For a successor. Closing the database now would remove its write-ahead log."""
         if not self.state.spec.remote:  # it cannot reach these nodes, and will start its own
-            self._fleet.dismiss()
+            self.fleet.dismiss()
         takeover.mark_left(self._folder, self._owner)
         os._exit(0)
 
@@ -200,13 +191,13 @@ class Controller:
                 jobs[latest.job - 1], step=latest.step, values=latest.values
             )
         ranks = tuple(map(self.recorder.with_latest, view.ranks))
-        if view.ray:
-            workers = self.recorder.ray.workers(view)
-            ranks += tuple(self.recorder.with_latest(each, own_load=True) for each in workers)
-            view = replace(view, ray=self.recorder.ray.with_usage(view.ray))
-        cells = self.state.cells  # which change without a turn
-        view = replace(view, cell=cells.running, latest_is_cell=cells.latest)
-        return replace(view, jobs=tuple(jobs), ranks=ranks, version=self.version)
+        children = self.recorder.child_ranks.at_work(view)
+        ranks += tuple(self.recorder.with_latest(each, own_load=True) for each in children)
+        view = replace(view, jobs=tuple(jobs), ranks=ranks, version=self.version)
+        if not self.state.stopped:  # the last one is stored, and holds no runtime's classes
+            for runtime in self.runtimes:
+                view = runtime.amend(view)
+        return view
 
     async def until(self, condition: Callable[[], bool]) -> None:
         while not condition():
@@ -214,9 +205,20 @@ class Controller:
 
     async def caught_up(self) -> None:
         """Wait for the output and results that came before the last statuses."""
-        if not self._fleet.caught_up:
+        if not self.fleet.caught_up:
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self.until(lambda: self._fleet.caught_up), _CATCH_UP_SECONDS)
+                await asyncio.wait_for(self.until(lambda: self.fleet.caught_up), _CATCH_UP_SECONDS)
+
+    def _tick(self) -> None:
+        self.recorder.tick(snapshot := self.snapshot())
+        self.monitor.tick(snapshot)
+        self.recorder.commit()
+        self.fleet.tick()
+        for runtime in self.runtimes:
+            runtime.tick()
+        self.recorder.forget_all_but(self._present_attempts())
+        if self._undecided:
+            self._pacer.soon()
 
     async def _keep_flushing(self) -> None:
         while True:
@@ -225,7 +227,8 @@ class Controller:
 
     def _present_attempts(self) -> set[tuple[int, int]]:
         job = self.state.current_job
-        return {(NO_JOB, self.state.cells.attempt), *([(job.id, job.attempt)] if job else [])}
+        of_services = {(NO_JOB, service.attempt) for service in self.state.services.values()}
+        return of_services | {(job.id, job.attempt)} if job else of_services
 
     def _desk(self) -> Desk:
         nodes = self.state.nodes
@@ -272,15 +275,19 @@ class Controller:
             if self._undecided:
                 self._take(scheduler.on_event(self.state, Tick(), time.time()))
             self._store()
+            if self.state.debug:
+                debug.log_to(self._debug_log)
             effects, self._effects = self._effects, []
             for effect in effects:
                 self._start(effect)
-            orders = orders_for_nodes(self.state, self._record.id, self.ray_token)
+            orders = orders_for_nodes(self.state, self._record.id, self.service_token)
             nodes = self.state.nodes
-            self._fleet.command({n: self._job_files.gate(nodes[n], o) for n, o in orders.items()})
-            self._view = snapshot_of(self.state)
+            self.fleet.command({n: self._job_files.gate(nodes[n], o) for n, o in orders.items()})
+            self._view = self._make_view()
             self.monitor.notice_failures()
-            self.cells.notice([effect for effect in effects if isinstance(effect, TimelineEvent)])
+            events = [effect for effect in effects if isinstance(effect, TimelineEvent)]
+            for runtime in self.runtimes:
+                runtime.decided(events)
         except Exception as error:
             self._die(error)
         self.version += 1
@@ -294,25 +301,39 @@ class Controller:
         effects = [effect for turn in self._turns for effect in turn.effects]
         self._turns, self._effects = [], self._effects + effects
         with self.recorder.tolerating_full_disk():
+            for job in self.state.jobs:
+                if job.id > self._jobs_stored:
+                    self.writer.add_job(job.id, job.spec)
+                    self._jobs_stored = job.id
             for effect in effects:
                 if isinstance(effect, TimelineEvent):
                     self.writer.add_event(effect)
+                elif isinstance(effect, Archive):
+                    self.writer.archive_job(effect.job)
             self.writer.save_state(frames.pack(self.state))
         self.recorder.commit()
-        if self._flushed != (promises := self.state.promises):
-            self._flushed = promises
+        if self._flushed != (counters := self.state.counters):
+            self._flushed = counters
             takeover.flush_decisions(self._folder.path)
 
     def _start(self, effect: Effect) -> None:
+        _log.debug("%s", effect)
         match effect:
             case Allocate(node):
-                self._fleet.allocate(self.state.nodes[node])
+                self.fleet.allocate(self.state.nodes[node])
             case Boot(node, boot):
-                self._fleet.boot(self.state.nodes[node], boot)
+                self.fleet.boot(self.state.nodes[node], boot)
             case Release(node):
-                self._fleet.release(self.state.nodes[node], self.state.current_job)
+                self.fleet.release(self.state.nodes[node], self.state.current_job)
             case Collect(job):
-                self._fleet.collect(self.state.jobs[job - 1])
+                if record := self.state.job(job):
+                    self.fleet.collect(record)
+            case Archive(view):
+                self._archived.append(view)
+
+    def _make_view(self) -> Snapshot:
+        view = snapshot_of(self.state)
+        return replace(view, jobs=(*self._archived, *view.jobs))
 
     def _on_news(self, first_step: bool) -> None:
         if first_step:
@@ -320,11 +341,11 @@ class Controller:
         else:
             self._announce()
 
-    def _on_cell(self, news: CellUpdate) -> None:
-        self.cells.hear(news)
+    def _on_runtime_record(self, record: RuntimeData) -> None:
+        self.runtimes[record.runtime].hear(record)
 
     def _ask_stacks(self, node: str, question: AskStacks) -> bool:
-        return self._fleet.ask(node, question)
+        return self.fleet.ask(node, question)
 
     def _announce(self) -> None:
         self._changed.set()
@@ -342,6 +363,6 @@ class Controller:
     def _code_of(self, job: int) -> bytes:
         return self._code_path(job).read_bytes()
 
-    def _die(self, error: Exception) -> None:
+    def _die(self, error: BaseException) -> None:
         if not self.ended.done():
             self.ended.set_exception(error)

@@ -76,16 +76,16 @@ class Fleet:
             if connection := self._connections.get(name):
                 connection.command(node_orders)
 
-    def brief(self, node: str, brief: ToWorker) -> None:
+    def send_to_worker(self, node: str, message: ToWorker) -> None:
         if connection := self._connections.get(node):
-            connection.brief(brief)
+            connection.send_to_worker(message)
 
     def ask(self, node: str, question: AskStacks) -> bool:
         return node in self._connections and self._connections[node].ask(question)
 
-    def keep_time(self) -> None:
+    def tick(self) -> None:
         for connection in list(self._connections.values()):
-            connection.keep_time()
+            connection.tick()
 
     def _next(self, node: Node, work: Coroutine[Any, Any, None]) -> None:
         self._tasks[node.name] = asyncio.create_task(work)

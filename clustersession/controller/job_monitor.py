@@ -76,7 +76,7 @@ class JobMonitor:
         is_watched = watch and (watch.job, watch.attempt) == (rank.job, rank.attempt)
         return watch.stragglers.usual.get(rank.rank) if watch and is_watched else None
 
-    def keep_time(self, snapshot: Snapshot) -> None:
+    def tick(self, snapshot: Snapshot) -> None:
         job, now = self._state.current_job, time.monotonic()
         if job is None or job.outcome or (watch := self._of(job.id)) is None:
             return
@@ -98,9 +98,9 @@ class JobMonitor:
 
     def notice_failures(self) -> None:
         """The ranks that are left may show what those that failed were waiting for."""
-        job, crew = self._state.current_job, self._state.active_workers()
-        if job and not job.outcome and not job.elastic and any(w.failed_at for w in crew):
-            watch, left = self._of(job.id), {worker.node for worker in crew if worker.alive}
+        job, workers = self._state.current_job, self._state.active_workers()
+        if job and not job.outcome and not job.elastic and any(w.failed_at for w in workers):
+            watch, left = self._of(job.id), {worker.node for worker in workers if worker.alive}
             if watch and left and not watch.inspected:
                 watch.inspected = True
                 self._looking = asyncio.create_task(self._inspect(watch, left))
@@ -135,7 +135,7 @@ class JobMonitor:
     def _servers(self) -> set[int]:
         """They wait by nature, and their chatter is no progress. A chief's workers do work."""
         places = (worker.place for worker in self._state.active_workers())
-        return {p.seat.rank for p in places if p.duty == "server" and "worker" not in p.role}
+        return {p.seat.rank for p in places if p.kind == "server" and "worker" not in p.role}
 
     def _of(self, number: int) -> _Watch | None:
         job, watch = self._state.current_job, self._watch

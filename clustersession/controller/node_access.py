@@ -1,9 +1,8 @@
-"""What a person does on a node directly: `doctor`, `shell`, and reaching Ray."""
+"""What a person does on a node directly: `doctor`, `shell`, and tunnels to a service."""
 
 import asyncio
 import time
 from dataclasses import replace
-from urllib.parse import urlsplit
 
 from clustersession.controller.folders import Folders
 from clustersession.controller.transfers import ready_nodes
@@ -12,9 +11,9 @@ from clustersession.model.checkup import NodeEnvironment, NodeReport
 from clustersession.model.errors import ClusterError
 from clustersession.protocol import frames
 from clustersession.protocol.operations import Examine, Shell, Tunnel
-from clustersession.protocol.requests import OpenShell, RayService
+from clustersession.protocol.requests import OpenShell, OpenTunnel
 from clustersession.providers import Link
-from clustersession.scheduler import attempts, network, ray
+from clustersession.scheduler import attempts, network
 from clustersession.scheduler.state import Node, State
 from clustersession.transport.dialer import Dialer
 
@@ -28,31 +27,28 @@ async def examine(state: State, folders: Folders) -> tuple[NodeReport, ...]:
     return with_problems([*await asyncio.gather(*reports), *map(_not_up, coming)])
 
 
-async def open_shell(state: State, folders: Folders, dialer: Dialer, wish: OpenShell) -> Link:
-    [node] = ready_nodes(state, wish.node)
+async def open_shell(state: State, folders: Folders, dialer: Dialer, request: OpenShell) -> Link:
+    [node] = ready_nodes(state, request.node)
     assert node.allocation is not None
     home, job = attempts.facts_of(node).folder, state.current_job
-    folder = job.spec.program.folder if job else wish.folder
+    folder = job.spec.program.folder if job else request.folder
     if not folders.known_shared(node, folder):
         async with folders.hand(node) as hand:
             folder = (await folders.place(node, hand, folder)).root
     link = await dialer.serve(node.name, node.allocation)
-    link.write(frames.pack(Shell(home, folder, wish.argv, wish.terminal, wish.size)))
+    link.write(frames.pack(Shell(home, folder, request.argv, request.terminal, request.size)))
     return link
 
 
-async def open_tunnel(state: State, dialer: Dialer, service: RayService) -> Link:
-    view = ray.view(state)
-    if view is None or view.head is None:
-        raise ClusterError(f"Session {state.spec.name!r} has no Ray just now.")
-    url = urlsplit(
-        view.dashboard if service == "dashboard" else f"//127.0.0.1:{view.client_port or 0}"
-    )
-    allocation = state.nodes[view.head].allocation
-    if not (url.hostname and url.port and allocation):
-        raise ClusterError(f"Ray's {service} is not running.")
-    link = await dialer.serve(view.head, allocation)
-    link.write(frames.pack(Tunnel(url.hostname, url.port)))
+async def open_tunnel(state: State, dialer: Dialer, request: OpenTunnel) -> Link:
+    service = state.services.get(request.runtime)
+    if not (endpoint := service and service.endpoint(state, request.port)):
+        raise ClusterError(f"The {request.port} port of {request.runtime} is not open just now.")
+    name, address, port = endpoint
+    allocation = state.nodes[name].allocation
+    assert allocation is not None
+    link = await dialer.serve(name, allocation)
+    link.write(frames.pack(Tunnel(address, port)))
     return link
 
 

@@ -1,11 +1,13 @@
 """Puts what the ranks produce into history, and keeps the latest of it at hand."""
 
 import json
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from clustersession.controller.child_ranks import ChildRanks
 from clustersession.controller.disk_full import DiskFullMonitor
 from clustersession.controller.job_monitor import JobMonitor
 from clustersession.controller.trends import Trends
@@ -16,6 +18,7 @@ from clustersession.model.orders import NO_JOB, NO_RANK, Label
 from clustersession.model.records import (
     Blob,
     Chunk,
+    DebugLine,
     Output,
     Pressure,
     Progress,
@@ -25,15 +28,15 @@ from clustersession.model.records import (
     Sample,
     StackReply,
 )
+from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.snapshot import RankView, Snapshot
 from clustersession.model.status import Load
 from clustersession.protocol import codec
 from clustersession.protocol.agent import Batch
 from clustersession.protocol.requests import ReadLogs
-from clustersession.runtimes.cells.messages import CellUpdate
-from clustersession.runtimes.ray.controller import RayWatch
-from clustersession.runtimes.ray.messages import RayUsage
 from clustersession.scheduler.events import Event
+
+_log = logging.getLogger(__name__)
 
 
 class Recorder:
@@ -44,11 +47,12 @@ class Recorder:
         writer: Writer,
         monitor: JobMonitor,
         on_news: Callable[[bool], None],
-        on_cell: Callable[[CellUpdate], None],
+        on_runtime_record: Callable[[RuntimeData], None],
         post: Callable[[Event], None],
     ) -> None:
         """`on_news` is told whether an attempt has just reported its first step."""
-        self._writer, self._on_news, self._on_cell = writer, on_news, on_cell
+        self._writer, self._on_news = writer, on_news
+        self._on_runtime_record = on_runtime_record
         self._monitor = monitor
         self._stored = writer.cursors()
         self._received = dict(self._stored)
@@ -58,8 +62,8 @@ class Recorder:
         self._loads: dict[Label, Load] = {}
         self._reports: dict[Label, Report] = {}
         self._trends = Trends()
-        self.ray = RayWatch()
-        self._outages = DiskFullMonitor(writer, post)
+        self.child_ranks = ChildRanks()
+        self._disk_full = DiskFullMonitor(writer, post)
 
     def received(self, agent: str) -> int:
         return self._received.get(agent, 0)
@@ -76,8 +80,8 @@ class Recorder:
         for record in batch.records:
             if isinstance(record, Sample):
                 samples.append(record)
-            elif isinstance(record, CellUpdate):
-                self._on_cell(record)
+            elif isinstance(record, RuntimeData):
+                self._on_runtime_record(record)
             elif isinstance(record, Pressure | StackReply):
                 self._monitor.saw(node, record)
             else:
@@ -123,8 +127,8 @@ class Recorder:
             split=self._monitor.split_of(rank),
         )
 
-    def keep_time(self, snapshot: Snapshot) -> None:
-        self._outages.review(snapshot)
+    def tick(self, snapshot: Snapshot) -> None:
+        self._disk_full.review(snapshot)
         if point := self._trends.take_point(snapshot, time.time()):
             with self.tolerating_full_disk():
                 self._writer.add_point(point)
@@ -154,15 +158,15 @@ class Recorder:
                 self._add_output(node, record)
             case Reports():
                 self._add_reports(record)
-            case RayUsage():
-                self.ray.usage = record
+            case DebugLine(text):
+                _log.debug("From %s: %s", node, text)
             case Blob():
                 self._writer.add_blob(record)
 
     def _add_samples(self, node: str, samples: list[Sample]) -> None:
         for sample in samples:
             if sample.label.pid:
-                self.ray.saw(node, sample)
+                self.child_ranks.saw(node, sample)
             else:
                 self._loads[sample.label] = sample.load
         self._writer.add_samples(node, samples)
@@ -184,7 +188,7 @@ class Recorder:
                 ValueError, ProtocolError
             ):  # a rank can die in the middle of a line
                 reports.append(codec.decode(Report, json.loads(line)))
-        if record.label.rank == NO_RANK:  # Ray's workers do not know their job's attempt
+        if record.label.rank == NO_RANK:  # a runtime's own process does not know the attempt
             reports = [replace(report, attempt=record.label.attempt) for report in reports]
         for report in reports:
             self._keep_latest(job, report)

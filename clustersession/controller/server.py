@@ -11,28 +11,23 @@ from clustersession.history import reader
 from clustersession.history.writer import StorageError
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import ClusterError
+from clustersession.model.runtime_data import RuntimeData
 from clustersession.protocol import frames
 from clustersession.protocol.requests import (
     Accepted,
-    AnswerCell,
     Checkup,
     Discard,
     Doctor,
     Done,
     Download,
-    FollowCell,
-    HaltCell,
     LogPage,
     OpenShell,
     OpenTunnel,
     Query,
-    RayToken,
     ReadLogs,
-    ReadRayToken,
     Refused,
     Reply,
     Request,
-    RunCell,
     Submit,
     Taken,
     TakeStacks,
@@ -101,13 +96,11 @@ async def _answer(controller: Controller, request: Request, shells: list[Link]) 
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(changed, request.seconds)
             return controller.snapshot()
-        case RunCell() | FollowCell() | HaltCell() | AnswerCell():
-            return await controller.cells.answer(request)
+        case RuntimeData():
+            return await controller.runtimes[request.runtime].answer(request)
         case Discard(blob):
             controller.writer.blob_path(blob).unlink(missing_ok=True)
             return Done()
-        case ReadRayToken():
-            return RayToken(controller.ray_token)
     if isinstance(request, Visit):
         return await _visit(controller, request, shells)
     return await _read(controller, request)
@@ -131,8 +124,8 @@ async def _visit(controller: Controller, request: Visit, shells: list[Link]) -> 
             return Taken(await controller.monitor.stacks_of(job, ranks))
         case OpenShell():
             shells.append(await node_access.open_shell(state, folders, controller.dialer, request))
-        case OpenTunnel(service):
-            shells.append(await node_access.open_tunnel(state, controller.dialer, service))
+        case OpenTunnel():
+            shells.append(await node_access.open_tunnel(state, controller.dialer, request))
     return Done()
 
 

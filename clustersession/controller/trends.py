@@ -54,7 +54,9 @@ class Trends:
                 pace.step, pace.time = pace.latest
         silent = {node.node for node in snapshot.nodes if node.state == "unreachable"}
         ranks = [rank for rank in snapshot.at_work if rank.node not in silent]
-        sharing = Counter(rank.rank for rank in ranks)  # Ray's workers can, or have none
+        sharing = Counter(
+            rank.rank for rank in ranks
+        )  # a runtime's own processes can, or have none
         for rank in ranks:
             number = rank.rank if sharing[rank.rank] == 1 and rank.rank != NO_RANK else rank.pid
             for name, value in _loads(rank):

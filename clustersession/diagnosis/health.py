@@ -27,10 +27,8 @@ def trouble_of(snapshot: Snapshot, job: JobView | None, now: float) -> Trouble |
         return Trouble("error", snapshot.problem)
     if job and job.diagnosis and job.state == "failed":
         return Trouble("error", job.diagnosis.summary)
-    if snapshot.ray and snapshot.ray.state == "failed" and not (job and job.state not in ENDED):
-        return Trouble("error", snapshot.ray.reason.partition("\n")[0])
-    if snapshot.ray and snapshot.ray.shortfall:
-        return Trouble("warning", snapshot.ray.shortfall)
+    if trouble := _of_services(snapshot, is_idle=job is None or job.state in ENDED):
+        return trouble
     if silent := [node.node for node in snapshot.nodes if node.state == "unreachable"]:
         who = f"{silent[0]} does" if len(silent) == 1 else f"{len(silent)} nodes do"
         return Trouble("warning", f"{who} not answer.")
@@ -48,6 +46,15 @@ def trouble_of(snapshot: Snapshot, job: JobView | None, now: float) -> Trouble |
     if snapshot.idle_stop_at:
         left = length_in_words(snapshot.idle_stop_at - now)
         return Trouble("warning", f"The session is idle, and stops in {left} unless it is used.")
+    return None
+
+
+def _of_services(snapshot: Snapshot, is_idle: bool) -> Trouble | None:
+    for service in snapshot.services:
+        if service.state == "failed" and is_idle:
+            return Trouble("error", service.reason.partition("\n")[0])
+        if service.warning:
+            return Trouble("warning", service.warning)
     return None
 
 

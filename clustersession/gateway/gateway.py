@@ -24,12 +24,12 @@ from clustersession.protocol.requests import (
     Question,
     Reply,
     Request,
-    RunCell,
     Submit,
     Upload,
     Watch,
     Working,
 )
+from clustersession.runtimes.cells.messages import RunCell
 from clustersession.transport.serving import Caller, Questions, attend, splice
 
 _Said = Reply | Ended | Question | Working

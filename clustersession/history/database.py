@@ -8,6 +8,8 @@ from clustersession.history.sessions import FORMAT
 _SCHEMA = f"""
 PRAGMA user_version = {FORMAT};
 CREATE TABLE IF NOT EXISTS state (id INTEGER PRIMARY KEY, frame BLOB);
+-- A job's view is here once the job has left the scheduler's state.
+CREATE TABLE IF NOT EXISTS jobs (id INTEGER PRIMARY KEY, spec TEXT, view TEXT);
 CREATE TABLE IF NOT EXISTS commands (id TEXT PRIMARY KEY, answer INTEGER);
 CREATE TABLE IF NOT EXISTS cursors (agent TEXT PRIMARY KEY, batch INTEGER);
 CREATE TABLE IF NOT EXISTS events (

@@ -5,17 +5,20 @@ import math
 import sqlite3
 from pathlib import Path
 
+from clustersession.history import migrations
 from clustersession.history.search import LogSearch
+from clustersession.model.specs import JobSpec
 from clustersession.model.trends import Point
 from clustersession.protocol import codec
 from clustersession.protocol.requests import (
     BlobPage,
+    JobSpecs,
     LogPage,
     Page,
     Query,
     ReadBlob,
+    ReadJobSpecs,
     ReadLogs,
-    ReadState,
     ReadTable,
     ReadTrends,
     TablePage,
@@ -37,8 +40,9 @@ def answer(folder: Path, database: sqlite3.Connection, query: Query) -> Page:
             return _trends(database, query)
         case ReadBlob():
             return _blob(folder, query)
-        case ReadState():
-            return BlobPage(database.execute("SELECT frame FROM state").fetchone()[0])
+        case ReadJobSpecs():
+            rows = migrations.job_specs(database).items()
+            return JobSpecs({job: codec.decode(JobSpec, spec) for job, spec in rows})
 
 
 def _table(database: sqlite3.Connection, query: ReadTable) -> TablePage:

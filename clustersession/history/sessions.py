@@ -22,9 +22,8 @@ from clustersession.model.errors import ClusterError
 from clustersession.model.snapshot import Snapshot
 from clustersession.model.specs import Capacity, SessionSpec
 from clustersession.protocol import codec, frames
-from clustersession.runtimes.ray.messages import TOKEN_FILE
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -36,8 +35,8 @@ class SessionRecord:
     created: float
     spec: SessionSpec
     capacity: Capacity | None = None
-    version: str = "0.1.0"
-    protocol: int = 1
+    version: str = ""
+    protocol: int = 0
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Owner:
     pid: int
     started: float
     socket: str
-    version: str = "0.1.0"
+    version: str = ""
 
     @property
     def is_here(self) -> bool:
@@ -65,6 +64,7 @@ class SessionFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.controller_log = path / "controller.log"
+        self.debug_log = path / "debug.log"
         # Of several with one name, the controller's. Empty while it is to move to the next reached.
         self.login_host = path / "login-host"
 
@@ -105,16 +105,17 @@ class SessionFolder:
         (self.path / "final.reserved").unlink(missing_ok=True)
         _write_json(self.path / "final.new", snapshot).replace(self.path / "final.json")
 
-    def ray_token(self) -> str:
-        return self.keep_ray_token(secrets.token_hex(32)).read_text()
+    def service_token(self) -> str:
+        """A secret for the runtimes' services to authenticate with."""
+        return self.keep_secret("service-token", secrets.token_hex(32)).read_text()
 
-    def keep_ray_token(self, token: str) -> Path:
-        """Unless there is one already."""
-        path = self.path / TOKEN_FILE
+    def keep_secret(self, name: str, secret: str) -> Path:
+        """Write it to a private file of that name, unless there is one already."""
+        path = self.path / name
         if not path.exists():
             draft = self.path / f"token-{secrets.token_hex(4)}"
             draft.touch(0o600)
-            draft.write_text(token)
+            draft.write_text(secret)
             draft.replace(path)
         return path
 

@@ -8,6 +8,7 @@ import sqlite3
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ from clustersession.history.thinning import Levels, Thinner
 from clustersession.model.orders import Label
 from clustersession.model.records import Blob, Chunk, Report, Sample
 from clustersession.model.sizes import size_in_words
-from clustersession.model.snapshot import TimelineEvent
+from clustersession.model.snapshot import JobView, TimelineEvent
+from clustersession.model.specs import JobSpec
 from clustersession.model.trends import Point
 from clustersession.protocol import codec
 
@@ -54,6 +56,19 @@ class Writer:
 
     def save_state(self, frame: bytes) -> None:
         self.journal.change("REPLACE INTO state VALUES (0, ?)", (frame,), key="state")
+
+    def add_job(self, job: int, spec: JobSpec) -> None:
+        # Without the options, no runtime's class is part of the stored format.
+        row = (job, codec.to_json(replace(spec, options=None), []))
+        self.journal.change("REPLACE INTO jobs VALUES (?, ?, NULL)", row)
+
+    def archive_job(self, view: JobView) -> None:
+        row = (codec.to_json(view, []), view.id)
+        self.journal.change("UPDATE jobs SET view = ? WHERE id = ?", row)
+
+    def archived_jobs(self) -> list[JobView]:
+        rows = self.database.execute("SELECT view FROM jobs WHERE view IS NOT NULL ORDER BY id")
+        return [codec.decode(JobView, json.loads(view)) for (view,) in rows]
 
     def answer_to(self, command: str) -> int | None:
         query = "SELECT answer FROM commands WHERE id = ?"

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.specs import JobSpec
 
 
@@ -56,17 +57,7 @@ class InterruptEdit:
 
 
 @dataclass(frozen=True)
-class ResetCells:
-    pass
-
-
-@dataclass(frozen=True)
-class StartRay:
-    folder: str
-
-
-@dataclass(frozen=True)
-class StopRay:
+class StartDebugLog:
     pass
 
 
@@ -80,4 +71,4 @@ class Chaos:
 
 NodeCommand = Scale | Kill | Restart | Stop | Chaos
 JobCommand = Run | Cancel | Pause | Evaluate | InterruptEdit
-Command = NodeCommand | JobCommand | ResetCells | StartRay | StopRay
+Command = NodeCommand | JobCommand | StartDebugLog | RuntimeData

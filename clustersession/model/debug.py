@@ -39,4 +39,13 @@ def log_to(handler: logging.Handler) -> None:
     handler.setFormatter(logging.Formatter(_FORMAT))
     log = logging.getLogger("clustersession")
     log.setLevel(logging.DEBUG)
-    log.addHandler(handler)
+    log.addHandler(handler)  # which does nothing a second time
+
+
+def file_handler(path: os.PathLike[str]) -> logging.Handler:
+    """The file is made at the first message. With one older part, it takes at most 40 MiB."""
+    from logging.handlers import RotatingFileHandler  # ranks and agents do without it
+
+    return RotatingFileHandler(
+        path, maxBytes=20 << 20, backupCount=1, delay=True, errors="backslashreplace"
+    )

@@ -7,13 +7,12 @@ that was dropped or a controller that was replaced needs no replay.
 from dataclasses import dataclass, field
 from typing import Literal
 
-from clustersession.model.preparation import Preparation
+from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.specs import Allocation, Program
-from clustersession.runtimes.ray.messages import RayOrder
 
 NO_RANK = -1
 NO_JOB = 0  # in tables, the job of workers that outlive jobs
-# A server is a rank whose end the job does not wait for. A helper, such as mpirun, is no rank.
+# A server is a rank whose end the job does not wait for. A helper, such as mpirun, has no rank.
 ProcessKind = Literal["rank", "server", "helper"]
 
 
@@ -24,8 +23,8 @@ class Label:
     job: int
     attempt: int
     rank: int
-    role: str = field(default="", compare=False)  # such as ps/0, or the name of a Ray task
-    pid: int = 0  # of a worker that Ray has started, which its rank does not tell from others
+    role: str = field(default="", compare=False)  # such as ps/0, or the name of a task
+    pid: int = 0  # of a process that a runtime started by itself, which may have no rank
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class Placement:
     nodes: int
     threads: int
     role: str = ""
-    duty: ProcessKind = "rank"
+    kind: ProcessKind = "rank"
     crowded: bool = False  # there are more ranks than CPUs
 
 
@@ -103,10 +102,8 @@ class WorkerOrder:
     interface: str = ""
     staging: bool = False  # it must not start yet, since its files are on their way
     refusal: str | None = None  # why they will not come
-    inside: int | None = None  # the cell worker that it is a guest of, in place of a process
-    waits_for: str = ""  # its runtime holds it back until then
-    preparation: Preparation | None = None
-    ray: RayOrder | None = None
+    waits_for: str = ""  # what its runtime holds it back for
+    config: RuntimeData | None = None  # for the runtime's node side, which then runs the worker
 
 
 @dataclass(frozen=True)
@@ -124,6 +121,7 @@ class NodeOrders:
     workers: tuple[WorkerOrder, ...] = ()
     used_ports: tuple[int, ...] = ()
     peers: tuple[Peer, ...] = ()
+    debug: bool = False  # send the agent's debug log to the controller
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from clustersession.model.orders import Label
+from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.stacks import Stack
 from clustersession.model.status import Load, Split
 from clustersession.model.vitals import Memory
-from clustersession.runtimes.cells.messages import CellUpdate
-from clustersession.runtimes.ray.messages import RayUsage
 
 Stream = Literal["stdout", "stderr", "notice", "shown"]
 
@@ -75,7 +74,14 @@ class StackReply:
     stacks: tuple[Stack, ...]
 
 
-Record = Output | Reports | Sample | Blob | CellUpdate | RayUsage | Pressure | StackReply
+@dataclass(frozen=True)
+class DebugLine:
+    """From the agent's own debug log."""
+
+    text: str
+
+
+Record = Output | Reports | Sample | Blob | Pressure | StackReply | DebugLine | RuntimeData
 
 
 @dataclass(frozen=True)
@@ -112,7 +118,3 @@ def result_blob(worker: int) -> str:
 
 def edit_blob(job: int, edit: int) -> str:
     return f"edit-{job}-{edit}"
-
-
-def value_blob(rank: int, cell: int) -> str:
-    return f"value-{cell}-{rank}"

@@ -15,7 +15,7 @@ from typing import Any, Literal
 from clustersession.model.errors import BadInput
 
 Group = Literal["providers", "runtimes", "frontends"]
-RuntimePart = Literal["messages", "policy", "controller", "node", "client", "verbs"]
+RuntimePart = Literal["messages", "policy", "service", "controller", "node", "client", "verbs"]
 
 
 @dataclass(frozen=True)

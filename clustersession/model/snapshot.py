@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from clustersession.model.orders import NO_JOB
+from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.status import Load, Split
-from clustersession.runtimes.ray.messages import RayView
 
 SessionState = Literal["starting", "ready", "changing", "stopping", "stopped", "unreachable"]
 NodeState = Literal["requested", "booting", "ready", "unreachable", "draining", "releasing"]
@@ -94,7 +94,6 @@ class JobView:
     diagnosis: Diagnosis | None = None
     results: tuple[str | None, ...] = ()  # each rank's blob; None where it returns nothing
     edit: int = 0  # the last edit that every rank has run
-    cell: int | None = None  # that it is
     checkpoint_time: float | None = None
     total_steps: int | None = None
     disturbed_by: str = ""  # until its next step
@@ -122,6 +121,20 @@ class Cost:
 
 
 @dataclass(frozen=True)
+class ServiceView:
+    """A cluster that a runtime keeps on the nodes, in the words that front ends show."""
+
+    title: str
+    state: Literal["starting", "ready", "failed"]
+    size: str = ""  # such as "3 nodes, with its head on node-0"
+    reason: str = ""  # what it waits for, or why it failed
+    usage: tuple[str, ...] = ()
+    warning: str = ""
+    dashboard: str = ""  # a URL
+    on_kill: str = ""  # what the loss of a node means for the running job, if that uses the service
+
+
+@dataclass(frozen=True)
 class Snapshot:
     name: str
     provider: str
@@ -132,14 +145,13 @@ class Snapshot:
     jobs: tuple[JobView, ...] = ()
     problem: str | None = None  # why the wanted nodes will not come
     version: int = 0
-    cell: int | None = None  # the one that is running
-    latest_is_cell: bool = False  # one has begun since the last script was submitted
     wanted_ranks: int | None = None
     cost: Cost | None = None
-    ray: RayView | None = None
+    services: tuple[ServiceView, ...] = ()
+    details: dict[str, RuntimeData] = field(default_factory=dict)  # for each runtime's client side
     idle_stop_at: float | None = None  # once it has been warned of
 
     @property
     def at_work(self) -> list[RankView]:
-        """A job's ranks or, where there are none, the cell workers."""
+        """A job's ranks or, where there are none, those that outlive jobs."""
         return [rank for rank in self.ranks if rank.job != NO_JOB] or list(self.ranks)

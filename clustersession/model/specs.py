@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any, Literal
 
-from clustersession.runtimes.roles.messages import RolesSpec
+from clustersession.model.runtime_data import RuntimeData
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class JobSpec:
     grace: float = 10.0
     signal: str = "SIGTERM"
     hang_timeout: float | None = None
-    roles: RolesSpec | None = None
+    options: RuntimeData | None = None  # the runtime's own
 
 
 @dataclass(frozen=True)

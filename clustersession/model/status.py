@@ -1,11 +1,12 @@
 """What a node observes. Like orders, a status is always the whole state."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeVar
 
-from clustersession.model.preparation import Prepared
+from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.vitals import Vitals
-from clustersession.runtimes.ray.messages import RayStatus
+
+D = TypeVar("D", bound=RuntimeData)
 
 
 @dataclass(frozen=True)
@@ -72,10 +73,11 @@ class WorkerStatus:
     tail: str = ""  # the end of its stderr, once it has failed
     vitals: Vitals | None = None  # likewise
     loop: LoopStatus | None = None
-    prepared: Prepared = field(default_factory=Prepared)
-    ray: RayStatus | None = None
-    working: bool = False  # a worker of that Ray node has just been inside a call
-    serving: int = 0  # the job that a Ray node now counts its workers' output to
+    details: RuntimeData | None = None  # from the runtime's node side
+
+    def details_as(self, kind: type[D]) -> D:
+        """Until the node has sent any, the details are that class's defaults."""
+        return self.details if isinstance(self.details, kind) else kind()
 
 
 @dataclass(frozen=True)

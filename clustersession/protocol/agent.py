@@ -21,10 +21,12 @@ class JobCode:
 
 @dataclass(frozen=True)
 class ToWorker:
-    """A cell worker's Duty, which its agent passes on unread."""
+    """A message for one worker, which its agent passes on unread. Only the latest one counts, and
+    it is sent again on each new link.
+    """
 
     worker: int
-    duty: int
+    id: int
     frame: bytes
 
 

@@ -12,7 +12,9 @@ import typing
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
 
+from clustersession.model import registry
 from clustersession.model.errors import ProtocolError
+from clustersession.model.runtime_data import RuntimeData
 
 T = TypeVar("T")
 _Decoder = Callable[[Any, Sequence[bytes]], Any]
@@ -29,7 +31,8 @@ def to_json(value: Any, blobs: list[bytes]) -> str:
         if isinstance(item, bytes):
             blobs.append(item)
             return len(blobs) - 1
-        return {_TAG: type(item).__name__, **vars(item)}
+        kind: Any = type(item)
+        return {_TAG: _tag_of(kind), **vars(item)}
 
     return json.JSONEncoder(default=plain, separators=(",", ":"), check_circular=False).encode(
         value
@@ -76,7 +79,36 @@ def _decoder(kind: Any) -> _Decoder:
         return lambda data, blobs: tuple(
             f(v, blobs) for f, v in zip(items, _checked(data, list), strict=True)
         )
-    return _dataclass(kind)
+    return _of_any_runtime(kind) if _is_open(kind) else _dataclass(kind)
+
+
+@functools.cache
+def _tag_of(kind: Any) -> str:
+    runtime = getattr(kind, "runtime", None) if _is_runtime_data(kind) else None
+    return f"{runtime}.{kind.__name__}" if runtime else str(kind.__name__)
+
+
+def _is_runtime_data(kind: Any) -> bool:
+    return RuntimeData in getattr(kind, "__mro__", ())
+
+
+def _is_open(kind: Any) -> bool:
+    """Whether it is a base class that runtimes derive their dataclasses from."""
+    return _is_runtime_data(kind) and not dataclasses.is_dataclass(kind)
+
+
+def _of_any_runtime(base: type[RuntimeData]) -> _Decoder:
+    @functools.cache
+    def decoder_for(tag: str) -> _Decoder:
+        name, _, class_name = tag.partition(".")
+        runtime = registry.find_runtime(name)
+        module = runtime.load(base.defined_in) if runtime.has(base.defined_in) else None
+        kind = getattr(module, class_name)
+        if base not in kind.__mro__ or _is_open(kind):
+            raise TypeError(f"{tag} is no {base.__name__}")
+        return _decoder(kind)
+
+    return lambda data, blobs: decoder_for(data[_TAG])(data, blobs)
 
 
 def _checked(data: T, kind: type | tuple[type, ...]) -> T:
@@ -94,13 +126,17 @@ def _blob(index: Any, blobs: Sequence[bytes]) -> bytes:
 def _union(members: tuple[Any, ...]) -> _Decoder:
     present = [member for member in members if member is not type(None)]
     optional = len(present) < len(members)
-    decoders = {member.__name__: _decoder(member) for member in present}
+    decoders = {_tag_of(member): _decoder(member) for member in present}
+    other = next((_decoder(member) for member in present if _is_open(member)), None)
     only = _decoder(present[0]) if len(present) == 1 else None
 
     def decode_member(data: Any, blobs: Sequence[bytes]) -> Any:
         if data is None and optional:
             return None
-        return (only or decoders[data[_TAG]])(data, blobs)
+        decoder = only or decoders.get(data[_TAG], other)
+        if decoder is None:
+            raise KeyError(data[_TAG])
+        return decoder(data, blobs)
 
     return decode_member
 

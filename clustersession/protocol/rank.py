@@ -4,11 +4,10 @@ import signal
 from dataclasses import dataclass
 
 from clustersession.model.records import Blob
+from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.specs import Program
 from clustersession.model.stacks import Frame
 from clustersession.model.status import LoopStatus
-from clustersession.runtimes.cells.messages import CellUpdate
-from clustersession.runtimes.ray.messages import RayStatus, RayUsage
 
 SOCKET = "agent.sock"
 LAUNCH = "launch"
@@ -16,8 +15,6 @@ KEY = "key"  # in the node's folder, above its workers'
 REPORTS = "reports"
 DUMP = "stack-"  # and a pid
 DUMP_SIGNAL = signal.SIGURG  # which does nothing to a process without a handler
-JOB_LAUNCH = "tenant"  # the Launch of the job that a Ray node works for
-RAY_LOGS = "ray/cs/logs"
 FOLDER_VARIABLE = "CLUSTERSESSION_WORKER"
 OURS_VARIABLE = "CLUSTERSESSION_CHOSEN"  # names the interface variables that the user left to us
 
@@ -35,32 +32,6 @@ class Raised:
 
 
 @dataclass(frozen=True)
-class Listening:
-    """A cell worker's duties and lodgings are to come over this connection."""
-
-
-@dataclass(frozen=True)
-class Show:
-    line: bytes  # a Shown
-
-
-@dataclass(frozen=True)
-class JobAssignment:
-    """A cell worker is to run a job's cell, and to speak for it from that guest's folder."""
-
-    guest: int
-    folder: str
-    env: dict[str, str]
-    under_way: bool  # it is the run of that cell that has already begun there
-    evicted: bool = False
-
-
-@dataclass(frozen=True)
-class JobEnded:
-    exit: int
-
-
-@dataclass(frozen=True)
 class Inspectable:
     """Each byte that comes over this connection is answered with `StackSample`."""
 
@@ -75,9 +46,7 @@ class StackSample:
     handling: str
 
 
-_OfCells = Listening | Show | CellUpdate | JobEnded
-_OfRay = RayStatus | RayUsage
-FromWorker = Raised | Blob | LoopStatus | Inspectable | StackSample | _OfCells | _OfRay
+FromWorker = Raised | Blob | LoopStatus | Inspectable | StackSample | RuntimeData
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,11 @@ from typing import Any, Literal
 from clustersession.model.checkup import NodeReport
 from clustersession.model.commands import Command
 from clustersession.model.records import Chunk
+from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.snapshot import Snapshot
+from clustersession.model.specs import JobSpec
 from clustersession.model.stacks import Stack
 from clustersession.model.trends import Point
-from clustersession.runtimes.cells.messages import Cell, CellView
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,8 @@ class ReadBlob:
 
 
 @dataclass(frozen=True)
-class ReadState:
-    """The machine's, as a blob."""
+class ReadJobSpecs:
+    """What each of the session's jobs was asked to run."""
 
 
 @dataclass(frozen=True)
@@ -119,24 +120,12 @@ class OpenShell:
     size: tuple[int, int] | None
 
 
-RayService = Literal["client", "dashboard"]
-
-
 @dataclass(frozen=True)
 class OpenTunnel:
-    """After `Done`, the connection is joined to a port of Ray's head."""
+    """After `Done`, the connection is joined to a TCP port of that runtime's service."""
 
-    service: RayService
-
-
-@dataclass(frozen=True)
-class ReadRayToken:
-    pass
-
-
-@dataclass(frozen=True)
-class RayToken:
-    token: str
+    runtime: str
+    port: str  # the service's name for it
 
 
 @dataclass(frozen=True)
@@ -144,37 +133,9 @@ class Discard:
     blob: str
 
 
-@dataclass(frozen=True)
-class RunCell:
-    id: str  # a repeat of the same id runs nothing twice
-    cell: Cell
-
-
-@dataclass(frozen=True)
-class FollowCell:
-    """Like the other requests about a cell, it is answered at the cell's end, or in a moment."""
-
-    id: str | None  # None is the latest
-    cursor: int | None = None
-
-
-@dataclass(frozen=True)
-class HaltCell:
-    id: str
-
-
-@dataclass(frozen=True)
-class AnswerCell:
-    id: str
-    rank: int
-    prompt: int
-    text: str | None  # None where there is nobody to ask
-
-
-Query = ReadLogs | ReadTable | ReadTrends | ReadBlob | ReadState
-CellRequest = RunCell | FollowCell | HaltCell | AnswerCell
+Query = ReadLogs | ReadTable | ReadTrends | ReadBlob | ReadJobSpecs
 Visit = Upload | Download | Doctor | OpenShell | OpenTunnel | TakeStacks
-Request = Submit | Watch | Query | Visit | Discard | CellRequest | ReadRayToken
+Request = Submit | Watch | Query | Visit | Discard | RuntimeData
 
 
 @dataclass(frozen=True)
@@ -249,11 +210,9 @@ class BlobPage:
 
 
 @dataclass(frozen=True)
-class CellPage:
-    id: str
-    view: CellView
-    output: LogPage
+class JobSpecs:
+    specs: dict[int, JobSpec]
 
 
-Page = LogPage | TablePage | TrendPage | BlobPage
-Reply = Accepted | Refused | Snapshot | Page | Done | Checkup | CellPage | RayToken | Taken
+Page = LogPage | TablePage | TrendPage | BlobPage | JobSpecs
+Reply = Accepted | Refused | Snapshot | Page | Done | Checkup | Taken | RuntimeData

@@ -6,20 +6,25 @@ import ctypes
 import io
 import pickle
 import sys
+from collections.abc import Mapping
 from typing import Any, BinaryIO
 
 _LARGE_BYTES = 1 << 20
 
 
 class _OnTheCpu(pickle.Unpickler):
+    moved_modules: Mapping[str, str]
+
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("torch.storage", "_load_from_bytes"):
             return _load_storage
-        return super().find_class(module, name)
+        return super().find_class(self.moved_modules.get(module, module), name)
 
 
-def load(file: BinaryIO) -> Any:
-    return _OnTheCpu(file).load()
+def load(file: BinaryIO, moved_modules: Mapping[str, str] | None = None) -> Any:
+    unpickler = _OnTheCpu(file)
+    unpickler.moved_modules = moved_modules or {}
+    return unpickler.load()
 
 
 def reduce_large_tensor(value: Any) -> Any:

@@ -4,7 +4,7 @@ There is no I/O and no clock here, so any race can be replayed as a list of even
 """
 
 from clustersession.model.commands import Command
-from clustersession.scheduler import cells, chaos, jobs, nodes, ray
+from clustersession.scheduler import chaos, jobs, nodes
 from clustersession.scheduler.commands import obey
 from clustersession.scheduler.events import Event
 from clustersession.scheduler.observations import observe
@@ -24,8 +24,8 @@ def on_event(state: State, event: Event, now: float) -> Turn:
 
 
 def record_event(state: State, event: Event, now: float) -> Turn:
-    """Only takes note, and a Tick must follow. Deciding costs time for every node, so the news of
-    many nodes shares one decision.
+    """Change what is known, and decide nothing; a Tick must follow. A decision costs time for
+    every node, so the events of many nodes share one.
     """
     turn = Turn(state, now)
     observe(turn, event)
@@ -35,8 +35,8 @@ def record_event(state: State, event: Event, now: float) -> Turn:
 def _settle(turn: Turn) -> Turn:
     chaos.reconcile(turn)
     nodes.reconcile(turn)
-    cells.reconcile(turn)
-    ray.reconcile(turn)
+    for service in turn.state.services.values():
+        service.reconcile(turn)
     jobs.reconcile(turn)
     nodes.finish_drains(turn)
     return turn

@@ -3,12 +3,14 @@
 from clustersession.model.snapshot import Diagnosis
 from clustersession.scheduler import attempts, elastic_failures
 from clustersession.scheduler.events import Alarmed, Calmed, Inspected, WatchEvent
+from clustersession.scheduler.policy import policy_of
 from clustersession.scheduler.state import JobRecord
 from clustersession.scheduler.turn import Turn
 
 
 def observe(turn: Turn, event: WatchEvent) -> None:
-    job = turn.state.jobs[event.job - 1]
+    if (job := turn.state.job(event.job)) is None:
+        return
     match event:
         case Calmed(warning=job.warning) if not job.outcome:
             job.warning = ""
@@ -34,15 +36,16 @@ def _set_alarm(turn: Turn, job: JobRecord, found: Diagnosis | None) -> None:
 
 def _end_hang(turn: Turn, job: JobRecord, hang: Diagnosis) -> None:
     """An elastic job loses only the rank that the others wait for, where that is known."""
-    crew, job.alarm = turn.state.active_workers(), None
-    if not crew:
+    workers, job.alarm = turn.state.active_workers(), None
+    if not workers:
         return
-    if (job.cell and not job.elastic) or not attempts.may_restart(turn, job, hang):
+    can_go_on = job.elastic or policy_of(job.spec.runtime).owns_processes
+    if not can_go_on or not attempts.may_restart(turn, job, hang):
         attempts.fail(turn, job, hang)
         return
     attempts.charge(turn, job, hang)
     if job.elastic is None:
-        attempts.stop(crew, job.spec.grace)
+        attempts.stop(workers, job.spec.grace)
         return
-    for worker in [w for w in crew if attempts.outcome_of(w).rank == hang.rank] or crew:
+    for worker in [w for w in workers if attempts.outcome_of(w).rank == hang.rank] or workers:
         elastic_failures.drop(job.elastic, worker)

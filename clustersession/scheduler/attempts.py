@@ -12,7 +12,7 @@ from clustersession.model.snapshot import Diagnosis
 from clustersession.model.status import Facts, WorkerStatus
 from clustersession.model.words import counted
 from clustersession.scheduler import hosts
-from clustersession.scheduler.policy import Part, find_runtime
+from clustersession.scheduler.policy import ProcessSpec, policy_of
 from clustersession.scheduler.state import (
     Disturbance,
     Elastic,
@@ -30,7 +30,7 @@ SETTLE_SECONDS = 0.5  # a failure may yet turn out to be its node's death
 ECHO_SECONDS = 10.0  # the origin can be the last to exit
 VERDICT_SECONDS = 1.0  # for ranks that are still there to show a better cause
 PLAIN_SECONDS = 2.5  # in place of ECHO_SECONDS, where the others' time-outs point at one rank
-_PASSING_KINDS = ("killed", "segfault", "hang", "preempted", "node_lost")
+_TRANSIENT_KINDS = ("killed", "segfault", "hang", "preempted", "node_lost")
 
 
 def facts_of(node: Node) -> Facts:
@@ -38,9 +38,9 @@ def facts_of(node: Node) -> Facts:
     return node.facts
 
 
-def candidates(state: State, job: JobRecord, shunned: Iterable[str] = ()) -> list[Node]:
+def candidates(state: State, job: JobRecord, excluded_nodes: Iterable[str] = ()) -> list[Node]:
     """The nodes that the job would use now, those that it already has first."""
-    own, excluded = {worker.node for worker in state.workers.values()}, set(shunned)
+    own, excluded = {worker.node for worker in state.workers.values()}, set(excluded_nodes)
     usable = [node for node in state.nodes.values() if node.usable and node.name not in excluded]
     usable.sort(key=lambda node: node.name not in own)
     return usable[: job.spec.size[1] if job.spec.size else state.wanted]
@@ -68,31 +68,29 @@ def ranks_on(node: Node, job: JobRecord) -> int:
 
 
 def wanted_ranks(state: State, job: JobRecord | None) -> int | None:
-    if job and job.spec.runtime == "ray":
-        return None
     known = [node.facts.ranks for node in state.nodes.values() if node.facts]
     each = (job and job.spec.ranks_per_node) or state.spec.ranks_per_node
     nodes = min(state.wanted, job.spec.size[1]) if job and job.spec.size else state.wanted
     slots = [each] * nodes if each else (known + known[:1] * nodes)[:nodes]
-    if job and job.spec.roles:
-        return sum(sum(slots) if n is None else n for n in job.spec.roles.counts.values())
-    return sum(slots) if each or known else None
+    if not (each or known):
+        return None
+    return policy_of(job.spec.runtime).wanted_ranks(job.spec, slots) if job else sum(slots)
 
 
-def parts_on(job: JobRecord, nodes: Sequence[Node]) -> list[Part]:
-    return find_runtime(job.spec.runtime).cast(job.spec, [ranks_on(node, job) for node in nodes])
+def processes_on(job: JobRecord, nodes: Sequence[Node]) -> list[ProcessSpec]:
+    return policy_of(job.spec.runtime).processes(job.spec, [ranks_on(node, job) for node in nodes])
 
 
 def placements(job: JobRecord, nodes: Sequence[Node], port: int) -> list[tuple[Node, Placement]]:
     """Every rank's place, if the next attempt ran on these nodes."""
-    parts = parts_on(job, nodes)
-    ranks = [part for part in parts if part.duty != "helper"]
+    parts = processes_on(job, nodes)
+    ranks = [part for part in parts if part.kind != "helper"]
     on_node = Counter(part.node for part in ranks)
     in_pool = Counter(facts_of(nodes[part.node]).cpu_pool for part in ranks)
     seen: Counter[int] = Counter()
     placed: list[tuple[Node, Placement]] = []
     for part in parts:
-        facts, is_rank = facts_of(nodes[part.node]), part.duty != "helper"
+        facts, is_rank = facts_of(nodes[part.node]), part.kind != "helper"
         rank = len(placed) if is_rank else NO_RANK
         place = Placement(
             Seat(job.attempt + 1, rank, len(ranks), nodes[0].address, port),
@@ -102,7 +100,7 @@ def placements(job: JobRecord, nodes: Sequence[Node], port: int) -> list[tuple[N
             len(nodes),
             max(1, facts.cpus // max(1, in_pool[facts.cpu_pool])),
             part.role,
-            part.duty,
+            part.kind,
             in_pool[facts.cpu_pool] > facts.cpus,
         )
         seen[part.node] += is_rank
@@ -115,8 +113,9 @@ def new_worker(state: State, node: Node, place: Placement) -> WorkerRecord:
     return WorkerRecord(state.workers_made, node.name, place, WorkerStatus(state.workers_made))
 
 
-def add_worker(state: State, node: Node, place: Placement) -> WorkerRecord:
+def add_worker(state: State, job: JobRecord, node: Node, place: Placement) -> WorkerRecord:
     worker = new_worker(state, node, place)
+    worker.config = policy_of(job.spec.runtime).config_for(state, node, place)
     state.workers[worker.id] = worker
     return worker
 
@@ -129,7 +128,7 @@ def begin_attempt(turn: Turn, job: JobRecord, seated: Sequence[tuple[WorkerRecor
         worker.attempts.append(seat.attempt)
     nodes = list(dict.fromkeys(worker.node for worker, _ in seated))
     where = ", ".join(nodes) if len(nodes) <= 8 else counted(len(nodes), "node")
-    what = "its driver" if job.spec.runtime == "ray" else counted(seated[0][1].world_size, "rank")
+    what = policy_of(job.spec.runtime).describe_ranks(seated[0][1].world_size)
     message = f"Job {job.id}, attempt {job.attempt}: {what} on {where}."
     turn.note("attempt", message, job=job.id)
 
@@ -176,7 +175,7 @@ def outcomes_of(workers: Iterable[WorkerRecord]) -> list[RankOutcome]:
 def may_restart(turn: Turn, job: JobRecord, diagnosis: Diagnosis, transient: bool = False) -> bool:
     if job.spec.max_restarts is not None:
         return job.restarts.total < job.spec.max_restarts
-    if not transient and not _may_pass(turn.state, diagnosis):
+    if not transient and not _is_transient(turn.state, diagnosis):
         return False
     return _progressed(turn, job) or job.restarts.without_progress < RESTARTS_WITHOUT_PROGRESS
 
@@ -231,12 +230,12 @@ def conclude(turn: Turn, job: JobRecord, outcome: Outcome) -> None:
         job.attempt_since = turn.now
 
 
-def _may_pass(state: State, cause: Diagnosis) -> bool:
+def _is_transient(state: State, cause: Diagnosis) -> bool:
     """A bug, or a lack of something, would only come again."""
     if cause.kind == "gpu_fault":
         return hosts.can_replace(state, cause)
     is_killed = cause.kind == "host_oom" and cause.exit_code in (-9, 137)
-    return is_killed or cause.kind in _PASSING_KINDS
+    return is_killed or cause.kind in _TRANSIENT_KINDS
 
 
 def _progressed(turn: Turn, job: JobRecord) -> bool:

@@ -11,18 +11,18 @@ def reconcile(turn: Turn) -> None:
     state, chaos = turn.state, turn.state.chaos
     if chaos is None or state.stopping or not turn.passed(chaos.next_at):
         return
-    wish = chaos.wish
-    chaos.next_at = turn.now + wish.every
+    command = chaos.command
+    chaos.next_at = turn.now + command.every
     turn.passed(chaos.next_at)
-    spared = {_last_holder(state), _head(state) if wish.spare_head else None}
+    spared = {_last_holder(state), _head(state) if command.spare_head else None}
     targets = [node for node in state.nodes.values() if _is_up(node) and node.name not in spared]
     if not targets:
         return
-    node = random.Random(f"{wish.seed} {chaos.kills}").choice(targets)
+    node = random.Random(f"{command.seed} {chaos.kills}").choice(targets)
     turn.note("kill", f"{node.name} was killed by chaos, and will be replaced.", node.name)
     nodes.release(turn, node, f"{node.name} was killed")
     chaos.kills += 1
-    if chaos.kills == wish.count:
+    if chaos.kills == command.count:
         state.chaos = None
 
 
@@ -31,10 +31,13 @@ def _is_up(node: Node) -> bool:
 
 
 def _head(state: State) -> str | None:
-    """Ray's, or else rank 0's node, or else the one that would get either."""
-    leaders = [state.ray.head, *(w for w in state.active_workers() if w.seat and w.seat.rank == 0)]
-    oldest = next((node.name for node in state.nodes.values() if _is_up(node)), None)
-    return next((worker.node for worker in leaders if worker), oldest)
+    """A service's leader, or else rank 0's node, or else the node that would become either."""
+    candidates = [
+        *(service.leader for service in state.services.values()),
+        *(w.node for w in state.active_workers() if w.seat and w.seat.rank == 0),
+        *(node.name for node in state.nodes.values() if _is_up(node)),
+    ]
+    return next(filter(None, candidates), None)
 
 
 def _last_holder(state: State) -> str | None:

@@ -9,19 +9,19 @@ from clustersession.model.commands import (
     JobCommand,
     Kill,
     Pause,
-    ResetCells,
     Restart,
     Run,
     Scale,
-    StartRay,
+    StartDebugLog,
     Stop,
-    StopRay,
 )
 from clustersession.model.errors import BadInput
 from clustersession.model.orders import Edit
+from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.specs import JobSpec
 from clustersession.model.words import counted
-from clustersession.scheduler import attempts, cells, nodes, ray
+from clustersession.scheduler import attempts, nodes
+from clustersession.scheduler.policy import policy_of
 from clustersession.scheduler.state import ChaosSchedule, Drain, Elastic, JobRecord, Node, State
 from clustersession.scheduler.turn import Turn
 
@@ -45,13 +45,10 @@ def obey(turn: Turn, command: Command) -> int:
             state.chaos = (
                 None if command.count == 0 else ChaosSchedule(command, turn.now + command.every)
             )
-        case ResetCells():
-            cells.reset(turn)
-        case StartRay(folder):
-            ray.want(state)
-            state.ray.clients, state.ray.folder = True, folder
-        case StopRay():
-            _stop_ray(turn)
+        case StartDebugLog():
+            state.debug = True
+        case RuntimeData():
+            policy_of(command.runtime).obey(turn, command)
     return 0
 
 
@@ -61,7 +58,8 @@ def _about_job(turn: Turn, command: JobCommand) -> int:
         case Run(spec):
             return _run(turn, spec)
         case Cancel(job):
-            attempts.conclude(turn, _job(state, job), "cancelled")
+            if record := _job(state, job):
+                attempts.conclude(turn, record, "cancelled")
         case Pause(job, paused):
             attempts.direct(_loop(state, job), paused=paused)
             turn.note("pause" if paused else "resume", _pause_message(job, paused), job=job)
@@ -73,15 +71,6 @@ def _about_job(turn: Turn, command: JobCommand) -> int:
         case InterruptEdit(job, edit):
             _loop(state, job).interrupted_edit = edit
     return 0
-
-
-def _stop_ray(turn: Turn) -> None:
-    job, cluster = turn.state.current_job, turn.state.ray
-    if job and job.spec.runtime == "ray":
-        raise BadInput(f"Job {job.id} ({job.spec.name}) runs on Ray; cancel it first.")
-    if cluster.wanted:
-        turn.note("ray_stopped", "Ray was stopped, on request.")
-    cluster.wanted = cluster.clients = cluster.started = False
 
 
 def _pause_message(job: int, paused: bool) -> str:
@@ -127,7 +116,7 @@ def _restart(turn: Turn, name: str) -> int:
 
 
 def _run(turn: Turn, spec: JobSpec) -> int:
-    state = turn.state
+    state, policy = turn.state, policy_of(spec.runtime)
     if spec.size and spec.size[0] > state.wanted:
         raise BadInput(
             f"The job needs {counted(spec.size[0], 'node')}, but session {state.spec.name!r} "
@@ -139,11 +128,9 @@ def _run(turn: Turn, spec: JobSpec) -> int:
                 f"{spec.ranks_per_node} ranks a node need a GPU each, "
                 f"but {node.name} has {node.facts.gpus}."
             )
-    job = JobRecord(len(state.jobs) + 1, spec)
+    job = JobRecord(state.jobs_made + 1, spec)
     state.jobs.append(job)
-    state.cells.latest = False
-    if spec.runtime == "ray" and state.current_job is job:
-        ray.want(state)
+    policy.submitted(turn, job)
     turn.note("job_submitted", f"Job {job.id} ({spec.name}) was submitted.", job=job.id)
     return job.id
 
@@ -156,14 +143,17 @@ def _node(state: State, name: str) -> Node | None:
     return state.nodes.get(name)
 
 
-def _job(state: State, job: int) -> JobRecord:
-    if not 1 <= job <= len(state.jobs):
+def _job(state: State, job: int) -> JobRecord | None:
+    """The job, or None if it has been archived. A number that never was is refused."""
+    if not 1 <= job <= state.jobs_made:
         raise BadInput(f"Session {state.spec.name!r} has no job {job}.")
-    return state.jobs[job - 1]
+    return state.job(job)
 
 
 def _loop(state: State, job_id: int) -> Elastic:
     job = _job(state, job_id)
+    if job is None:
+        raise BadInput(f"Job {job_id} has already ended.")
     if job.outcome:
         raise BadInput(f"Job {job.id} has already ended ({job.outcome}).")
     if job.elastic is None:

@@ -34,12 +34,12 @@ def review(turn: Turn, job: JobRecord, elastic: Elastic) -> None:
         _unexplained_break(turn, job, elastic)
 
 
-def undecided(crew: list[WorkerRecord]) -> bool:
+def undecided(workers: list[WorkerRecord]) -> bool:
     """Whether a worker has ended, and it is too early to say what that means."""
-    return not all(worker.alive for worker in crew)
+    return not all(worker.alive for worker in workers)
 
 
-def shunned_nodes(elastic: Elastic) -> list[str]:
+def nodes_that_cannot_join(elastic: Elastic) -> list[str]:
     return [node for node, tries in elastic.failed_joins.items() if tries >= JOIN_TRIES]
 
 
@@ -55,9 +55,9 @@ def drop(elastic: Elastic, worker: WorkerRecord) -> None:
 
 
 def _judge(turn: Turn, job: JobRecord, elastic: Elastic, worker: WorkerRecord) -> None:
-    crew = turn.state.active_workers()
-    is_joining = _was_joining(worker, crew)
-    bystanders = 0 if is_joining else sum(peer.holds for peer in crew)
+    workers = turn.state.active_workers()
+    is_joining = _was_joining(worker, workers)
+    bystanders = 0 if is_joining else sum(peer.holds for peer in workers)
     cause = first_cause([attempts.outcome_of(worker)], bystanders)
     if is_joining:
         _failed_join(turn, job, elastic, worker, cause)
@@ -71,17 +71,17 @@ def _judge(turn: Turn, job: JobRecord, elastic: Elastic, worker: WorkerRecord) -
         drop(elastic, worker)  # it ended without a peer, so that ending does not count
     elif worker.failed_at is not None:
         if turn.passed(worker.failed_at + attempts.ECHO_SECONDS):
-            attempts.fail(turn, job, last_resort(attempts.outcomes_of(crew)))
-    elif worker.loop is None or any(peer.phase == "broken" and peer.alive for peer in crew):
+            attempts.fail(turn, job, last_resort(attempts.outcomes_of(workers)))
+    elif worker.loop is None or any(peer.phase == "broken" and peer.alive for peer in workers):
         # It exited with 0 while its peers train. Unless they have just lost another one too.
         elastic.broken_since = elastic.broken_since or turn.now
         if turn.passed(elastic.broken_since + UNEXPLAINED_SECONDS):
             attempts.fail(turn, job, last_resort([attempts.outcome_of(worker)]))
 
 
-def _was_joining(worker: WorkerRecord, crew: list[WorkerRecord]) -> bool:
+def _was_joining(worker: WorkerRecord, workers: list[WorkerRecord]) -> bool:
     held = worker.loop is not None and worker.loop.holds
-    return not held and any(peer.loop and peer.loop.holds for peer in crew)
+    return not held and any(peer.loop and peer.loop.holds for peer in workers)
 
 
 def _failed_join(
@@ -96,12 +96,12 @@ def _failed_join(
 
 
 def _unexplained_break(turn: Turn, job: JobRecord, elastic: Elastic) -> None:
-    crew = turn.state.active_workers()
-    loops = [w.loop for w in crew if w.loop and w.loop.attempt not in elastic.broken]
+    workers = turn.state.active_workers()
+    loops = [w.loop for w in workers if w.loop and w.loop.attempt not in elastic.broken]
     break_attempts(elastic, (loop.attempt for loop in loops if loop.phase == "stopping"))
     failed = [loop for loop in loops if loop.phase == "broken" and loop.attempt == job.attempt]
     # A rank that has left the loop by an exception is about to say which.
-    if not failed or job.attempt in elastic.broken or any(w.phase == "outside" for w in crew):
+    if not failed or job.attempt in elastic.broken or any(w.phase == "outside" for w in workers):
         elastic.broken_since = None
         return
     elastic.broken_since = elastic.broken_since or turn.now

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from clustersession.model.records import Progress
+from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.snapshot import Diagnosis
 from clustersession.model.specs import Allocation, Term
 from clustersession.model.stacks import Stack
@@ -120,30 +121,6 @@ class Collected:
 
 
 @dataclass(frozen=True)
-class CellsWanted:
-    pass
-
-
-@dataclass(frozen=True)
-class Primed:
-    worker: int
-
-
-@dataclass(frozen=True)
-class Reseat:
-    """The cell workers need a new process group."""
-
-
-@dataclass(frozen=True)
-class Promoted:
-    """A running cell becomes a job."""
-
-    cell: int
-    folder: str
-    workers: tuple[int, ...]
-
-
-@dataclass(frozen=True)
 class Tick:
     pass
 
@@ -154,7 +131,6 @@ class Adopted:
 
 
 NodeEvent = Allocated | Observed | Heard | Lost | Released | Noticed | Recalled
-CellEvent = CellsWanted | Primed | Reseat | Promoted
 WatchEvent = Calmed | Alarmed | Inspected
 OwnEvent = Fenced | Secured | Collected | Tick | Adopted
-Event = NodeEvent | CellEvent | WatchEvent | OwnEvent | Progress | Noted
+Event = NodeEvent | WatchEvent | OwnEvent | Progress | Noted | RuntimeData

@@ -1,11 +1,21 @@
 """Runs the jobs one at a time, in the order of their arrival."""
 
-from clustersession.scheduler import attempts, driving, guests, ray, regrouping, restarting
+from clustersession.scheduler import attempts, regrouping
+from clustersession.scheduler.policy import policy_of
 from clustersession.scheduler.state import JobRecord
-from clustersession.scheduler.turn import Collect, Turn
+from clustersession.scheduler.turn import Archive, Collect, Turn
+from clustersession.scheduler.view import job_view
+
+# Records such as a last step can arrive after a job has finished, so the newest few stay.
+FINISHED_JOBS_KEPT = 8
 
 
 def reconcile(turn: Turn) -> None:
+    _advance(turn)
+    _archive(turn)
+
+
+def _advance(turn: Turn) -> None:
     state = turn.state
     for job in state.jobs:
         if job.outcome and not job.done and job is not state.current_job:
@@ -14,26 +24,34 @@ def reconcile(turn: Turn) -> None:
         _forget_stopped(turn)
         if current.outcome is None and current.elastic:
             regrouping.advance(turn, current, current.elastic)
-        elif current.outcome is None and current.cell:
-            guests.advance(turn, current)
-        elif current.outcome is None and current.spec.runtime == "ray":
-            driving.advance(turn, current)
         elif current.outcome is None:
-            restarting.advance(turn, current)
+            policy_of(current.spec.runtime).advance(turn, current)
         if current.outcome is None:
             return
         _wind_down(turn, current)
         _forget_stopped(turn)
-        if state.workers or not ray.has_let_go_of(state, current) or not _collected(turn, current):
+        let_go = all(each.has_finished_with(state, current) for each in state.services.values())
+        if state.workers or not let_go or not _collected(turn, current):
             return
         _finish(turn, current)
         turn.wake_at = turn.now  # the idle limit starts here
 
 
+def _archive(turn: Turn) -> None:
+    """Move the oldest finished jobs out of the state, which is stored whole at each decision."""
+    state = turn.state
+    while len(state.jobs) > FINISHED_JOBS_KEPT and state.jobs[FINISHED_JOBS_KEPT].done:
+        if not state.jobs[0].done:
+            return
+        turn.effects.append(Archive(job_view(state, state.jobs.pop(0), None)))
+        state.jobs_archived += 1
+
+
 def _wind_down(turn: Turn, job: JobRecord) -> None:
     out_of_time = job.diagnosis is not None and job.diagnosis.kind == "time_limit"
-    # A cell's model lives on, so it must be left at a step boundary even with nothing to save.
-    kept = job.cell or (job.elastic and job.elastic.checkpoints)
+    # A model whose process lives on must be left at a step boundary, even with nothing to save.
+    lives_on = not policy_of(job.spec.runtime).owns_processes
+    kept = lives_on or (job.elastic and job.elastic.checkpoints)
     if (job.outcome == "cancelled" or out_of_time) and job.elastic and kept:
         regrouping.save_and_leave(turn, job, job.elastic)
     else:

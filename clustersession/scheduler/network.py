@@ -72,7 +72,7 @@ def choose_interfaces(turn: Turn, ring: Ring) -> None:
             _interrupt_job(turn, name, victims)
 
 
-def outcasts(turn: Turn, ring: Ring) -> list[tuple[Node, str]]:
+def evictions(turn: Turn, ring: Ring) -> list[tuple[Node, str]]:
     """The nodes to evict now, each with the reason."""
     state = turn.state
     spared = _only_copy_out_of_sight(state)
@@ -108,17 +108,17 @@ def _confirms(watcher: Node, target: Node) -> bool:
 
 def _only_copy_out_of_sight(state: State) -> set[str]:
     """If the whole job is silent it may be training on, and evicting it would start a second."""
-    crew = state.active_workers()
-    is_broken = any(worker.failed_at is not None for worker in crew)  # so it cannot be
-    members = {w.node for w in crew if w.holds}
-    members = members or {w.node for w in crew if w.alive and not is_broken}
+    workers = state.active_workers()
+    is_broken = any(worker.failed_at is not None for worker in workers)  # so it cannot be
+    members = {w.node for w in workers if w.holds}
+    members = members or {w.node for w in workers if w.alive and not is_broken}
     return members if all(state.nodes[name].silent for name in members) else set()
 
 
 def _least_connected(state: State, cuts: set[tuple[str, str]]) -> tuple[Node, str]:
     count = Counter(name for cut in cuts for name in cut)
-    crew = state.active_workers()
-    at_work = {w.node for w in crew if w.holds} or {w.node for w in crew}
+    workers = state.active_workers()
+    at_work = {w.node for w in workers if w.holds} or {w.node for w in workers}
     newest_first = [node for node in reversed(state.nodes.values()) if node.name in count]
     node = max(newest_first, key=lambda n: (n.silent, n.name not in at_work, count[n.name]))
     others = sorted({name for cut in cuts if node.name in cut for name in cut} - {node.name})
@@ -128,11 +128,11 @@ def _least_connected(state: State, cuts: set[tuple[str, str]]) -> tuple[Node, st
 
 def _interrupt_job(turn: Turn, node: str, victims: set[str]) -> None:
     """Ranks that talk over a network that has failed would wait for ever."""
-    job, crew = turn.state.current_job, turn.state.active_workers()
-    members = {worker.node for worker in crew if worker.attempts}
+    job, workers = turn.state.current_job, turn.state.active_workers()
+    members = {worker.node for worker in workers if worker.attempts}
     if job and not job.outcome and node in members and victims & members:
         attempts.disturb(turn, job, f"{node}'s network failed")
         if job.elastic:
             break_attempts(job.elastic, [job.attempt])
         else:
-            attempts.stop(crew, job.spec.grace)
+            attempts.stop(workers, job.spec.grace)

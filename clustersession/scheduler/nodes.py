@@ -1,7 +1,7 @@
 """Works toward the wanted number of nodes."""
 
 from clustersession.diagnosis.first_cause import of_lost_node
-from clustersession.scheduler import attempts, cells, expiry, hosts, network, ray, spending
+from clustersession.scheduler import attempts, expiry, hosts, network, spending
 from clustersession.scheduler.state import Drain, Node, State, WorkerRecord
 from clustersession.scheduler.turn import Allocate, Boot, Release, Turn
 
@@ -33,7 +33,7 @@ def reconcile(turn: Turn) -> None:
     for _ in range(missing):
         _request(turn)
     if missing < 0:
-        for node in _least_missed(state, staying)[:-missing]:
+        for node in _in_release_order(state, staying)[:-missing]:
             node.drain = Drain("release", turn.now)
 
 
@@ -47,7 +47,7 @@ def finish_drains(turn: Turn) -> None:
         deadline = node.drain.since + _drain_seconds(state, workers)
         if node.retiring and node.term and not state.stopping:
             deadline = max(deadline, node.term.ends_at)  # its successor may be slow to set up
-        at_work = workers or cells.is_at_work_on(state, node) or ray.is_draining_on(state, node)
+        at_work = workers or any(each.needs(state, node) for each in state.services.values())
         if at_work and not turn.passed(deadline):
             continue
         cause = f"{node.name} was ended, its ranks not having stopped in time"
@@ -94,7 +94,7 @@ def lose(turn: Turn, node: Node, reason: str, hopeless: bool = False) -> None:
         ranks = [w.seat.rank for w in state.active_workers() if w.node == node.name and w.seat]
         if ranks or charged:
             others = sum(
-                w.node != node.name and w.place.duty != "helper" for w in state.active_workers()
+                w.node != node.name and w.place.kind != "helper" for w in state.active_workers()
             )
             job.diagnosis = of_lost_node(node.name, min(ranks, default=None), message, others)
     release(turn, node, cause)
@@ -124,9 +124,9 @@ def _check_network(turn: Turn) -> None:
     state = turn.state
     while True:
         doubted = network.doubted(state, ring := network.ring_of(state))
-        if not (outcasts := network.outcasts(turn, doubted)):
+        if not (evictions := network.evictions(turn, doubted)):
             break
-        for node, reason in outcasts:
+        for node, reason in evictions:
             lose(turn, node, reason)
     network.choose_interfaces(turn, doubted)
     for node in state.nodes.values():
@@ -144,17 +144,17 @@ def _request(turn: Turn) -> None:
     turn.effects.append(Allocate(node.name))
 
 
-def _least_missed(state: State, nodes: list[Node]) -> list[Node]:
+def _in_release_order(state: State, nodes: list[Node]) -> list[Node]:
     """Those that are not ready first, then silent ones, then idle ones, then the newest."""
     busy = {worker.node for worker in state.active_workers()}
-    head = state.ray.head.node if state.ray.head else None
+    leaders = {service.leader for service in state.services.values()}
     newest_first = nodes[::-1]
     newest_first.sort(
         key=lambda n: (
             n.usable,
             n.phase != "requested",
             not n.silent,
-            n.name == head,
+            n.name in leaders,
             n.name in busy,
         )
     )
@@ -165,8 +165,8 @@ def _lose_workers(turn: Turn, node: Node, cause: str) -> None:
     for worker in list(turn.state.workers.values()):
         if worker.node == node.name:
             attempts.lose_worker(turn, worker, cause)
-    cells.lose_node(turn.state, node, cause)
-    ray.lose_node(turn, node, cause)
+    for service in turn.state.services.values():
+        service.lose_node(turn, node, cause)
 
 
 def _drain_seconds(state: State, workers: list[WorkerRecord]) -> float:

@@ -1,14 +1,14 @@
 """Events change what is known."""
 
 from clustersession.model.records import Progress
+from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.status import LoopStatus, NodeStatus, WorkerStatus
-from clustersession.scheduler import alarms, cells, expiry, nodes, spending
+from clustersession.scheduler import alarms, expiry, nodes, spending
 from clustersession.scheduler.events import (
     Adopted,
     Alarmed,
     Allocated,
     Calmed,
-    CellsWanted,
     Collected,
     Event,
     Fenced,
@@ -19,14 +19,12 @@ from clustersession.scheduler.events import (
     Noted,
     Noticed,
     Observed,
-    Primed,
-    Promoted,
     Recalled,
     Released,
-    Reseat,
     Secured,
     Tick,
 )
+from clustersession.scheduler.policy import policy_of
 from clustersession.scheduler.state import Elastic, JobRecord, Node, WorkerRecord
 from clustersession.scheduler.turn import Allocate, Boot, Release, Turn
 
@@ -35,26 +33,33 @@ def observe(turn: Turn, event: Event) -> None:
     match event:
         case Adopted():
             _adopt(turn)
-        case Progress():
-            _progress(turn, turn.state.jobs[event.job - 1], event)
+        case Progress() | Secured() | Collected():
+            if job := turn.state.job(event.job):
+                _about_job(turn, job, event)
         case Noted():
             _noted(turn, event)
-        case Secured(job, steps):
-            _saved(turn, turn.state.jobs[job - 1], steps)
-        case Collected(job):
-            turn.state.jobs[job - 1].files = "home"
         case Released(name) if name in turn.state.nodes:
             _released(turn, turn.state.nodes.pop(name), event)
         case Fenced():
             _fenced(turn, event)
-        case CellsWanted() | Primed() | Reseat() | Promoted():
-            cells.observe(turn, event)
+        case RuntimeData():
+            policy_of(event.runtime).observe(turn, event)
         case Calmed() | Alarmed() | Inspected():
             alarms.observe(turn, event)
         case _ if not isinstance(event, Tick):
             node = turn.state.nodes.get(event.node)
             if node and node.phase != "releasing":
                 _about_node(turn, node, event)
+
+
+def _about_job(turn: Turn, job: JobRecord, event: Progress | Secured | Collected) -> None:
+    match event:
+        case Progress():
+            _progress(turn, job, event)
+        case Secured(steps=steps):
+            _saved(turn, job, steps)
+        case Collected():
+            job.files = "home"
 
 
 def _fenced(turn: Turn, event: Fenced) -> None:
@@ -138,8 +143,8 @@ def _loop_status(
 
 def _noted(turn: Turn, noted: Noted) -> None:
     turn.note(noted.kind, noted.message, noted.node, noted.job)
-    if noted.warning and noted.job:
-        turn.state.jobs[noted.job - 1].warning = noted.message
+    if noted.warning and (job := turn.state.job(noted.job or 0)):
+        job.warning = noted.message
 
 
 def _saved(turn: Turn, job: JobRecord, steps: int) -> None:

@@ -4,7 +4,8 @@ from collections import Counter
 
 from clustersession.model.orders import Seat
 from clustersession.model.snapshot import Diagnosis
-from clustersession.scheduler import attempts, cells, elastic_failures
+from clustersession.scheduler import attempts, elastic_failures
+from clustersession.scheduler.policy import policy_of
 from clustersession.scheduler.state import Elastic, JobRecord, Node, State, WorkerRecord
 from clustersession.scheduler.turn import Turn
 
@@ -23,7 +24,7 @@ def advance(turn: Turn, job: JobRecord, elastic: Elastic) -> None:
     if _state_is_lost(state, elastic):
         attempts.fail(turn, job, _lost_state(job, elastic))
         return
-    nodes = attempts.candidates(state, job, elastic_failures.shunned_nodes(elastic))
+    nodes = attempts.candidates(state, job, elastic_failures.nodes_that_cannot_join(elastic))
     _start_newcomers(state, job, nodes)
     _choose_members(turn, job, elastic, nodes)
     _pass_edits(state, job, elastic)
@@ -56,10 +57,10 @@ def seated(state: State, job: JobRecord) -> list[WorkerRecord]:
     return [w for w in state.active_workers() if w.seat and w.seat.attempt == job.attempt]
 
 
-def _finishers(crew: list[WorkerRecord]) -> list[WorkerRecord]:
+def _finishers(workers: list[WorkerRecord]) -> list[WorkerRecord]:
     """The ranks of an attempt in which every one ran the script to its end."""
     by_attempt: dict[tuple[int, int], dict[int, WorkerRecord]] = {}
-    for worker in crew:
+    for worker in workers:
         if worker.status.exit == 0 and (loop := worker.loop):
             by_attempt.setdefault((loop.attempt, loop.world_size), {})[loop.rank] = worker
     for (_, world_size), ranks in by_attempt.items():
@@ -100,58 +101,55 @@ def _start_newcomers(state: State, job: JobRecord, nodes: list[Node]) -> None:
         for w in state.workers.values()
         if not (w.status.gone and w.stop_within is not None)
     }
+    policy = policy_of(job.spec.runtime)
     for node, place in attempts.placements(job, nodes, port=0):
-        if (node.name, place.local_rank) in taken:
-            continue
-        if job.cell is None:
-            attempts.add_worker(state, node, place)
-        elif inside := cells.worker_at(state, node.name, place.local_rank):
-            attempts.add_worker(state, node, place).inside = inside.id
+        if (node.name, place.local_rank) not in taken and policy.can_join(state, node, place):
+            attempts.add_worker(state, job, node, place)
 
 
 def _choose_members(turn: Turn, job: JobRecord, elastic: Elastic, nodes: list[Node]) -> None:
     state, names = turn.state, {node.name for node in nodes}
-    crew = [worker for worker in state.active_workers() if worker.leaving is None]
-    attempts.stop((w for w in crew if w.node not in names and not w.attempts), job.spec.grace)
-    crew = [worker for worker in crew if worker.stop_within is None]
+    workers = [worker for worker in state.active_workers() if worker.leaving is None]
+    attempts.stop((w for w in workers if w.node not in names and not w.attempts), job.spec.grace)
+    workers = [worker for worker in workers if worker.stop_within is None]
     over = job.attempt <= elastic.directive.dissolved
     if any(w.phase == "outside" for w in state.active_workers()) or not (
         over or is_settled(state, job)
     ):
         return
-    if not over and _awaits_successors(state, crew, names):
+    if not over and _awaits_successors(state, workers, names):
         return
-    held = any(worker.holds and worker.node in names for worker in crew)
-    keeper = None if held else _keeper(state, crew)
-    staying = [worker for worker in crew if worker.node in names or worker.node == keeper]
-    going = [worker for worker in crew if worker.node not in names and worker.node != keeper]
+    held = any(worker.holds and worker.node in names for worker in workers)
+    holder = None if held else _last_holder(state, workers)
+    staying = [worker for worker in workers if worker.node in names or worker.node == holder]
+    going = [worker for worker in workers if worker.node not in names and worker.node != holder]
     if going:
-        attempts.direct(elastic, dissolved=job.attempt, save=not held and not keeper)
+        attempts.direct(elastic, dissolved=job.attempt, save=not held and not holder)
         attempts.disturb(turn, job, "its nodes changed")
     for worker in going:
         worker.leaving, worker.seat = turn.now, None
-    job.waiting = "" if keeper else _obstacle(state, job, staying, held)
+    job.waiting = "" if holder else _obstacle(state, job, staying, held)
     members = [worker for worker in staying if worker.loop]
     if not job.waiting and (going or over or len(members) != len(seated(state, job))):
         _seat(turn, job, elastic, members)
 
 
-def _awaits_successors(state: State, crew: list[WorkerRecord], names: set[str]) -> bool:
+def _awaits_successors(state: State, workers: list[WorkerRecord], names: set[str]) -> bool:
     """Ranks on a retiring node train on while those that replace them set up."""
-    leaving = [state.nodes[worker.node] for worker in crew if worker.node not in names]
+    leaving = [state.nodes[worker.node] for worker in workers if worker.node not in names]
     unhurried = bool(leaving) and all(node.retiring and not node.expired for node in leaving)
-    return unhurried and any(worker.loop is None for worker in crew)
+    return unhurried and any(worker.loop is None for worker in workers)
 
 
-def _keeper(state: State, crew: list[WorkerRecord]) -> str | None:
+def _last_holder(state: State, workers: list[WorkerRecord]) -> str | None:
     """When all holders are on their way out, the node that stays until it has handed over."""
-    keeper = next((worker for worker in crew if worker.holds), None)
-    if keeper is None or (
-        state.nodes[keeper.node].expired and keeper.loop and keeper.loop.checkpoints
+    holder = next((worker for worker in workers if worker.holds), None)
+    if holder is None or (
+        state.nodes[holder.node].expired and holder.loop and holder.loop.checkpoints
     ):
         return None
-    others = (node for node in state.nodes.values() if node.name != keeper.node)
-    return keeper.node if any(node.staying for node in others) else None
+    others = (node for node in state.nodes.values() if node.name != holder.node)
+    return holder.node if any(node.staying for node in others) else None
 
 
 def _obstacle(state: State, job: JobRecord, staying: list[WorkerRecord], held: bool) -> str:

@@ -2,24 +2,44 @@
 
 from clustersession.diagnosis.first_cause import first_cause, is_plain_to_see, last_resort
 from clustersession.model.snapshot import Diagnosis
-from clustersession.scheduler import attempts, supporting
+from clustersession.scheduler import attempts
+from clustersession.scheduler.orders import plans
+from clustersession.scheduler.policy import Policy
 from clustersession.scheduler.state import JobRecord, Node, State, WorkerRecord
 from clustersession.scheduler.turn import Turn
 
+_QUIET_SECONDS = 3.0  # a shorter wait is part of any start
+_PROBE_SECONDS = 3.0  # for the nodes to have probed each other once more
 
-def advance(turn: Turn, job: JobRecord) -> None:
-    state = turn.state
-    if (
-        (crew := state.active_workers())
-        and review(turn, job, crew)
-        and _should_move(state, job, crew)
-    ):
-        attempts.disturb(turn, job, "its nodes changed")
-        attempts.stop(crew, job.spec.grace)
-    if job.outcome is None and crew:
-        supporting.explain_wait(turn, job, state.active_workers())
-    if job.outcome is None and is_clear(state):
-        _launch(turn, job)
+
+class RestartingPolicy(Policy):
+    """The base of most runtimes. Its hooks say which process is to blame for a failure."""
+
+    def advance(self, turn: Turn, job: JobRecord) -> None:
+        state, workers = turn.state, turn.state.active_workers()
+        if workers and review(self, turn, job, workers) and _should_move(state, job, workers):
+            attempts.disturb(turn, job, "its nodes changed")
+            attempts.stop(workers, job.spec.grace)
+        if job.outcome is None and workers:
+            _explain_wait(turn, job)
+        if job.outcome is None and is_clear(state):
+            _launch(turn, job)
+
+    def suspects(self, workers: list[WorkerRecord]) -> list[WorkerRecord]:
+        """Those whose failure may be their own, and not a result of another's."""
+        return workers
+
+    def explain_others(self, workers: list[WorkerRecord]) -> Diagnosis | None:
+        """A diagnosis for when processes have failed, and none of them is a suspect."""
+        return None
+
+    def find_fault(self, workers: list[WorkerRecord]) -> Diagnosis | None:
+        """A reason to start again although no process has failed."""
+        return None
+
+    def is_transient(self, workers: list[WorkerRecord], cause: Diagnosis, lasted: float) -> bool:
+        """Whether another attempt may succeed, though such a cause usually comes again."""
+        return False
 
 
 def is_clear(state: State) -> bool:
@@ -27,74 +47,98 @@ def is_clear(state: State) -> bool:
     return all(w.stop_within is not None and w.status.gone for w in state.workers.values())
 
 
-def review(turn: Turn, job: JobRecord, crew: list[WorkerRecord]) -> bool:
+def review(
+    policy: RestartingPolicy, turn: Turn, job: JobRecord, workers: list[WorkerRecord]
+) -> bool:
     """Whether all is well, and the job goes on."""
-    deciding = [worker for worker in crew if worker.place.duty == "rank"]
+    deciding = [worker for worker in workers if worker.place.kind == "rank"]
     if all(worker.status.exit == 0 for worker in deciding):
-        attempts.succeed(turn, job, [worker for worker in crew if worker.place.duty != "helper"])
-    elif any(worker.lost for worker in crew):
-        attempts.stop(crew, job.spec.grace)
-    elif failures := [w.failed_at for w in crew if w.failed_at is not None]:
-        _judge(turn, job, crew, min(failures))
-    elif desertion := supporting.desertion(crew):
-        _decide(turn, job, crew, desertion, transient=True)
+        attempts.succeed(turn, job, [worker for worker in workers if worker.place.kind != "helper"])
+    elif any(worker.lost for worker in workers):
+        attempts.stop(workers, job.spec.grace)
+    elif failures := [w.failed_at for w in workers if w.failed_at is not None]:
+        _judge(policy, turn, job, workers, min(failures))
+    elif fault := policy.find_fault(workers):
+        _decide(turn, job, workers, fault, transient=True)
     else:
         return True
     return False
 
 
 def begin(turn: Turn, job: JobRecord, nodes: list[Node], port: int) -> None:
-    placed = attempts.placements(job, nodes, port)
-    seated = [(attempts.add_worker(turn.state, node, place), place.seat) for node, place in placed]
+    seated = [
+        (attempts.add_worker(turn.state, job, node, place), place.seat)
+        for node, place in attempts.placements(job, nodes, port)
+    ]
     attempts.begin_attempt(turn, job, seated)
 
 
-def _judge(turn: Turn, job: JobRecord, crew: list[WorkerRecord], since: float) -> None:
-    outcomes = attempts.outcomes_of(supporting.suspects(crew))
+def _judge(
+    policy: RestartingPolicy, turn: Turn, job: JobRecord, workers: list[WorkerRecord], since: float
+) -> None:
+    outcomes = attempts.outcomes_of(policy.suspects(workers))
     diagnosis, transient = first_cause(outcomes), False
-    lingering = any(worker.alive for worker in crew)
+    lingering = any(worker.alive for worker in workers)
     if diagnosis is None:
         # The ranks that are still there, or a node that is not, may yet show the cause.
         patience = attempts.PLAIN_SECONDS if is_plain_to_see(outcomes) else attempts.ECHO_SECONDS
         if not turn.passed(since + (patience if lingering else attempts.SETTLE_SECONDS)):
             return
-        helpers = supporting.helpers_failure(crew)
-        diagnosis = helpers or last_resort(outcomes)
+        indirect = policy.explain_others(workers)
+        diagnosis = indirect or last_resort(outcomes)
         is_bug = diagnosis.kind in ("cannot_start", "exit")
         is_bug |= any(outcome.status.exit == 0 for outcome in outcomes)
-        transient = not is_bug and any([helpers, *(w.signal for w in outcomes)])
-    transient |= supporting.lost_a_server(crew, diagnosis, since - job.attempt_since)
+        transient = not is_bug and any([indirect, *(w.signal for w in outcomes)])
+    transient |= policy.is_transient(workers, diagnosis, since - job.attempt_since)
     patience = attempts.VERDICT_SECONDS if lingering else attempts.SETTLE_SECONDS
-    settled_at = since + max(patience, supporting.time_for_nodes(turn.state, crew))
-    _decide(turn, job, crew, diagnosis, transient, settled_at)
+    settled_at = since + max(patience, _time_to_find_dead_nodes(turn.state, workers))
+    _decide(turn, job, workers, diagnosis, transient, settled_at)
 
 
 def _decide(
     turn: Turn,
     job: JobRecord,
-    crew: list[WorkerRecord],
+    workers: list[WorkerRecord],
     diagnosis: Diagnosis,
     transient: bool,
     settled_at: float = 0.0,
 ) -> None:
     if attempts.may_restart(turn, job, diagnosis, transient):
         attempts.charge(turn, job, diagnosis)
-        attempts.stop(crew, job.spec.grace)
+        attempts.stop(workers, job.spec.grace)
     elif turn.passed(settled_at):
         attempts.fail(turn, job, diagnosis)
 
 
-def _should_move(state: State, job: JobRecord, crew: list[WorkerRecord]) -> bool:
-    own = {worker.node for worker in crew}
-    if any(worker.alive and not state.nodes[worker.node].usable for worker in crew):
+def _time_to_find_dead_nodes(state: State, workers: list[WorkerRecord]) -> float:
+    """A program can fail in any words over a node that is about to be found dead."""
+    nodes = (state.nodes[worker.node] for worker in workers if worker.alive)
+    if state.cut_since is not None or any(node.silent for node in nodes):
+        return attempts.ECHO_SECONDS
+    return _PROBE_SECONDS if any(w.alive and w.place.kind == "server" for w in workers) else 0.0
+
+
+def _explain_wait(turn: Turn, job: JobRecord) -> None:
+    """Say what a process is held back for."""
+    state, job.waiting = turn.state, ""
+    unstarted = any(worker.status.pid is None for worker in state.active_workers())
+    if unstarted and turn.passed(job.attempt_since + _QUIET_SECONDS):
+        for worker, plan in plans(state, job, state.workers, ""):
+            if plan.waits_for:
+                job.waiting = f"{worker.place.role or 'A rank'} waits for {plan.waits_for}."
+
+
+def _should_move(state: State, job: JobRecord, workers: list[WorkerRecord]) -> bool:
+    own = {worker.node for worker in workers}
+    if any(worker.alive and not state.nodes[worker.node].usable for worker in workers):
         return True
-    if not all(w.alive for w in crew if w.place.duty == "rank"):  # it is finishing
+    if not all(w.alive for w in workers if w.place.kind == "rank"):  # it is finishing
         return False
     nodes = attempts.candidates(state, job)
     if len(nodes) == len(own) or not _is_whole(state, job, nodes):
         return False
     # A few roles leave some nodes without work.
-    return not nodes or len({part.node for part in attempts.parts_on(job, nodes)}) != len(own)
+    return not nodes or len({part.node for part in attempts.processes_on(job, nodes)}) != len(own)
 
 
 def _is_whole(state: State, job: JobRecord, nodes: list[Node]) -> bool:

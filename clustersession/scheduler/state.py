@@ -1,14 +1,16 @@
-"""Everything that the scheduler knows. It is stored before any effect of it runs."""
+"""Everything that the scheduler knows. It is stored before the effects of a change run."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
 from clustersession.model.commands import Chaos
 from clustersession.model.orders import Directive, Edit, Placement, Seat
+from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.snapshot import Diagnosis
 from clustersession.model.specs import Allocation, Capacity, JobSpec, SessionSpec, Term
 from clustersession.model.stacks import Stack
 from clustersession.model.status import Facts, Interface, LoopStatus, WorkerStatus
+from clustersession.scheduler.service import Service
 
 Outcome = Literal["succeeded", "failed", "cancelled"]
 
@@ -65,7 +67,7 @@ class WorkerRecord:
     lost: bool = False  # with its node
     leaving: float | None = None  # since when its loop has been told to
     stop_within: float | None = None
-    inside: int | None = None  # the cell worker that it is a guest of
+    config: RuntimeData | None = None  # what its runtime chose when it placed the worker
     stack: Stack | None = None  # when a peer failed
 
     @property
@@ -143,51 +145,11 @@ class JobRecord:
     elastic: Elastic | None = None
     results: tuple[str | None, ...] = ()
     files: Literal["on nodes", "coming", "home"] = "on nodes"  # its outputs and last checkpoint
-    cell: int | None = None  # that it is
-    begun_in: tuple[int, ...] = ()  # the cell workers that were running that cell, in rank order
-
-
-@dataclass
-class Cells:
-    """The workers that hold the namespaces. They outlive jobs, and start with the first cell."""
-
-    wanted: bool = False
-    workers: dict[int, WorkerRecord] = field(default_factory=dict)
-    primed: list[int] = field(default_factory=list)  # they have replayed pushes and setup cells
-    attempt: int = 0
-    running: int | None = None
-    latest: bool = False  # a cell has begun since the last script was submitted
-    fates: dict[int, str] = field(default_factory=dict)  # of those that ended in this attempt
-    failed_starts: list[str] = field(default_factory=list)  # since the last cell was asked for
-
-
-@dataclass
-class RayCluster:
-    """The session's Ray cluster, which outlives jobs. Each of its nodes is one worker."""
-
-    wanted: bool = False
-    clients: bool = False
-    folder: str = "/"  # where its workers run while there is no job
-    workers: dict[int, WorkerRecord] = field(default_factory=dict)
-    head_id: int = 0
-    started: bool = False  # all its nodes have joined this head once
-    since: dict[str, float] = field(default_factory=dict)  # by node
-    failures: dict[str, int] = field(default_factory=dict)
-    dead: list[str] = field(default_factory=list)  # Ray's ids, until the head has been told
-    problem: str | None = None
-
-    @property
-    def head(self) -> WorkerRecord | None:
-        head = self.workers.get(self.head_id)
-        return head if head and head.stop_within is None else None
-
-    def active_workers(self) -> list[WorkerRecord]:
-        return [worker for worker in self.workers.values() if worker.stop_within is None]
 
 
 @dataclass
 class ChaosSchedule:
-    wish: Chaos
+    command: Chaos
     next_at: float
     kills: int = 0
 
@@ -198,10 +160,10 @@ class State:
     wanted: int
     capacity: Capacity | None = None
     nodes: dict[str, Node] = field(default_factory=dict)
-    jobs: list[JobRecord] = field(default_factory=list)
+    jobs: list[JobRecord] = field(default_factory=list)  # all but the archived ones
+    jobs_archived: int = 0  # the oldest jobs, which have finished and are only in the history
     workers: dict[int, WorkerRecord] = field(default_factory=dict)  # all of the current job
-    cells: Cells = field(default_factory=Cells)
-    ray: RayCluster = field(default_factory=RayCluster)
+    services: dict[str, Service] = field(default_factory=dict)  # by runtime
     chaos: ChaosSchedule | None = None
     nodes_made: int = 0
     workers_made: int = 0
@@ -217,6 +179,7 @@ class State:
     idle_warned: bool = False
     spent: float = 0.0  # on nodes that have been released
     cost_warned: bool = False
+    debug: bool = False
     stopping: bool = False
     stopped: bool = False
 
@@ -225,21 +188,29 @@ class State:
         return next((job for job in self.jobs if not job.done), None)
 
     @property
-    def promises(self) -> tuple[int, ...]:
-        """What users were told, and the numbers that nodes were given, which must never repeat."""
+    def jobs_made(self) -> int:
+        return self.jobs_archived + len(self.jobs)
+
+    @property
+    def counters(self) -> tuple[int, ...]:
+        """What users and nodes have been told. These must survive a power cut, or they repeat."""
         job, boots = self.current_job, sum(node.boot for node in self.nodes.values())
-        numbers = (len(self.jobs), job.attempt if job else 0, self.cells.attempt, boots)
-        return (self.wanted, self.nodes_made, self.workers_made, *numbers)
+        attempts = (job.attempt if job else 0, *(each.attempt for each in self.services.values()))
+        return (self.wanted, self.nodes_made, self.workers_made, self.jobs_made, boots, *attempts)
 
     @property
     def is_busy(self) -> bool:
-        said = self.ray.head.status.ray if self.ray.head else None
-        in_ray = (said and said.busy) or any(w.status.working for w in self.ray.active_workers())
-        return bool(self.current_job or self.cells.running or in_ray)
+        return bool(self.current_job) or any(each.is_busy for each in self.services.values())
+
+    def job(self, id: int) -> JobRecord | None:
+        """None once it has been archived."""
+        index = id - 1 - self.jobs_archived
+        return self.jobs[index] if 0 <= index < len(self.jobs) else None
 
     def worker(self, id: int) -> WorkerRecord | None:
-        return self.workers.get(id) or self.cells.workers.get(id) or self.ray.workers.get(id)
+        tables = (self.workers, *(service.all_workers for service in self.services.values()))
+        return next((workers[id] for workers in tables if id in workers), None)
 
     def active_workers(self) -> list[WorkerRecord]:
-        """The workers that have not been told to stop."""
+        """The current job's workers that have not been told to stop."""
         return [worker for worker in self.workers.values() if worker.stop_within is None]

@@ -5,7 +5,7 @@ Workers are not among the effects: each node's orders follow from the state (see
 
 from dataclasses import dataclass, field
 
-from clustersession.model.snapshot import TimelineEvent
+from clustersession.model.snapshot import JobView, TimelineEvent
 from clustersession.scheduler.state import State
 
 
@@ -34,7 +34,14 @@ class Collect:
     job: int
 
 
-Effect = Allocate | Boot | Release | Collect | TimelineEvent
+@dataclass(frozen=True)
+class Archive:
+    """A finished job has left the state. The history keeps this view of it."""
+
+    job: JobView
+
+
+Effect = Allocate | Boot | Release | Collect | Archive | TimelineEvent
 
 
 @dataclass

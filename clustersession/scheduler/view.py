@@ -9,11 +9,12 @@ from clustersession.model.snapshot import (
     SessionState,
     Snapshot,
 )
-from clustersession.scheduler import attempts, cells, ray, regrouping, spending
+from clustersession.scheduler import attempts, regrouping, spending
 from clustersession.scheduler.state import JobRecord, Node, State, WorkerRecord
 
 
 def snapshot_of(state: State) -> Snapshot:
+    """The controller adds the archived jobs, and what changes too often to be in the state."""
     current = state.current_job
     ranks = [
         _rank_view(current, worker, worker.status.pid)
@@ -22,20 +23,20 @@ def snapshot_of(state: State) -> Snapshot:
         and worker.seat
         and worker.alive
         and worker.status.pid
-        and worker.place.duty != "helper"
+        and worker.place.kind != "helper"
     ]
+    of_services = (rank for service in state.services.values() for rank in service.ranks(state))
     return Snapshot(
         name=state.spec.name,
         provider=state.spec.provider,
         state=_session_state(state),
         wanted=state.wanted,
         nodes=tuple(map(_node_view, state.nodes.values())),
-        ranks=(*sorted(ranks, key=lambda rank: rank.rank), *_cell_ranks(state)),
-        jobs=tuple(_job_view(state, job, current) for job in state.jobs),
+        ranks=(*sorted(ranks, key=lambda rank: rank.rank), *of_services),
+        jobs=tuple(job_view(state, job, current) for job in state.jobs),
         problem=state.problem,
         wanted_ranks=attempts.wanted_ranks(state, current),
         cost=spending.cost_of(state),
-        ray=ray.view(state),
         idle_stop_at=_idle_stop_at(state),
     )
 
@@ -95,24 +96,7 @@ def _rank_view(job: JobRecord, worker: WorkerRecord, pid: int) -> RankView:
     return RankView(job.id, seat.attempt, seat.rank, worker.node, pid, state, warm, role=role)
 
 
-def _cell_ranks(state: State) -> list[RankView]:
-    """One that has a guest is shown as that rank of its job."""
-    lodgings, views = {worker.inside for worker in state.active_workers()}, []
-    for worker in cells.active_workers(state):
-        label, status = cells.label_of(worker), worker.status
-        if status.pid and worker.id not in lodgings:
-            word = (
-                "starting" if worker.seat is None else "running" if state.cells.running else "idle"
-            )
-            views.append(
-                RankView(
-                    label.job, label.attempt, label.rank, worker.node, status.pid, word, status.warm
-                )
-            )
-    return views
-
-
-def _job_view(state: State, job: JobRecord, current: JobRecord | None) -> JobView:
+def job_view(state: State, job: JobRecord, current: JobRecord | None) -> JobView:
     queued = current is not None and current.id < job.id and not job.done
     elastic = job.elastic
     return JobView(
@@ -129,7 +113,6 @@ def _job_view(state: State, job: JobRecord, current: JobRecord | None) -> JobVie
         diagnosis=job.diagnosis,
         results=job.results,
         edit=elastic.edits_done if elastic else 0,
-        cell=job.cell,
         checkpoint_time=elastic.saved_at if elastic else None,
         total_steps=job.total_steps or _reported_total(job),
         disturbed_by=job.disturbance.cause if job.disturbance else "",

@@ -23,12 +23,13 @@ export function confirmationFor(
 ): Confirmation | null {
   const job = overview.running;
   const jobName = job ? `Job ${job.id} (${job.name})` : "";
+  const onKill = overview.services.find((service) => service.on_kill)?.on_kill;
   const effect = !job
     ? ""
     : job.elastic
       ? ` ${jobName} goes on with the other ranks.`
-      : overview.ray && overview.wanted_ranks === null
-        ? ` Ray runs that work again where ${jobName} lets it; with its head, the driver starts again.`
+      : onKill
+        ? ` ${onKill}`
         : ` ${jobName} is stopped, and starts again if it is a script.`;
   const ranks = overview.ranks.filter((rank) => rank[1] === subject && rank[2] !== "failed");
   const named = ranks.length > 4 ? counted(ranks.length, "rank") : ranksInWords(ranks);

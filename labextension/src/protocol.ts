@@ -123,11 +123,15 @@ export interface JobCard {
   evidence: string;
 }
 
-export interface RayCard {
-  state: string;
-  summary: string;
+export interface ServiceView {
+  title: string;
+  state: "starting" | "ready" | "failed";
+  size: string;
+  reason: string;
   usage: string[];
+  warning: string;
   dashboard: string;
+  on_kill: string;
 }
 
 export interface Overview {
@@ -144,7 +148,7 @@ export interface Overview {
   running: JobCard | null;
   ranks: [number, string, string, number | null, number | null, number | null, number | null, string][];
   cost: string;
-  ray: RayCard | null;
+  services: ServiceView[];
 }
 
 export interface EventRow {

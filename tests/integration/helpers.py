@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from clustersession.client.background_loop import run_blocking
+from clustersession.runtimes.ray.client import view_in
 from tests.isolation import until
 from tests.programs.training import plain
 
@@ -57,7 +58,7 @@ def printed(job, **filters):
 
 
 def ray_of(session):
-    return run_blocking(session._async._connection.snapshot()).ray
+    return view_in(run_blocking(session._async._connection.snapshot()))
 
 
 def controller_pid(session):

@@ -1,5 +1,6 @@
 """What docs/security.md promises."""
 
+import contextlib
 import os
 import secrets
 import shutil
@@ -14,11 +15,11 @@ import psutil
 import pytest
 
 import clustersession as cs
-from clustersession.client.background_loop import run_blocking
+from clustersession.history import database
 from clustersession.model.orders import Directive, Edit, Seat
 from clustersession.protocol import frames
 from clustersession.protocol.agent import DamagedMessage, FromAgent
-from clustersession.protocol.requests import ReadState, Refused, Reply
+from clustersession.protocol.requests import Refused, Reply
 from clustersession.scheduler.state import State
 from tests.engines import open_mpi
 from tests.exposure import STRANGER, commands_with, listeners, needs_root, open_to_a_stranger
@@ -78,7 +79,12 @@ def verb(*words):
 
 
 def state_of(session):
-    return frames.unpack(State, run_blocking(session._async._connection.read(ReadState())).data)
+    """From a copy of the history, which the controller has open."""
+    with tempfile.TemporaryDirectory() as copy:
+        for file in session._async._connection.folder.path.glob("history.sqlite*"):
+            shutil.copy(file, copy)
+        with contextlib.closing(database.open_for_writing(Path(copy))) as history:
+            return frames.unpack(State, history.execute("SELECT frame FROM state").fetchone()[0])
 
 
 def ports_of(session):

@@ -38,7 +38,7 @@ def test_another_version_is_named():
 
 def test_an_oversized_frame_is_refused_before_it_is_read():
     with pytest.raises(ProtocolError, match="over the limit"):
-        frames.read(ToAgent, io.BytesIO(b"cs\0\1" + b"\xff" * 8))
+        frames.read(ToAgent, io.BytesIO(frames.pack(Ack(1))[:4] + b"\xff" * 8))
 
 
 def test_fields_can_be_added_but_not_mistyped():

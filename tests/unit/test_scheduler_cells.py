@@ -3,9 +3,15 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clustersession.model.commands import Cancel, ResetCells
-from clustersession.scheduler import cells
-from clustersession.scheduler.events import CellsWanted, Primed, Promoted, Reseat
+from clustersession.model.commands import Cancel
+from clustersession.runtimes.cells import service as cells
+from clustersession.runtimes.cells.messages import (
+    CellBecameJob,
+    CellsWanted,
+    Replayed,
+    Reseat,
+    ResetCells,
+)
 from tests.unit.test_scheduler_properties import ANYTHING, act, actions, calm_down, submit
 from tests.unit.world import World
 
@@ -13,15 +19,17 @@ OWN = ("prime", "reseat", "promote", "reset")
 
 
 def use_cells(world, verb):
-    active_workers = tuple(worker.id for worker in cells.active_workers(world.state))
+    active_workers = tuple(
+        worker.id for worker in cells.CellService.of(world.state).active_workers()
+    )
     if verb == "prime":
         world.event(CellsWanted())
-        for worker in set(active_workers) - set(world.state.cells.primed):
-            world.event(Primed(worker))
+        for worker in set(active_workers) - set(cells.CellService.of(world.state).replayed):
+            world.event(Replayed(worker))
     elif verb == "reset":
         submit(world, ResetCells())
     elif not cells.refusal(world.state) and not cells.obstacle(world.state):
-        world.event(Reseat() if verb == "reseat" else Promoted(1, "/", active_workers))
+        world.event(Reseat() if verb == "reseat" else CellBecameJob(1, "/", active_workers))
 
 
 def prime_all(world):
@@ -37,10 +45,14 @@ def test_every_place_gets_one_cell_worker_again(ranks, steps):
     use_cells(world, "promote")
     for verb, number in steps:
         use_cells(world, verb) if verb in OWN else act(world, verb, number)
-    for job in world.state.jobs:
+    for job in list(world.state.jobs):
         world.command(Cancel(job.id))
     calm_down(world, 2)
     world.settle(700)
     prime_all(world)
     assert (cells.refusal(world.state), cells.obstacle(world.state)) == (None, None)
-    assert len(world.live_workers()) == len(cells.active_workers(world.state)) == 2 * ranks
+    assert (
+        len(world.live_workers())
+        == len(cells.CellService.of(world.state).active_workers())
+        == 2 * ranks
+    )

@@ -28,7 +28,7 @@ def act(world, verb, number, fewest=0):
         return list(choices)[number % len(choices)] if choices else None
 
     node, agent = pick(world.state.nodes) or "node-0", pick(world.agents.values())
-    job = 1 + number % len(world.state.jobs)
+    job = 1 + number % world.state.jobs_made
     commands = {
         "scale": Scale(max(fewest, number % 5)),
         "restart": Restart(node),
@@ -124,7 +124,7 @@ def test_every_job_comes_to_an_end(kind, size, ranks, steps):
     world = started(kind, size, ranks)
     for step in steps:
         act(world, *step)
-    for job in world.state.jobs:
+    for job in list(world.state.jobs):
         calm_down(world, 3)
         with contextlib.suppress(BadInput):
             world.command(Pause(job.id, False))

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from clustersession.model.commands import Scale
-from clustersession.model.preparation import Prepared
-from clustersession.runtimes.roles.messages import RolesSpec
+from clustersession.runtimes.mpi.messages import MpiStatus
+from clustersession.runtimes.roles.messages import RolesSpec, RoleStatus
 from tests.unit.world import BUG, NETWORKS, World
 
 PS = RolesSpec({"ps": 1, "worker": 1}, servers=("ps",))
@@ -31,7 +31,7 @@ def report(world, who, **changes):
 def test_mpirun_and_its_victims_are_not_blamed_for_a_rank_that_is_heard_of_later():
     world = running(3, "mpi", max_restarts=0)
     report(world, "mpirun", exit=205)
-    report(world, 0, exit=14, prepared=Prepared(dismissed=True))
+    report(world, 0, exit=14, details=MpiStatus(dismissed=True))
     world.settle(5)
     assert world.job.state == "running"
     report(world, 2, exit=-9)
@@ -57,7 +57,7 @@ def test_mpirun_that_gives_up_for_no_reason_is_quoted_and_tried_again():
 
 
 def test_a_killed_server_is_blamed_though_its_clients_error_comes_first():
-    world = running(2, "roles", roles=PS)
+    world = running(2, "roles", options=PS)
     report(world, "worker/0", exit=1, tail=BUG)
     report(world, "ps/0", exit=-9)
     assert world.job.attempt == 2
@@ -65,7 +65,7 @@ def test_a_killed_server_is_blamed_though_its_clients_error_comes_first():
 
 
 def test_a_workers_error_waits_for_word_of_its_servers_silent_node():
-    world = running(2, "roles", roles=PS, max_restarts=0)
+    world = running(2, "roles", options=PS, max_restarts=0)
     world.agents["node-0"].cut = True
     world.move("node-0")
     worker = world.state.active_workers()[1]
@@ -80,16 +80,16 @@ def test_a_workers_error_waits_for_word_of_its_servers_silent_node():
 
 
 def test_a_server_may_exit_just_before_its_workers_but_not_long_before():
-    world = running(2, "roles", roles=PS)
+    world = running(2, "roles", options=PS)
     report(world, "ps/0", exit=0)
     assert world.job.attempt == 1
-    report(world, "ps/0", prepared=Prepared(deserted=True))
+    report(world, "ps/0", details=RoleStatus(exited_early=True))
     assert world.job.attempt == 2
     assert "exited with status 0" in world.job.diagnosis.summary
 
 
 def test_roles_move_to_new_nodes_only_if_they_would_use_them():
-    world = running(1, "roles", roles=PS)
+    world = running(1, "roles", options=PS)
     for nodes in (2, 3):
         world.command(Scale(nodes))
         world.settle(5)
@@ -97,7 +97,7 @@ def test_roles_move_to_new_nodes_only_if_they_would_use_them():
 
 
 def test_a_workers_error_waits_for_the_nodes_to_probe_each_other():
-    world = running(2, "roles", roles=PS, max_restarts=0)
+    world = running(2, "roles", options=PS, max_restarts=0)
     report(world, "worker/0", exit=1, tail=BUG)
     world.wait(2)
     world.cuts = {("node-0", "node-1", network) for network in NETWORKS}

@@ -20,7 +20,7 @@ from clustersession.scheduler.events import (
 )
 from clustersession.scheduler.orders import orders_for_nodes
 from clustersession.scheduler.state import State
-from clustersession.scheduler.turn import Allocate, Boot, Release
+from clustersession.scheduler.turn import Allocate, Archive, Boot, Release
 from clustersession.scheduler.view import snapshot_of
 
 NETWORKS = ("ib0", "eth0")
@@ -47,6 +47,7 @@ class World:
         self.now, self.wake_at, self.ranks = 1000.0, None, ranks
         self.pending = {}  # each node's effect that has not finished
         self.agents, self.allocated, self.events = {}, set(), []
+        self.archived = []
         self.cuts = set()  # two nodes, and the network on which they cannot reach each other
         self.arrived = {}  # the workers that have reached each attempt
         self._rushed = None  # the orders, while the scheduler only takes note
@@ -144,6 +145,8 @@ class World:
         for effect in turn.effects:
             if isinstance(effect, TimelineEvent):
                 self.events.append(effect)
+            elif isinstance(effect, Archive):
+                self.archived.append(effect.job)
             else:
                 self.pending[effect.node] = effect
         return turn.answer

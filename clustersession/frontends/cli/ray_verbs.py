@@ -17,9 +17,10 @@ from clustersession.frontends.cli.common import (
 )
 from clustersession.frontends.cli.frontend import frontend
 from clustersession.frontends.verbs import verb
-from clustersession.model.commands import StopRay
 from clustersession.model.errors import ClusterError
+from clustersession.model.snapshot import Snapshot
 from clustersession.runtimes.ray import client as cluster
+from clustersession.runtimes.ray.messages import StopRay
 
 
 @verb()
@@ -39,8 +40,10 @@ async def ray(
         show(None, Text("Ray is stopped."), as_json)
         return
     await bring_up(session, timeout)
-    view = (await connection.snapshot()).ray
-    show(view, render.ray(view) if view else Text("Ray is stopped."), as_json)
+    snapshot = await connection.snapshot()
+    shown = next((service for service in snapshot.services if service.title == "Ray"), None)
+    text = render.service(shown) if shown else Text("Ray is stopped.")
+    show(cluster.view_in(snapshot), text, as_json)
     if dashboard:
         await _lead_to_dashboard(session, timeout or "3m")
 
@@ -53,11 +56,12 @@ async def bring_up(session: AsyncSession, timeout: str | None) -> None:
 
 
 async def _lead_to_dashboard(session: AsyncSession, timeout: str) -> None:
-    connection, missing = session._connection, "It starts last, and needs 'ray[default]'."
-    wait = Wait("Ray's dashboard", timeout)
-    if not (
-        await wait.until(connection, lambda s: missing if s.ray and not s.ray.dashboard else None)
-    ).ray:
+    def obstacle(snapshot: Snapshot) -> str | None:
+        view = cluster.view_in(snapshot)
+        return "It starts last, and needs 'ray[default]'." if view and not view.dashboard else None
+
+    connection = session._connection
+    if not cluster.view_in(await Wait("Ray's dashboard", timeout).until(connection, obstacle)):
         raise ClusterError("Ray was stopped before its dashboard had started.")
     port, token = (
         await cluster.forward(connection, "dashboard"),

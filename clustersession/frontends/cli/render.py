@@ -12,9 +12,8 @@ from rich.text import Text
 from clustersession.client.logs import Line
 from clustersession.model.checkup import NodeReport
 from clustersession.model.sizes import size_in_words
-from clustersession.model.snapshot import JobView, NodeView, RankView, Snapshot
+from clustersession.model.snapshot import JobView, NodeView, RankView, ServiceView, Snapshot
 from clustersession.model.words import counted, length_in_words
-from clustersession.runtimes.ray.messages import RayUsage, RayView
 
 _COLOURS = {
     **dict.fromkeys(("ready", "running", "succeeded", "recovered"), "green"),
@@ -42,8 +41,8 @@ def status(snapshot: Snapshot) -> RenderableType:
     parts: list[RenderableType] = [headline(snapshot)]
     if snapshot.nodes:
         parts += ["", nodes(snapshot.nodes)]
-    if snapshot.ray:
-        parts += ["", ray(snapshot.ray)]
+    for each in snapshot.services:
+        parts += ["", service(each)]
     if snapshot.jobs:
         parts += ["", *map(job_line, snapshot.jobs[-5:])]
     if snapshot.ranks:
@@ -96,24 +95,13 @@ def headline(snapshot: Snapshot) -> Text:
     return text.append(f"\n{snapshot.problem}", "red") if snapshot.problem else text
 
 
-def ray(view: RayView) -> Text:
-    text = Text.assemble("Ray: ", state(view.state))
-    if view.head:
-        text.append(f" on {counted(view.nodes, 'node')}, with its head on {view.head}")
+def service(view: ServiceView) -> Text:
+    text = Text.assemble(f"{view.title}: ", state(view.state))
+    text.append(f" on {view.size}" if view.size else "")
     text.append(f". {view.reason}" if view.reason else "")
-    lines = (", ".join(ray_usage(view.usage)), view.dashboard and f"Dashboard: {view.dashboard}")
+    lines = (", ".join(view.usage), view.dashboard and f"Dashboard: {view.dashboard}")
     text.append("".join(f"\n{line}" for line in lines if line))
-    return text.append(f"\n{view.shortfall}", "yellow") if view.shortfall else text
-
-
-def ray_usage(usage: RayUsage) -> list[str]:
-    parts = [
-        f"{name.replace('_store_memory', ' store')} {size_in_words(used)} of {size_in_words(total)}"
-        if name.endswith("memory")
-        else f"{name} {used:g} of {total:g}"
-        for name, (used, total) in usage.resources.items()
-    ]
-    return parts + [f"{usage.waiting} waiting"] * bool(usage.waiting)
+    return text.append(f"\n{view.warning}", "yellow") if view.warning else text
 
 
 def job_line(job: JobView) -> Text:

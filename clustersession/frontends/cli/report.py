@@ -20,10 +20,9 @@ from clustersession.frontends.cli import render
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import ClusterError
 from clustersession.model.snapshot import JobView, Snapshot
+from clustersession.model.specs import JobSpec
 from clustersession.model.trends import REPORTED, Point
-from clustersession.protocol import frames
-from clustersession.protocol.requests import Doctor, ReadState, ReadTable, ReadTrends
-from clustersession.scheduler.state import State
+from clustersession.protocol.requests import Doctor, ReadJobSpecs, ReadTable, ReadTrends
 
 _EVENTS, _POINTS, _CHARTS = 500, 200, 12
 _READ_LINES, _TAIL_LINES, _TAILS = 5000, 40, 16
@@ -57,8 +56,8 @@ class HtmlReport:
 
     async def write(self) -> str:
         connection, job = self._connection, self._job
-        state: State = frames.unpack(State, (await connection.read(ReadState())).data)
-        given = [state.spec.env, *(each.spec.program.env for each in state.jobs)]
+        specs: dict[int, JobSpec] = (await connection.read(ReadJobSpecs())).specs
+        given = [connection.spec.env, *(spec.program.env for spec in specs.values())]
         named = {f"{n} {i}": v for i, env in enumerate(given) for n, v in env.items()}
         self._hide = Redactor(named, os.environ)
         events = await RowReader(connection, ReadTable("events")).read()
@@ -69,7 +68,7 @@ class HtmlReport:
         parts = [
             f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>',
             f"<style>{_STYLE}</style><h1>{title}</h1>",
-            self._table(self._facts(state)),
+            self._table(self._facts(specs)),
             *("<h2>Diagnosis</h2>", *self._diagnosis()),
             *("<h2>Charts</h2>", *self._charts(points, marks)),
             *("<h2>Timeline</h2>", self._table(rows)),
@@ -85,11 +84,11 @@ class HtmlReport:
         cells = ("".join(f"<td>{self._text(cell)}</td>" for cell in row) for row in rows)
         return "<table>{}</table>".format("\n".join(f"<tr>{row}</tr>" for row in cells))
 
-    def _facts(self, state: State) -> Iterator[tuple[str, object]]:
+    def _facts(self, specs: dict[int, JobSpec]) -> Iterator[tuple[str, object]]:
         yield "Written", _clock(time.time())
         yield "Session", render.headline(self._snapshot).plain
         if self._job:
-            spec = state.jobs[self._job.id - 1].spec
+            spec = specs[self._job.id]
             yield "Job", f"{self._job.state}, in attempt {self._job.attempt}, on {spec.runtime}"
             yield "Program", " ".join([spec.program.target, *spec.program.args])
         for node in self._snapshot.nodes:

@@ -21,9 +21,9 @@ from clustersession.frontends.verbs.jobs import chosen_job
 from clustersession.host.folders import open_privately
 from clustersession.model.errors import BadInput
 from clustersession.model.orders import NO_JOB
-from clustersession.model.snapshot import ENDED
 from clustersession.model.stacks import Stack
 from clustersession.protocol.requests import Taken, TakeStacks
+from clustersession.runtimes.cells.client import current_view
 
 
 @verb()
@@ -79,8 +79,7 @@ async def report(
 
 async def _of_running_cell(name: str | None) -> tuple[Stack, ...]:
     connection = (await starting.attach(name))._connection
-    snapshot = await connection.snapshot()
-    if snapshot.cell is None or any(job.state not in ENDED for job in snapshot.jobs):
+    if (await current_view(connection)).running is None:
         return ()
     taken: Taken = await connection.read(TakeStacks(NO_JOB))
     return taken.stacks

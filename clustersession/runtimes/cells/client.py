@@ -13,23 +13,26 @@ from clustersession.client.background_loop import on_callers_thread
 from clustersession.client.connection import Connection
 from clustersession.client.job import AsyncJob
 from clustersession.client.logs import Line, lines_of
+from clustersession.client.runtimes import JobRequest
 from clustersession.client.screens import kernel_shell
 from clustersession.client.transcript import Transcript
 from clustersession.client.waiting import Wait
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import BadInput, CellFailed, ClusterError, JobFailed
-from clustersession.model.snapshot import ENDED
 from clustersession.protocol import frames
-from clustersession.protocol.requests import (
+from clustersession.protocol.requests import Discard
+from clustersession.runtimes.cells.messages import (
     AnswerCell,
+    Cell,
     CellPage,
     CellRequest,
-    Discard,
+    CellsView,
+    CellView,
+    Finished,
     FollowCell,
     HaltCell,
     RunCell,
 )
-from clustersession.runtimes.cells.messages import Cell, CellView, Finished
 
 _SHUTDOWN_SECONDS = 0.5  # from Jupyter's interrupt to its request to restart
 _PARTING_SECONDS = 20.0
@@ -156,18 +159,23 @@ async def run_cell(connection: Connection, cell: Cell) -> CellRun:
     return run
 
 
+def check_job(job: JobRequest) -> None:
+    raise BadInput("The cells runtime runs no scripts; use execute() or `%%cluster`.")
+
+
+async def current_view(connection: Connection) -> CellsView:
+    view = (await connection.snapshot()).details.get(CellsView.runtime)
+    return view if isinstance(view, CellsView) else CellsView()
+
+
 async def latest_work(connection: Connection) -> CellRun | None:
     """The latest cell, unless a script is running, or is newer."""
-    snapshot = await connection.snapshot()
-    scripts = any(job.cell is None and job.state not in ENDED for job in snapshot.jobs)
-    is_cell = snapshot.latest_is_cell and not scripts and snapshot.state != "stopped"
-    return CellRun(connection, None) if is_cell else None
+    return CellRun(connection, None) if (await current_view(connection)).is_latest else None
 
 
 async def halt_running(connection: Connection) -> int | None:
     """Interrupt the cell that runs outside any job, if there is one, and say which."""
-    snapshot = await connection.snapshot()
-    if snapshot.cell is None or any(job.state not in ENDED for job in snapshot.jobs):
+    if (await current_view(connection)).running is None:
         return None
     page: CellPage = await connection.read(FollowCell(None))
     await connection.read(HaltCell(page.id))

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from clustersession.model.orders import Seat
+from clustersession.model.runtime_data import RuntimeData
+from clustersession.protocol.requests import LogPage
 
 CellKind = Literal["plain", "setup", "background", "push"]
 
@@ -85,8 +87,8 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class CellUpdate:
-    duty: int
+class CellUpdate(RuntimeData):
+    assignment: int
     news: Finished | WantsJob | Prompt
     worker: int = 0  # its agent fills this in
 
@@ -112,3 +114,136 @@ def lacking_warning(names: tuple[str, ...]) -> str:
         f"Warning: a new rank would lack {', '.join(names)}, or have an older value. It gets only "
         "what is pushed, or made in this cell or in a --setup cell."
     )
+
+
+def value_blob(rank: int, cell: int) -> str:
+    return f"value-{cell}-{rank}"
+
+
+@dataclass(frozen=True)
+class CellWorkerConfig(RuntimeData):
+    """The order is for a cell worker."""
+
+
+@dataclass(frozen=True)
+class CellRankConfig(RuntimeData):
+    """The order is for a rank of a cell's job, which runs in the process of this cell worker."""
+
+    inside: int
+
+
+@dataclass(frozen=True)
+class CellJobOptions(RuntimeData):
+    begun_in: tuple[int, ...]  # the cell workers that were running the cell, in rank order
+
+
+@dataclass(frozen=True)
+class CellsView(RuntimeData):
+    running: int | None = None  # a cell that is not a job
+    is_latest: bool = False  # a cell is the work that is running, or that began last
+
+
+# Between a cell worker and its agent.
+
+
+@dataclass(frozen=True)
+class Listening(RuntimeData):
+    """The cell worker's assignments are to come over this connection."""
+
+
+@dataclass(frozen=True)
+class Show(RuntimeData):
+    line: bytes  # a Shown
+
+
+@dataclass(frozen=True)
+class JobAssignment:
+    """The cell worker is to act as a rank of a job, and to use that rank's folder."""
+
+    worker: int  # the rank's id
+    folder: str
+    env: dict[str, str]
+    under_way: bool  # the job is the run of that cell that has already begun there
+    evicted: bool = False
+
+
+@dataclass(frozen=True)
+class JobEnded(RuntimeData):
+    exit: int
+
+
+# From the controller side to the scheduler.
+
+
+@dataclass(frozen=True)
+class CellsWanted(RuntimeData):
+    pass
+
+
+@dataclass(frozen=True)
+class Replayed(RuntimeData):
+    """The worker has replayed the pushes and setup cells."""
+
+    worker: int
+
+
+@dataclass(frozen=True)
+class Reseat(RuntimeData):
+    """The cell workers need a new process group."""
+
+
+@dataclass(frozen=True)
+class CellRunning(RuntimeData):
+    cell: int | None  # None when it has ended
+
+
+@dataclass(frozen=True)
+class CellBecameJob(RuntimeData):
+    cell: int
+    folder: str
+    workers: tuple[int, ...]
+
+
+# From a client.
+
+
+@dataclass(frozen=True)
+class ResetCells(RuntimeData):
+    pass
+
+
+@dataclass(frozen=True)
+class RunCell(RuntimeData):
+    id: str  # a repeat of the same id runs nothing twice
+    cell: Cell
+
+
+@dataclass(frozen=True)
+class FollowCell(RuntimeData):
+    """Like the other requests about a cell, it is answered at the cell's end, or in a moment."""
+
+    id: str | None  # None is the latest
+    cursor: int | None = None
+
+
+@dataclass(frozen=True)
+class HaltCell(RuntimeData):
+    id: str
+
+
+@dataclass(frozen=True)
+class AnswerCell(RuntimeData):
+    id: str
+    rank: int
+    prompt: int
+    text: str | None  # None where there is nobody to ask
+
+
+@dataclass(frozen=True)
+class CellPage(RuntimeData):
+    id: str
+    view: CellView
+    output: LogPage
+
+
+CellRequest = RunCell | FollowCell | HaltCell | AnswerCell

@@ -1,4 +1,4 @@
-"""A cell worker as its agent sees it, and the guests that run a job's cell inside one."""
+"""A cell worker as its agent sees it, and the ranks of a cell's job, which run inside one."""
 
 import asyncio
 import contextlib
@@ -11,106 +11,124 @@ from clustersession.model.orders import Label, WorkerOrder
 from clustersession.model.records import Output
 from clustersession.protocol import frames, rank
 from clustersession.protocol.agent import ToWorker
-from clustersession.runtimes.cells.messages import CellUpdate, Finished
+from clustersession.runtimes.cells.messages import (
+    CellRankConfig,
+    CellUpdate,
+    Finished,
+    JobAssignment,
+    JobEnded,
+    Listening,
+    Show,
+)
 
-_LEAVE_SECONDS = 10.0  # a guest that takes longer costs its cell worker's life, and its variables
+_LEAVE_SECONDS = 10.0  # after that its cell worker is killed, and the variables are lost
 
 
 class CellWorker(Worker):
     def __init__(self, context: NodeContext, order: WorkerOrder) -> None:
         super().__init__(context, order)
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._line: asyncio.StreamWriter | None = None
-        self._brief: ToWorker | None = None
+        self._sink: asyncio.StreamWriter | None = None
+        self._message: ToWorker | None = None
         self._news: CellUpdate | None = None
-        self._guest: tuple[Worker, rank.JobAssignment] | None = None
+        self._job: tuple[Worker, JobAssignment] | None = None
 
     @property
     def label(self) -> Label:
-        return self._guest[0].label if self._guest else self.order.label
+        return self._job[0].label if self._job else self.order.label
 
     @property
     def is_busy(self) -> bool:
-        news, brief = self._news, self._brief
-        idle = news and brief and news.duty == brief.duty and isinstance(news.news, Finished)
-        return bool(self._guest or (brief and not idle))
+        news, message = self._news, self._message
+        idle = (
+            news and message and news.assignment == message.id and isinstance(news.news, Finished)
+        )
+        return bool(self._job or (message and not idle))
 
     async def live(self) -> None:
         await super().live()
         self.ended.set_result(None)
 
-    def brief(self, brief: ToWorker) -> None:
-        if self._news and self._news.duty == brief.duty:  # a new controller has not heard it
+    def receive(self, message: ToWorker) -> None:
+        if self._news and self._news.assignment == message.id:  # a new controller has not heard it
             self._context.uplink.spool.add(self._news)
-        self._brief = brief
-        self._send(brief.frame)
+        self._message = message
+        self._send(message.frame)
 
-    def lodge(self, guest: Worker, lodging: rank.JobAssignment) -> None:
+    def assign_job(self, job: Worker, job_assignment: JobAssignment) -> None:
         self._context.pipes.drain()
-        self._guest = (guest, lodging)
-        self._send(frames.pack(lodging))
+        self._job = (job, job_assignment)
+        self._send(frames.pack(job_assignment))
 
-    def see_off(self) -> None:
+    def end_job(self) -> None:
         self.hand_in_output()
-        self._guest = None
+        self._job = None
 
     def _send(self, frame: bytes) -> None:
-        if self._line and not self._line.is_closing():
-            self._line.write(frame)
+        if self._sink and not self._sink.is_closing():
+            self._sink.write(frame)
 
     async def _hear(self, message: rank.FromWorker, sink: asyncio.StreamWriter) -> None:
         spool = self._context.uplink.spool
         match message:
-            case rank.Listening():
-                self._line = sink
-                self._send(self._brief.frame if self._brief else b"")
-                self._send(frames.pack(self._guest[1]) if self._guest else b"")
-            case rank.Show(line):
+            case Listening():
+                self._sink = sink
+                self._send(self._message.frame if self._message else b"")
+                self._send(frames.pack(self._job[1]) if self._job else b"")
+            case Show(line):
                 self._context.pipes.drain()
                 spool.add(Output(time.time(), self.order.id, self.label, "shown", line))
             case CellUpdate():
                 self.hand_in_output()
-                self._news = CellUpdate(message.duty, message.news, self.order.id)
+                self._news = CellUpdate(message.assignment, message.news, self.order.id)
                 self._context.uplink.send_now(self._news)
             case _:
                 await super()._hear(message, sink)
 
 
 class CellJobWorker(Worker):
-    """It has a worker's folder, status and orders, and another's process."""
+    """A rank with its own folder, status and orders, which runs in a cell worker's process."""
 
-    def __init__(self, context: NodeContext, order: WorkerOrder, home: CellWorker) -> None:
+    def __init__(self, context: NodeContext, order: WorkerOrder, host: CellWorker) -> None:
         super().__init__(context, order)
-        self._home = home
-        self._departed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._host = host
+        self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def _run(self, leftovers: contextlib.ExitStack) -> None:
-        order, home = self.order, self._home
+        order, host = self.order, self._host
         self._context.launcher.describe(order, self._folder)
         env = {**order.env, **identity(self._folder, order.label)}
-        lodging = rank.JobAssignment(
+        job_assignment = JobAssignment(
             order.id, self._folder, env, under_way=order.label.attempt == 1
         )
-        home.lodge(self, lodging)
-        leftovers.callback(home.see_off)
-        await either(home.started, home.ended)
-        self._update(pid=home.status.pid, warm=home.status.warm)
-        endings = [self._departed, home.root.exit if home.root else home.ended]
+        host.assign_job(self, job_assignment)
+        leftovers.callback(host.end_job)
+        await either(host.started, host.ended)
+        self._update(pid=host.status.pid, warm=host.status.warm)
+        endings = [self._ended, host.root.exit if host.root else host.ended]
         await either(*endings, self._stop)
         if not any(ending.done() for ending in endings):
-            home.lodge(self, replace(lodging, evicted=True))
+            host.assign_job(self, replace(job_assignment, evicted=True))
             patience = max(self._stop.result(), _LEAVE_SECONDS)
             await asyncio.wait(endings, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
-        if not self._departed.done():
-            home.stop(within=0)
-            await home.ended
-            ended = home.status
+        if not self._ended.done():
+            host.stop(within=0)
+            await host.ended
+            ended = host.status
             self._update(exit=ended.exit or 1, frozen=ended.frozen, vitals=ended.vitals)
 
     async def _hear(self, message: rank.FromWorker, sink: asyncio.StreamWriter) -> None:
-        if isinstance(message, rank.JobEnded):
-            self._home.hand_in_output()
+        if isinstance(message, JobEnded):
+            self._host.hand_in_output()
             self._update(exit=message.exit)
-            self._departed.set_result(None)
+            self._ended.set_result(None)
         else:
             await super()._hear(message, sink)
+
+
+def create_worker(context: NodeContext, order: WorkerOrder) -> Worker:
+    if not isinstance(order.config, CellRankConfig):
+        return CellWorker(context, order)
+    if isinstance(host := context.workers.get(order.config.inside), CellWorker):
+        return CellJobWorker(context, order, host)
+    return Worker(context, replace(order, refusal="its cell worker has ended"))

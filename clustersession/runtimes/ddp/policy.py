@@ -1,23 +1,17 @@
 """PyTorch DDP: every rank gets the environment that torchrun would give it."""
 
-from collections.abc import Sequence
-
 from clustersession.model.specs import JobSpec
 from clustersession.scheduler.policy import (
-    Context,
-    Part,
     PlacedWorker,
     Plan,
-    one_in_each_slot,
+    PlanContext,
     rank_variables,
 )
+from clustersession.scheduler.restarting import RestartingPolicy
 
 
-class DdpPolicy:
-    def cast(self, job: JobSpec, slots: Sequence[int]) -> list[Part]:
-        return one_in_each_slot(slots)
-
-    def plan(self, job: JobSpec, me: PlacedWorker, context: Context) -> Plan:
+class DdpPolicy(RestartingPolicy):
+    def plan(self, job: JobSpec, me: PlacedWorker, context: PlanContext) -> Plan:
         place, seat = me.place, me.place.seat
         variables = {
             **rank_variables(place),

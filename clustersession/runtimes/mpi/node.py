@@ -15,9 +15,9 @@ from clustersession.agent.assisted import AssistedWorker, as_plain_argv
 from clustersession.agent.worker import CannotStart, NodeContext
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.orders import WorkerOrder
-from clustersession.model.preparation import ForMpiDaemon, ForMpirun
 from clustersession.model.specs import Program
 from clustersession.runtimes.mpi import openmpi
+from clustersession.runtimes.mpi.messages import MpiDaemonConfig, MpirunConfig, MpiStatus
 
 _STUB = Path(__file__).with_name("stub.py")
 _SETTINGS = "CLUSTERSESSION_MPI_SETTINGS"  # from a daemon to its ranks, by way of their stubs
@@ -97,7 +97,7 @@ class MpiRank(AssistedWorker):
     def _exited(self, code: int) -> None:
         by_mpi = code in openmpi.VICTIMS_STATUSES or (self._abandoned and code == 1)
         if (self._killed or by_mpi) and self.status.raised is None:
-            self._announce(dismissed=True)
+            self._update_details(MpiStatus, dismissed=True)
         super()._exited(code)
         self._release_stub()
 
@@ -119,19 +119,19 @@ class _MpiHelper(AssistedWorker):
     _mpirun = ""
 
     def obey(self, order: WorkerOrder) -> None:
-        assert isinstance(order.preparation, ForMpirun | ForMpiDaemon)
-        ends = order.stop_within is not None and not order.preparation.needed
+        assert isinstance(order.config, MpirunConfig | MpiDaemonConfig)
+        ends = order.stop_within is not None and not order.config.needed
         super().obey(replace(order, stop_within=0 if ends else None, signal="SIGKILL"))
 
     async def _prepare(self, leftovers: contextlib.ExitStack) -> None:
         self._mpirun = openmpi.find_mpirun(self.order.program, self._environment())
         _, answer = await self._ask([self._mpirun, "--version"])
-        self._announce(mpi_version=openmpi.version_in(answer, self._mpirun))
+        self._update_details(MpiStatus, version=openmpi.version_in(answer, self._mpirun))
         await super()._prepare(leftovers)
 
     def _running(self, *argv: str, starts_stubs: bool) -> WorkerOrder:
         order, given = self.order, self._environment()
-        place = (self.status.prepared.mpi_version, self._folder, order.interface)
+        place = (self.status.details_as(MpiStatus).version, self._folder, order.interface)
         env = {
             **order.env,
             **openmpi.unless_chosen(openmpi.helper_settings(*place), given),
@@ -151,13 +151,13 @@ class MpiDaemon(_MpiHelper):
 
 class Mpirun(_MpiHelper):
     @property
-    def _wanted(self) -> ForMpirun:
-        assert isinstance(self.order.preparation, ForMpirun)
-        return self.order.preparation
+    def _wanted(self) -> MpirunConfig:
+        assert isinstance(self.order.config, MpirunConfig)
+        return self.order.config
 
     async def _prepare(self, leftovers: contextlib.ExitStack) -> None:
         await super()._prepare(leftovers)
-        own = self.status.prepared.mpi_version
+        own = self.status.details_as(MpiStatus).version
         for node, version in self._wanted.versions.items():
             if version.split(".")[:2] != own.split(".")[:2]:
                 raise CannotStart(f"it is Open MPI {own}, and {node} has {version}")
@@ -167,7 +167,7 @@ class Mpirun(_MpiHelper):
 
     def _launch_order(self) -> WorkerOrder:
         rsh = f"/bin/sh {self._folder}/rsh"
-        options = openmpi.mpirun_options(self.status.prepared.mpi_version, rsh)
+        options = openmpi.mpirun_options(self.status.details_as(MpiStatus).version, rsh)
         stub = ("/bin/sh", "-c", 'eval "exec $CLUSTERSESSION_STUB"')  # each node has its own paths
         argv = (self._mpirun, *options, *self.order.program.args, *stub)
         return self._running(*argv, starts_stubs=not self._wanted.hosts)
@@ -177,9 +177,20 @@ class Mpirun(_MpiHelper):
         files = {node: Path(self._folder, f"{host}.command") for node, host in hosts.items()}
         while not all(file.exists() for file in files.values()):
             await asyncio.sleep(0.01)
-        self._announce(commands={node: file.read_text() for node, file in files.items()})
+        self._update_details(
+            MpiStatus, commands={node: file.read_text() for node, file in files.items()}
+        )
 
     async def _await_launch(self) -> None:
         await asyncio.sleep(_LAUNCH_SECONDS)
         if not self._wanted.launched:
             self._give_up(f"its daemons had not started every rank after {_LAUNCH_SECONDS:.0f} s")
+
+
+def create_worker(context: NodeContext, order: WorkerOrder) -> AssistedWorker:
+    match order.config:
+        case MpirunConfig():
+            return Mpirun(context, order)
+        case MpiDaemonConfig():
+            return MpiDaemon(context, order)
+    return MpiRank(context, order)

@@ -7,41 +7,56 @@ starts a stub, which hands its variables to the real rank and lives as long as t
 from collections.abc import Sequence
 from dataclasses import replace
 
-from clustersession.model.preparation import ForMpiDaemon, ForMpiRank, ForMpirun
+from clustersession.model.snapshot import Diagnosis
 from clustersession.model.specs import JobSpec
+from clustersession.runtimes.mpi import failures
+from clustersession.runtimes.mpi.messages import (
+    MpiDaemonConfig,
+    MpiRankConfig,
+    MpirunConfig,
+    MpiStatus,
+)
 from clustersession.scheduler.policy import (
-    Context,
-    Part,
     PlacedWorker,
     Plan,
+    PlanContext,
+    ProcessSpec,
     one_in_each_slot,
     rank_variables,
 )
+from clustersession.scheduler.restarting import RestartingPolicy
+from clustersession.scheduler.state import WorkerRecord
 
 MPIRUN, DAEMON = "mpirun", "mpi-daemon"
 _YIELD = "OMPI_MCA_mpi_yield_when_idle"
 
 
-class MpiPolicy:
-    def cast(self, job: JobSpec, slots: Sequence[int]) -> list[Part]:
-        daemons = [Part(node, DAEMON, "helper") for node in range(len(slots))]
-        return [*one_in_each_slot(slots), *daemons, Part(0, MPIRUN, "helper")]
+class MpiPolicy(RestartingPolicy):
+    def processes(self, job: JobSpec, slots: Sequence[int]) -> list[ProcessSpec]:
+        daemons = [ProcessSpec(node, DAEMON, "helper") for node in range(len(slots))]
+        return [*one_in_each_slot(slots), *daemons, ProcessSpec(0, MPIRUN, "helper")]
 
-    def plan(self, job: JobSpec, me: PlacedWorker, context: Context) -> Plan:
-        if me.place.duty != "helper":
+    def plan(self, job: JobSpec, me: PlacedWorker, context: PlanContext) -> Plan:
+        if me.place.kind != "helper":
             return _rank(job, me)
-        ranks = [member for member in context.members if member.place.duty != "helper"]
+        ranks = [worker for worker in context.workers if worker.place.kind != "helper"]
         needed = not all(rank.status.gone for rank in ranks)
         if me.place.role == MPIRUN:
             return _mpirun(job, me, ranks, context, needed)
-        asked = context.members[-1].status.prepared.commands.get(me.node, "")
-        command = "true" if _has_no_daemons(me, me.status.prepared.mpi_version) else asked
+        asked = context.workers[-1].status.details_as(MpiStatus).commands.get(me.node, "")
+        command = "true" if _has_no_daemons(me, me.status.details_as(MpiStatus).version) else asked
         return Plan(
             replace(job.program, args=(command,)),
             _folders([rank for rank in ranks if rank.node == me.node]),
             "" if command else MPIRUN,
-            ForMpiDaemon(needed),
+            MpiDaemonConfig(needed),
         )
+
+    def suspects(self, workers: list[WorkerRecord]) -> list[WorkerRecord]:
+        return failures.suspects(workers)
+
+    def explain_others(self, workers: list[WorkerRecord]) -> Diagnosis | None:
+        return failures.explain_others(workers)
 
 
 def _rank(job: JobSpec, me: PlacedWorker) -> Plan:
@@ -52,14 +67,14 @@ def _rank(job: JobSpec, me: PlacedWorker) -> Plan:
     }
     if me.place.crowded:  # ranks spin while they wait, unless they know that they share CPUs
         env[_YIELD] = job.program.env.get(_YIELD, "1")
-    return Plan(job.program, env, preparation=ForMpiRank())
+    return Plan(job.program, env, config=MpiRankConfig())
 
 
 def _mpirun(
-    job: JobSpec, me: PlacedWorker, ranks: list[PlacedWorker], context: Context, needed: bool
+    job: JobSpec, me: PlacedWorker, ranks: list[PlacedWorker], context: PlanContext, needed: bool
 ) -> Plan:
-    daemons = (member for member in context.members if member.place.role == DAEMON)
-    versions = {daemon.node: daemon.status.prepared.mpi_version for daemon in daemons}
+    daemons = (worker for worker in context.workers if worker.place.role == DAEMON)
+    versions = {daemon.node: daemon.status.details_as(MpiStatus).version for daemon in daemons}
     if _has_no_daemons(me, versions.get(me.node, "")):
         hosts, slots, env = {}, {"localhost": len(ranks)}, _folders(ranks)
     else:
@@ -71,7 +86,7 @@ def _mpirun(
         replace(job.program, args=("--host", listed, "-n", str(len(ranks)))),
         env,
         next((f"{node} to find Open MPI" for node, found in versions.items() if not found), ""),
-        ForMpirun(needed, all(rank.status.pid for rank in ranks), versions, hosts),
+        MpirunConfig(needed, all(rank.status.pid for rank in ranks), versions, hosts),
     )
 
 

@@ -10,18 +10,25 @@ import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from clustersession.client.background_loop import loop, on_callers_thread
 from clustersession.client.connection import Connection
+from clustersession.client.runtimes import JobRequest
 from clustersession.client.waiting import Wait
 from clustersession.history.sessions import SessionFolder
-from clustersession.model.commands import StartRay
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import BadInput, ClusterError, Overtaken
 from clustersession.model.snapshot import Snapshot
-from clustersession.protocol.requests import OpenTunnel, RayService, RayToken, ReadRayToken
-from clustersession.runtimes.ray.messages import SETTINGS, RayView
+from clustersession.protocol.requests import OpenTunnel
+from clustersession.runtimes.ray.messages import (
+    SETTINGS,
+    TOKEN_FILE,
+    RayToken,
+    RayView,
+    ReadRayToken,
+    StartRay,
+)
 from clustersession.transport.serving import Caller, splice
 
 
@@ -36,17 +43,27 @@ _connected = _Connected()
 _tunnels: dict[tuple[Path, str], asyncio.Server] = {}
 
 
+def check_job(job: JobRequest) -> None:
+    if job.python:
+        raise BadInput("A driver needs its Ray's own Python; give python= to start() instead.")
+
+
+def view_in(snapshot: Snapshot) -> RayView | None:
+    view = snapshot.details.get(RayView.runtime)
+    return view if isinstance(view, RayView) else None
+
+
 async def bring_up(connection: Connection, folder: str, wait: Wait) -> RayView:
     await connection.submit(StartRay(folder))
 
     def obstacle(snapshot: Snapshot) -> str | None:
-        if (ray := snapshot.ray) is None:
+        if (ray := view_in(snapshot)) is None:
             raise Overtaken(f"The Ray of session {snapshot.name!r} was stopped while it started.")
         if ray.state == "failed":
             raise ClusterError(ray.reason)
         return ray.reason or (None if ray.client_port is not None else "")
 
-    ray = (await wait.until(connection, obstacle)).ray
+    ray = view_in(await wait.until(connection, obstacle))
     assert ray is not None
     return ray
 
@@ -68,24 +85,21 @@ async def disconnect(connection: Connection) -> None:
         await asyncio.to_thread(sys.modules["ray"].shutdown)
 
 
-def obstacle_in(snapshot: Snapshot) -> str | None:
-    """Why a node that is ready is not yet of use to Ray."""
-    ray = snapshot.ray
-    return ray.reason or None if ray and ray.state != "failed" and snapshot.wanted else None
-
-
 async def token_file(connection: Connection) -> Path:
     folder: SessionFolder = connection.folder
     reply: RayToken = await connection.read(ReadRayToken())
-    return folder.keep_ray_token(reply.token)  # with `login=`, it is not here yet
+    return folder.keep_secret(TOKEN_FILE, reply.token)
 
 
-async def forward(connection: Connection, service: RayService) -> int:
+async def forward(connection: Connection, service: Literal["client", "dashboard"]) -> int:
     """A port on this machine that leads to that service of the head, while this process lives."""
 
     async def carry(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
         with contextlib.closing(sink), log_and_ignore(ClusterError, OSError):
-            async with Connection(connection.folder).stream(OpenTunnel(service)) as (far, to_far):
+            async with Connection(connection.folder).stream(OpenTunnel("ray", service)) as (
+                far,
+                to_far,
+            ):
                 await splice(Caller(source, sink), far, to_far.write)
 
     key = (connection.folder.path, service)

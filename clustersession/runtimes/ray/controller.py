@@ -1,33 +1,53 @@
-"""The latest of what Ray's nodes tell, which changes too often to go through the machine."""
+"""Shows the Ray cluster, with its usage, which changes too often to go through the scheduler."""
 
-import time
 from dataclasses import replace
 
-from clustersession.model.records import Sample
-from clustersession.model.snapshot import ENDED, RankView, Snapshot
-from clustersession.runtimes.ray.messages import RayUsage, RayView
+from clustersession.controller.runtimes import RuntimeController
+from clustersession.model.runtime_data import RuntimeData
+from clustersession.model.sizes import size_in_words
+from clustersession.model.snapshot import ServiceView, Snapshot
+from clustersession.model.words import counted
+from clustersession.runtimes.ray.messages import RayToken, RayUsage, RayView
+from clustersession.runtimes.ray.service import RayCluster
 
-_FRESH_SECONDS = 2.5  # a worker is sampled every second, for as long as it is at work
+_ON_KILL = "Ray runs that work again where the job lets it; with its head, the driver starts again."
 
 
-class RayWatch:
-    def __init__(self) -> None:
-        self.usage = RayUsage()
-        self._seen: dict[tuple[str, int], tuple[float, RankView]] = {}
+class RayController(RuntimeController):
+    _usage = RayUsage()
 
-    def saw(self, node: str, sample: Sample) -> None:
-        label = sample.label
-        view = RankView(label.job, label.attempt, label.rank, node, label.pid, "running", False)
-        view = replace(view, load=sample.load, role=label.role)
-        self._seen[node, label.pid] = (time.monotonic(), view)
+    def hear(self, record: RuntimeData) -> None:
+        if isinstance(record, RayUsage):
+            self._usage = record
 
-    def workers(self, snapshot: Snapshot) -> tuple[RankView, ...]:
-        oldest = time.monotonic() - _FRESH_SECONDS
-        self._seen = {key: seen for key, seen in self._seen.items() if seen[0] > oldest}
-        nodes = {node.node for node in snapshot.nodes if node.state in ("ready", "draining")}
-        ended = {job.id for job in snapshot.jobs if job.state in ENDED}
-        views = (view for _, view in self._seen.values())
-        return tuple(view for view in views if view.node in nodes and view.job not in ended)
+    async def answer(self, request: RuntimeData) -> RayToken:
+        return RayToken(self.controller.service_token)
 
-    def with_usage(self, view: RayView) -> RayView:
-        return replace(view, usage=self.usage) if view.state == "ready" else view
+    def amend(self, snapshot: Snapshot) -> Snapshot:
+        state = self.controller.state
+        ray = RayCluster.of(state)
+        if (view := ray.view(state)) is None:
+            return snapshot
+        if view.state == "ready":
+            view = replace(view, usage=self._usage)
+        shown = replace(_in_words(view), on_kill=_ON_KILL if ray.running_job(state) else "")
+        details = {**snapshot.details, view.runtime: view}
+        return replace(snapshot, services=(*snapshot.services, shown), details=details)
+
+
+def _in_words(view: RayView) -> ServiceView:
+    size = f"{counted(view.nodes, 'node')}, with its head on {view.head}" if view.head else ""
+    usage = [
+        f"{name.replace('_store_memory', ' store')} {size_in_words(used)} of {size_in_words(total)}"
+        if name.endswith("memory")
+        else f"{name} {used:g} of {total:g}"
+        for name, (used, total) in view.usage.resources.items()
+    ]
+    if view.usage.waiting:
+        usage.append(f"{view.usage.waiting} waiting")
+    return ServiceView(
+        "Ray", view.state, size, view.reason, tuple(usage), view.shortfall, view.dashboard
+    )
+
+
+CONTROLLER = RayController

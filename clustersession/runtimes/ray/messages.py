@@ -3,8 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from clustersession.model.runtime_data import RuntimeData
+
 TOKEN_FILE = "ray-token"
 BASELINE_FILE = "ray-environment.json"  # what Ray's workers start with, before any runtime_env
+JOB_LAUNCH = "job-launch"  # the Launch of the job that a Ray node works for
+RAY_LOGS = "ray/cs/logs"
 # For every process of the cluster, and every driver.
 SETTINGS = {
     "RAY_AUTH_MODE": "token",
@@ -17,7 +21,7 @@ SETTINGS = {
 
 
 @dataclass(frozen=True)
-class RayOrder:
+class RayOrder(RuntimeData):
     token: str = field(repr=False)
     name: str
     address: str
@@ -33,25 +37,38 @@ class RayOrder:
 
 
 @dataclass(frozen=True)
-class RayStatus:
+class RayStatus(RuntimeData):
+    """From the process that runs Ray on a node."""
+
     version: str
     id: str = ""  # once it has registered
     head: str = ""
     busy: bool = False  # the head speaks for the whole cluster, here and below
-    buried: tuple[str, ...] = ()
+    unregistered: tuple[str, ...] = ()  # the dead nodes that Ray has been told of
     client_port: int | None = None
     dashboard: str = ""
 
 
 @dataclass(frozen=True)
-class RayUsage:
+class RayNodeStatus(RuntimeData):
+    """From the node's agent."""
+
+    ray: RayStatus | None = None
+    working: bool = False  # one of Ray's workers has just been inside a call
+    serving: int = 0  # the job that its workers' output now counts to
+
+
+@dataclass(frozen=True)
+class RayUsage(RuntimeData):
+    droppable = True  # another comes every second
+
     resources: dict[str, tuple[float, float]] = field(default_factory=dict)  # in use, and in all
     waiting: int = 0  # tasks, actors and placement groups
     unmet: tuple[str, ...] = ()  # demands that these nodes could never meet
 
 
 @dataclass(frozen=True)
-class RayView:
+class RayView(RuntimeData):
     state: Literal["starting", "ready", "failed"]
     nodes: int  # that have registered
     head: str | None = None
@@ -65,3 +82,23 @@ class RayView:
     def shortfall(self) -> str:
         unmet = "; ".join(self.usage.unmet)
         return unmet and f"Ray has work that its nodes are too small or too few for: {unmet}."
+
+
+@dataclass(frozen=True)
+class StartRay(RuntimeData):
+    folder: str
+
+
+@dataclass(frozen=True)
+class StopRay(RuntimeData):
+    pass
+
+
+@dataclass(frozen=True)
+class ReadRayToken(RuntimeData):
+    pass
+
+
+@dataclass(frozen=True)
+class RayToken(RuntimeData):
+    token: str

@@ -17,10 +17,17 @@ from clustersession.host.processes import Process
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.orders import NO_RANK, Label, WorkerOrder
 from clustersession.model.records import Output, Sample, Stream
+from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.specs import Program
 from clustersession.model.status import Load
 from clustersession.protocol import frames, rank
-from clustersession.runtimes.ray.messages import RayOrder, RayStatus, RayUsage
+from clustersession.runtimes.ray.messages import (
+    JOB_LAUNCH,
+    RAY_LOGS,
+    RayNodeStatus,
+    RayStatus,
+    RayUsage,
+)
 
 _LOOK_SECONDS = 0.1
 _WORKING_SECONDS = 5.0  # so that the status does not change with every call
@@ -52,14 +59,14 @@ class RayNode(Worker):
     def __init__(self, context: NodeContext, order: WorkerOrder) -> None:
         super().__init__(context, order)
         self._line: asyncio.StreamWriter | None = None
-        self._told: RayOrder | None = None
+        self._told: RuntimeData | None = None
         self._logs: dict[str, _Log | None] = {}  # None once it has been read to its end
         self._listed_at, self._worked_at = 0, -math.inf
-        self._lodgers: dict[int, _RayWorker] = {}
+        self._ray_workers: dict[int, _RayWorker] = {}
 
     @property
     def is_busy(self) -> bool:
-        return self.status.working
+        return self.status.details_as(RayNodeStatus).working
 
     def obey(self, order: WorkerOrder) -> None:
         before = self.order
@@ -68,32 +75,32 @@ class RayNode(Worker):
             self._label = order.label
         super().obey(replace(order, staging=False))
         self.order = order
-        if self.started.done() and replace(order, ray=None) != replace(before, ray=None):
-            self._describe_tenant()
-        if self.status.serving != order.label.job:
-            self._update(serving=order.label.job)
+        if self.started.done() and replace(order, config=None) != replace(before, config=None):
+            self._describe_job()
+        if self.status.details_as(RayNodeStatus).serving != order.label.job:
+            self._update_details(RayNodeStatus, serving=order.label.job)
         self._tell()
 
     def samples(self, tree: Sequence[Process], gpus: GpuWatcher) -> Iterator[Sample]:
         for process in tree:
-            if (lodger := self._lodgers.get(process.pid)) and (title := _title(process.pid)):
+            if (worker := self._ray_workers.get(process.pid)) and (title := _title(process.pid)):
                 own = [process, *processes.descendants([process.pid], tree)]
-                load = lodger.meter.measure(own, gpus.reading_for({p.pid for p in own}))
-                if lodger.is_in_call(title, load):
+                load = worker.meter.measure(own, gpus.reading_for({p.pid for p in own}))
+                if worker.is_in_call(title, load):
                     self._worked_at = time.monotonic()
                 yield Sample(time.time(), self.label_of(process.pid, title), load)
-            elif lodger:
-                lodger.meter.measure([process], None)
+            elif worker:
+                worker.meter.measure([process], None)
         working = time.monotonic() - self._worked_at < _WORKING_SECONDS
-        if working != self.status.working:
-            self._update(working=working)
+        if working != self.status.details_as(RayNodeStatus).working:
+            self._update_details(RayNodeStatus, working=working)
 
     def processes(self) -> dict[int, Label]:
-        return {pid: self.label_of(pid) for pid in self._lodgers if _title(pid)}
+        return {pid: self.label_of(pid) for pid in self._ray_workers if _title(pid)}
 
     def label_of(self, pid: int, task: str = "") -> Label:
-        lodger = self._lodgers.get(pid)
-        return self._named(pid, (lodger and lodger.actor) or task or _title(pid))
+        worker = self._ray_workers.get(pid)
+        return self._named(pid, (worker and worker.actor) or task or _title(pid))
 
     def hand_in_output(self) -> None:
         super().hand_in_output()
@@ -117,18 +124,18 @@ class RayNode(Worker):
 
     async def _follow_logs(self) -> None:
         await self.started
-        self._describe_tenant()
+        self._describe_job()
         while True:
             await asyncio.sleep(_LOOK_SECONDS)
             self._read_logs()
 
-    def _describe_tenant(self) -> None:
+    def _describe_job(self) -> None:
         """A new worker of Ray's waits for this file, and so for the job's own files."""
         with log_and_ignore(OSError):
             if self.order.staging:
-                os.unlink(f"{self._folder}/{rank.JOB_LAUNCH}")
+                os.unlink(f"{self._folder}/{JOB_LAUNCH}")
             else:
-                self._context.launcher.describe(self.order, self._folder, rank.JOB_LAUNCH)
+                self._context.launcher.describe(self.order, self._folder, JOB_LAUNCH)
 
     def _read_logs(self) -> None:
         self._find_logs()
@@ -139,10 +146,10 @@ class RayNode(Worker):
             self._store(log, log.tail.read(last=ended))
             if ended:
                 self._logs[name] = None
-                self._lodgers.pop(log.pid, None)
+                self._ray_workers.pop(log.pid, None)
 
     def _find_logs(self) -> None:
-        folder = f"{self._folder}/{rank.RAY_LOGS}"
+        folder = f"{self._folder}/{RAY_LOGS}"
         with log_and_ignore(OSError):
             changed = os.stat(folder).st_mtime_ns
             if changed < self._listed_at - 10**9:  # such a time is coarse
@@ -155,7 +162,7 @@ class RayNode(Worker):
                     log = self._logs[name] = _Log(Tail(f"{folder}/{name}"), stream, pid)
                     if pid:
                         log.name = "worker"
-                        self._lodgers.setdefault(pid, _RayWorker())
+                        self._ray_workers.setdefault(pid, _RayWorker())
 
     def _store(self, log: _Log, text: bytes) -> None:
         """Ray writes the name of each task or actor into the log, ahead of its output."""
@@ -167,25 +174,29 @@ class RayNode(Worker):
                 self._context.uplink.spool.add(record)
             if mark and mark[1] in (b"actor_name", b"task_name"):
                 log.name = mark[2].decode(errors="replace")[:80]
-                if mark[1] == b"actor_name" and log.pid in self._lodgers:
-                    self._lodgers[log.pid].actor = log.name
+                if mark[1] == b"actor_name" and log.pid in self._ray_workers:
+                    self._ray_workers[log.pid].actor = log.name
             position = mark.end() if mark else 0
 
     def _tell(self) -> None:
-        if self._line and not self._line.is_closing() and self.order.ray != self._told:
-            self._told = self.order.ray
+        if self._line and not self._line.is_closing() and self.order.config != self._told:
+            self._told = self.order.config
             self._line.write(frames.pack(self._told))
 
     async def _hear(self, message: rank.FromWorker, sink: asyncio.StreamWriter) -> None:
         match message:
             case RayStatus():
                 self._line = sink
-                self._update(ray=message)
+                self._update_details(RayNodeStatus, ray=message)
                 self._tell()
             case RayUsage():
                 self._context.uplink.spool.add(message)
             case _:
                 await super()._hear(message, sink)
+
+
+def create_worker(context: NodeContext, order: WorkerOrder) -> RayNode:
+    return RayNode(context, order)
 
 
 def _title(pid: int) -> str:

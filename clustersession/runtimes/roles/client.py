@@ -1,22 +1,22 @@
-"""`Roles`, and what else `run` can be given as its runtime."""
+"""`Roles`, with which users describe a job's roles."""
 
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
+from clustersession.client.runtimes import ConfiguredRuntime, JobRequest
 from clustersession.model import checks
 from clustersession.model.durations import Duration, seconds
 from clustersession.model.errors import BadInput
 from clustersession.runtimes.roles.messages import RolesSpec, placeholders_in
-from clustersession.scheduler.policy import find_runtime
 
 Names = str | Sequence[str]
 _MOST_PROCESSES = 10_000
 _NOT_ROLES = ("timeout", "hang_timeout", "max_restarts", "grace", "nodes", "ranks_per_node", "port")
 
 
-class Roles:
+class Roles(ConfiguredRuntime):
     """One program in named roles, as in `Roles(ps=2, worker=2)`.
 
     A count of "auto" is one for each rank that the job's nodes have room for. Each role in
@@ -25,6 +25,8 @@ class Roles:
     roles have finished; by default they are all but `chief` or, with no chief, all but `worker`.
     `logs` are glob patterns of files to follow, and `scratch` is where `{scratch}` is made.
     """
+
+    _spec: RolesSpec
 
     def __init__(
         self,
@@ -57,35 +59,22 @@ class Roles:
         counts = {role: "auto" if n is None else n for role, n in self._spec.counts.items()}
         return f"Roles({', '.join(f'{role}={count!r}' for role, count in counts.items())})"
 
-
-def choose_runtime(runtime: object) -> tuple[str, RolesSpec | None]:
-    if isinstance(runtime, Roles):
-        return "roles", runtime._spec
-    if not isinstance(runtime, str) or runtime == "roles" or "=" in runtime:
-        raise BadInput(
-            "runtime must be a name such as 'mpi', or roles with their counts such as "
-            f"Roles(ps=2, worker=2), not {runtime!r}."
-        )
-    find_runtime(runtime)
-    return runtime, None
-
-
-def check_target(runtime: str, target: object) -> None:
-    first = target[0] if isinstance(target, list | tuple) and target else None
-    if runtime == "mpi" and os.path.basename(str(first)) in ("mpirun", "mpiexec"):
-        raise BadInput(f"Leave out {first} and its options: the runtime starts it for you.")
-
-
-def split_arguments(args: Any, roles: RolesSpec | None) -> tuple[Any, tuple[str, ...]]:
-    """A function's arguments: those to pickle, and the last ones, with placeholders to fill."""
-    if roles is None or not isinstance(args, tuple | list):
+    def _split_arguments(self, args: Sequence[Any]) -> tuple[Sequence[Any], tuple[str, ...]]:
+        for at, value in enumerate(args):
+            if isinstance(value, str) and placeholders_in(value) & self._spec.placeholders:
+                if not all(isinstance(later, str) for later in args[at:]):
+                    raise BadInput(
+                        f"Only strings can follow {value!r} among a function's arguments."
+                    )
+                return args[:at], tuple(args[at:])
         return args, ()
-    for at, value in enumerate(args):
-        if isinstance(value, str) and placeholders_in(value) & roles.placeholders:
-            if not all(isinstance(later, str) for later in args[at:]):
-                raise BadInput(f"Only strings can follow {value!r} among a function's arguments.")
-            return args[:at], tuple(args[at:])
-    return args, ()
+
+
+def check_job(job: JobRequest) -> None:
+    if job.options is None:
+        raise BadInput(
+            "runtime must be roles with their counts, such as Roles(ps=2, worker=2), not 'roles'."
+        )
 
 
 def _count(role: str, count: Any) -> int | None:

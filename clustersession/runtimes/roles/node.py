@@ -11,14 +11,14 @@ from clustersession.agent.lines import Lines
 from clustersession.agent.worker import CannotStart, NodeContext
 from clustersession.host import ports
 from clustersession.model.orders import WorkerOrder
-from clustersession.model.preparation import ForRole
 from clustersession.model.records import Output, Stream
 from clustersession.model.words import length_in_words
 from clustersession.runtimes.roles import scratch
 from clustersession.runtimes.roles.logfiles import FollowedLogs
+from clustersession.runtimes.roles.messages import RoleConfig, RoleStatus
 
 _LOOK_SECONDS = (0.02, 1.0)
-_PARTING_SECONDS = 30.0  # a server may exit when its clients say goodbye, before they do
+_EARLY_EXIT_SECONDS = 30.0  # a server may exit when its clients say goodbye, before they do
 _FILE_SECONDS = 0.25
 
 
@@ -29,9 +29,9 @@ class RoleWorker(AssistedWorker):
         self._heard: dict[Stream, Lines] = {"stdout": Lines(), "stderr": Lines()}
 
     @property
-    def _wanted(self) -> ForRole:
-        assert isinstance(self.order.preparation, ForRole)
-        return self.order.preparation
+    def _wanted(self) -> RoleConfig:
+        assert isinstance(self.order.config, RoleConfig)
+        return self.order.config
 
     def hand_in_output(self) -> None:
         super().hand_in_output()
@@ -40,7 +40,7 @@ class RoleWorker(AssistedWorker):
     async def _prepare(self, leftovers: contextlib.ExitStack) -> None:
         path = await self._join_scratch(leftovers)
         with ports.hold_free_port() as holder:  # let go at the start: not every program can share
-            self._announce(port=holder.getsockname()[1], scratch=path)
+            self._update_details(RoleStatus, port=holder.getsockname()[1], scratch=path)
             await super()._prepare(leftovers)
             if self._wanted.logs:
                 self._files = FollowedLogs(self.order.program.folder, self._wanted.logs)
@@ -62,10 +62,10 @@ class RoleWorker(AssistedWorker):
     async def _await_readiness(self) -> None:
         await self.started
         start, limit = time.monotonic(), self._wanted.ready_within
-        while not self.status.prepared.ready:
-            waited, port = time.monotonic() - start, self.status.prepared.port
+        while not self.status.details_as(RoleStatus).ready:
+            waited, port = time.monotonic() - start, self.status.details_as(RoleStatus).port
             if self._wanted.pattern is None and port and ports.is_listening(port):
-                self._announce(ready=True)
+                self._update_details(RoleStatus, ready=True)
             elif limit is not None and waited > limit:
                 self._give_up(f"it did not {self._sign()} within {length_in_words(limit)}")
                 return
@@ -73,31 +73,33 @@ class RoleWorker(AssistedWorker):
 
     def _sign(self) -> str:
         if self._wanted.pattern is None:
-            return f"listen on its port ({self.status.prepared.port})"
+            return f"listen on its port ({self.status.details_as(RoleStatus).port})"
         return f"print a line that matches {self._wanted.pattern!r}"
 
     async def _run(self, leftovers: contextlib.ExitStack) -> None:
         await super()._run(leftovers)
         self._read_files(last=True)
-        awaited = self._wanted.ready_within is not None and not self.status.prepared.ready
+        awaited = (
+            self._wanted.ready_within is not None and not self.status.details_as(RoleStatus).ready
+        )
         if awaited and self.status.exit == 0:
             raise CannotStart(f"it exited, and did not {self._sign()} first")
         if self._wanted.serves and self.status.exit == 0:
-            await asyncio.wait([self._stop], timeout=_PARTING_SECONDS)
-            self._announce(deserted=not self._stop.done())
+            await asyncio.wait([self._stop], timeout=_EARLY_EXIT_SECONDS)
+            self._update_details(RoleStatus, exited_early=not self._stop.done())
 
     def _output(self, stream: Stream, data: bytes) -> None:
         super()._output(stream, data)
-        if self._wanted.pattern is not None and not self.status.prepared.ready:
+        if self._wanted.pattern is not None and not self.status.details_as(RoleStatus).ready:
             lines = self._heard[stream]
             self._look_for_sign(lines.feed(data) + lines.unfinished)
 
     def _look_for_sign(self, text: bytes) -> None:
         pattern, lines = self._wanted.pattern, text.decode(errors="replace").splitlines()
-        if pattern is None or self.status.prepared.ready:
+        if pattern is None or self.status.details_as(RoleStatus).ready:
             return
         if any(re.search(pattern, line) for line in lines):
-            self._announce(ready=True)
+            self._update_details(RoleStatus, ready=True)
 
     async def _follow_files(self) -> None:
         while True:
@@ -111,3 +113,7 @@ class RoleWorker(AssistedWorker):
             self._context.uplink.spool.add(
                 Output(time.time(), self.order.id, self.label, "stderr", lines, unfinished)
             )
+
+
+def create_worker(context: NodeContext, order: WorkerOrder) -> RoleWorker:
+    return RoleWorker(context, order)

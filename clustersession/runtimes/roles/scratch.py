@@ -16,8 +16,8 @@ from pathlib import Path
 from clustersession.agent.worker import CannotStart
 from clustersession.host.folders import make_folders
 from clustersession.model.debug import log_and_ignore
-from clustersession.model.preparation import Scratch
 from clustersession.model.specs import Program
+from clustersession.runtimes.roles.messages import Scratch
 
 _NAME = "scratch"
 _PATIENCE_SECONDS = 5.0  # for a network file system to show it

@@ -10,7 +10,7 @@ import { LogView, type LogFilter } from "./LogView";
 import { Nodes } from "./Nodes";
 import type { Window } from "./plot";
 import { RankMap } from "./RankMap";
-import { Ray } from "./Ray";
+import { Services } from "./Services";
 import { Status } from "./Status";
 
 const POINTS = 300;
@@ -73,7 +73,7 @@ export function Dashboard(props: { subject: Subject; node?: string; requests?: E
           </header>
           <div class="cs-side">
             <Job job={overview.job} controls={controls} />
-            <Ray ray={overview.ray} />
+            <Services services={overview.services} />
             <RankMap ranks={overview.ranks} />
             <Nodes {...{ nodes, controls, showLogs }} wanted={overview.wanted_nodes} first={4} />
             <Events events={events} />

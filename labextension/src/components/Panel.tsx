@@ -7,7 +7,7 @@ import { Events } from "./Events";
 import { Job } from "./Job";
 import { Nodes } from "./Nodes";
 import { RankMap } from "./RankMap";
-import { Ray } from "./Ray";
+import { Services } from "./Services";
 import { StartForm } from "./StartForm";
 import { Status } from "./Status";
 
@@ -149,7 +149,7 @@ function Details(props: {
   return (
     <>
       <Job job={overview.job} points={store.session.points} controls={controls} />
-      <Ray ray={overview.ray} />
+      <Services services={overview.services} />
       <RankMap ranks={overview.ranks} />
       <Nodes
         nodes={store.session.nodes}

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from clustersession.diagnosis.health import Trouble
-from clustersession.model.snapshot import JobState, NodeState, SessionState
+from clustersession.model.snapshot import JobState, NodeState, ServiceView, SessionState
 from clustersession.model.trends import Point
 
 
@@ -146,14 +146,6 @@ RankRow = tuple[int, str, str, int | None, int | None, int | None, float | None,
 
 
 @dataclass(frozen=True)
-class RayCard:
-    state: str
-    summary: str
-    usage: tuple[str, ...]
-    dashboard: str
-
-
-@dataclass(frozen=True)
 class Overview:
     session: str
     provider: str
@@ -167,7 +159,7 @@ class Overview:
     running: JobCard | None  # which the buttons affect, whichever job is shown
     ranks: tuple[RankRow, ...]
     cost: str
-    ray: RayCard | None
+    services: tuple[ServiceView, ...]
 
 
 @dataclass(frozen=True)

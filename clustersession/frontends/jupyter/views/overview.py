@@ -13,11 +13,9 @@ from clustersession.frontends.jupyter.views.messages import (
     NodeRow,
     Overview,
     RankRow,
-    RayCard,
 )
 from clustersession.model.snapshot import ENDED, JobView, NodeView, RankView, Snapshot
 from clustersession.model.words import counted
-from clustersession.runtimes.ray.messages import RayView
 
 _WORST_FIRST = ("unreachable", "releasing", "draining", "requested", "booting", "ready")
 _SUMMARY_ROWS = 16
@@ -46,7 +44,7 @@ def overview(session: str, snapshot: Snapshot, job: JobView | None, now: float) 
         None if running is None else _job_card(running, [], now),
         tuple(rows),
         snapshot.cost.in_words(now) if snapshot.cost else "",
-        None if snapshot.ray is None else _ray_card(snapshot.ray),
+        snapshot.services,
     )
 
 
@@ -94,12 +92,6 @@ def _job_card(job: JobView, ranks: list[RankView], now: float) -> JobCard:
         cause.summary if cause and job.state != "failed" and not job.alarm else "",
         f"{cause.evidence}\n{cause.advice}".strip() if cause else "",
     )
-
-
-def _ray_card(ray: RayView) -> RayCard:
-    size = f"{counted(ray.nodes, 'node')}, with the head on {ray.head}" if ray.head else ""
-    summary = ray.reason.partition("\n")[0] or size
-    return RayCard(ray.state, summary, tuple(render.ray_usage(ray.usage)), ray.dashboard)
 
 
 def _rank_row(rank: RankView, state: str) -> RankRow:

@@ -9,26 +9,27 @@ from dataclasses import replace
 from clustersession.model.errors import BadInput
 from clustersession.model.snapshot import TimelineEvent
 from clustersession.model.words import counted, ranks_in_words
-from clustersession.protocol.requests import (
-    AnswerCell,
-    CellPage,
-    CellRequest,
-    FollowCell,
-    HaltCell,
-    RunCell,
-)
+from clustersession.runtimes.cells import service as cells
 from clustersession.runtimes.cells.controller import notices
 from clustersession.runtimes.cells.controller.store import CellRecord, CellStore
 from clustersession.runtimes.cells.controller.workers import CellWorkers
 from clustersession.runtimes.cells.messages import (
+    AnswerCell,
+    CellBecameJob,
+    CellPage,
+    CellRequest,
+    CellRunning,
+    CellsWanted,
     CellUpdate,
     CellView,
     Finished,
+    FollowCell,
+    HaltCell,
+    RunCell,
     WantsJob,
     lacking_warning,
 )
-from clustersession.scheduler import cells
-from clustersession.scheduler.events import CellsWanted, Promoted, Tick
+from clustersession.runtimes.cells.service import CellService
 from clustersession.scheduler.state import State
 
 _PAGE_SECONDS = 0.1
@@ -42,35 +43,34 @@ class CellRunner:
     def __init__(
         self,
         state: State,
-        crew: CellWorkers,
+        pool: CellWorkers,
         store: CellStore,
         caught_up: Callable[[], Awaitable[None]],
         cancel: Callable[[int], object],
     ) -> None:
-        self._state, self._crew, self._store, self._caught_up = state, crew, store, caught_up
+        self._state, self._pool, self._store, self._caught_up = state, pool, store, caught_up
         self._cancel = cancel
         self._queue: deque[CellRecord] = deque()
         self._current: CellRecord | None = None  # some rank is still in it
         self._tried: tuple[int, ...] | None = (
             None  # the active_workers of the last regroup nobody awaited
         )
-        self._unannounced = False
         if store.latest and not store.latest.view.ended:
             self._current = store.latest
-        cells.mark_running(state, self._current.cell.number if self._current else None)
 
     async def serve(self) -> None:
-        crew = self._crew
+        pool = self._pool
+        self._mark(self._current.cell.number if self._current else None)
         if self._current:
-            await self._see_through(self._current)
+            await self._run_to_end(self._current)
         while True:
-            await crew.until(lambda: self._queue or self._could_regroup())
+            await pool.until(lambda: self._queue or self._could_regroup())
             if not self._queue:
-                self._tried = crew.active_workers()
-                await crew.regroup()
+                self._tried = pool.active_workers()
+                await pool.regroup()
             elif await self._prepare(entry := self._queue[0]):
                 self._begin(self._queue.popleft())
-                await self._see_through(entry)
+                await self._run_to_end(entry)
             else:
                 self._queue.popleft()
 
@@ -87,17 +87,17 @@ class CellRunner:
             case HaltCell():
                 self._halt(entry)
             case AnswerCell(rank=rank, prompt=prompt, text=text) if entry is self._current:
-                self._crew.prompts.pop(entry.workers[rank], None)
-                self._crew.amend(entry.workers[rank], answered=prompt, answer=text)
+                self._pool.prompts.pop(entry.workers[rank], None)
+                self._pool.amend(entry.workers[rank], answered=prompt, answer=text)
         found: CellRecord = entry
         if isinstance(request, RunCell | FollowCell):
-            await self._crew.until(lambda: found.view.ended, _PAGE_SECONDS)
+            await self._pool.until(lambda: found.view.ended, _PAGE_SECONDS)
         return CellPage(found.id, self._view(found), store.output(found, cursor))
 
     def hear(self, message: CellUpdate) -> None:
         entry, news = self._current, message.news
-        if self._crew.hear(message) and entry and isinstance(news, WantsJob):
-            troubled = entry.view.interrupted or self._crew.troubles(entry.workers, echoes=True)
+        if self._pool.hear(message) and entry and isinstance(news, WantsJob):
+            troubled = entry.view.interrupted or self._pool.troubles(entry.workers, echoes=True)
             if entry.view.job is None and not troubled:
                 self._promote(entry, news)
 
@@ -110,35 +110,29 @@ class CellRunner:
         if moved := {event.node for event in events if event.kind == "network"}:
             self._leave_network(moved)
         if not (entry and entry.cell.is_replayed and not entry.view.ended):
-            self._crew.prime(self._store.setup)
-        self._crew.wake()
+            self._pool.replay(self._store.setup)
+        self._pool.wake()
 
-    def keep_time(self) -> None:
-        if self._unannounced:
-            self._unannounced = False
-            self._crew.post(Tick())
-        entry, crew = self._current, self._crew
+    def tick(self) -> None:
+        entry, pool = self._current, self._pool
         if entry and entry.view.job is None:
             finished = {
-                r: crew.finished[w] for r, w in enumerate(entry.workers) if w in crew.finished
+                r: pool.finished[w] for r, w in enumerate(entry.workers) if w in pool.finished
             }
             limits = {
                 group: (rank, count)
                 for rank, done in finished.items()
                 for group, count in (done.collectives or {}).items()
             }
-            for worker in crew.busy(entry.workers) if limits else ():
-                crew.amend(worker, finished_peers=limits)
-
-    def forget_setup(self) -> None:
-        self._store.forget_setup()
+            for worker in pool.busy(entry.workers) if limits else ():
+                pool.amend(worker, finished_peers=limits)
 
     def _admit(self, request: RunCell) -> CellRecord:
         if refusal := cells.refusal(self._state):
             raise BadInput(refusal)
         entry = self._store.enter(request.id, request.cell)
         self._queue.append(entry)
-        self._crew.wake()
+        self._pool.wake()
         return entry
 
     def _halt(self, entry: CellRecord) -> None:
@@ -149,21 +143,21 @@ class CellRunner:
         if entry.workers == () and not entry.view.ended:
             self._store.end(entry, entry.view)
         if self._current and self._current.view.ended:  # ranks that would not leave it before
-            self._crew.halt(self._current.workers, patience=0)
-        self._crew.wake()
+            self._pool.halt(self._current.workers, patience=0)
+        self._pool.wake()
 
     def _leave_network(self, moved: set[str | None]) -> None:
         """A collective over a network that has failed would wait for ever."""
-        seated = [worker for worker in cells.active_workers(self._state) if worker.seat]
+        seated = [worker for worker in CellService.of(self._state).active_workers() if worker.seat]
         if any(worker.node in moved for worker in seated):
             in_job = self._current is not None and self._current.view.job is not None
-            self._crew.halt(() if in_job else [worker.id for worker in seated], patience=math.inf)
+            self._pool.halt(() if in_job else [worker.id for worker in seated], patience=math.inf)
             self._tried = None
 
     def _could_regroup(self) -> bool:
         state = self._state
         if (
-            self._crew.group == (active_workers := self._crew.active_workers())
+            self._pool.group == (active_workers := self._pool.active_workers())
             or active_workers == self._tried
         ):
             return False
@@ -171,36 +165,38 @@ class CellRunner:
 
     async def _prepare(self, entry: CellRecord) -> bool:
         """Wait for all ranks, in a sound group. Failing that, the cell ends without having run."""
-        state, crew = self._state, self._crew
+        state, pool = self._state, self._pool
         failures: list[dict[int, str]] = []
-        if not entry.view.ended and (not state.cells.wanted or state.cells.failed_starts):
-            crew.post(CellsWanted())
+        if not entry.view.ended and (
+            not CellService.of(state).wanted or CellService.of(state).failed_starts
+        ):
+            pool.post(CellsWanted())
         while not entry.view.ended:
             if refusal := self._refusal():
                 self._store.end(entry, replace(entry.view, refusal=refusal))
             elif cells.obstacle(state):
-                await crew.until(
+                await pool.until(
                     lambda: entry.view.ended or self._refusal() or not cells.obstacle(state)
                 )
             elif len(failures) == _REGROUP_TRIES:
                 self._store.end(entry, replace(entry.view, errors=failures[-1]))
-            elif crew.group != crew.active_workers():
-                failures += filter(None, [await crew.regroup()])
+            elif pool.group != pool.active_workers():
+                failures += filter(None, [await pool.regroup()])
             elif unfit := self._unfit(entry):
                 self._store.end(entry, unfit)
             else:
                 return True
-        crew.wake()
+        pool.wake()
         return False
 
     def _refusal(self) -> str | None:
-        service = self._state.cells
+        service = CellService.of(self._state)
         if len(service.failed_starts) >= cells.START_TRIES:
             return f"New ranks keep dying before their first cell. {service.failed_starts[-1]}"
         return cells.refusal(self._state) or (None if service.wanted else "The cells were reset.")
 
     def _unfit(self, entry: CellRecord) -> CellView | None:
-        group, failed = self._crew.group, self._crew.failed_replays
+        group, failed = self._pool.group, self._pool.failed_replays
         if (beyond := max(entry.cell.ranks or (0,))) >= len(group):
             refusal = f"There is no rank {beyond}: cells run on {counted(len(group), 'rank')}."
             return replace(entry.view, refusal=refusal)
@@ -212,7 +208,7 @@ class CellRunner:
         return replace(entry.view, errors=errors) if errors else None
 
     def _begin(self, entry: CellRecord) -> None:
-        before, workers = self._store.latest, self._crew.group
+        before, workers = self._store.latest, self._pool.group
         entry.view = replace(entry.view, ranks=len(entry.cell.ranks or workers))
         self._current = entry
         self._store.begin(entry, workers)
@@ -221,75 +217,75 @@ class CellRunner:
                 self._store.tell(message)
         self._mark(entry.cell.number)
 
-    def _promote(self, entry: CellRecord, wish: WantsJob) -> None:
-        job, cell = len(self._state.jobs) + 1, entry.cell
+    def _promote(self, entry: CellRecord, request: WantsJob) -> None:
+        job, cell = self._state.jobs_made + 1, entry.cell
         entry.view = replace(entry.view, job=job)
         self._store.keep_as_job(cell, job)
         self._store.save(entry)
-        if wish.lacking:
-            self._store.tell(lacking_warning(wish.lacking))
-        self._crew.post(Promoted(cell.number, cell.folder, entry.workers))
+        if request.lacking:
+            self._store.tell(lacking_warning(request.lacking))
+        self._pool.post(CellBecameJob(cell.number, cell.folder, entry.workers))
 
-    async def _see_through(self, entry: CellRecord) -> None:
-        crew, workers = self._crew, entry.workers
-        crew.run(entry.cell, workers)
-        await crew.until(
-            lambda: entry.view.job or entry.view.interrupted or crew.is_decided(workers)
+    async def _run_to_end(self, entry: CellRecord) -> None:
+        pool, workers = self._pool, entry.workers
+        pool.run(entry.cell, workers)
+        await pool.until(
+            lambda: entry.view.job or entry.view.interrupted or pool.is_decided(workers)
         )
         view = await (self._as_job(entry) if entry.view.job else self._as_cell(entry))
         self._store.end(entry, view)
         self._mark(None)
-        crew.wake()
+        pool.wake()
         if not entry.cell.is_replayed:
             await asyncio.sleep(0)  # its client's answer goes first
         self._store.settle(entry)
         self.notice(())
-        await crew.until(lambda: not crew.busy(workers))
+        await pool.until(lambda: not pool.busy(workers))
         self._current = self._tried = None
 
     async def _as_job(self, entry: CellRecord) -> CellView:
-        job = self._state.jobs[(entry.view.job or 0) - 1]
-        await self._crew.until(lambda: job.done)
+        job = self._state.job(entry.view.job or 0)
+        await self._pool.until(lambda: job is None or job.done)
         await self._caught_up()
-        self._crew.halt(entry.workers, patience=0)
+        self._pool.halt(entry.workers, patience=0)
         return entry.view
 
     async def _as_cell(self, entry: CellRecord) -> CellView:
-        crew, workers = self._crew, entry.workers
-        if not crew.busy(workers) and not crew.troubles(workers, echoes=True):
-            results = [crew.finished[worker] for worker in workers]
+        pool, workers = self._pool, entry.workers
+        if not pool.busy(workers) and not pool.troubles(workers, echoes=True):
+            results = [pool.finished[worker] for worker in workers]
             if not _are_in_step(results):
-                crew.group = ()
+                pool.group = ()
                 self._store.tell(notices.OUT_OF_STEP)
             chosen = entry.cell.ranks or range(len(workers))
             return replace(entry.view, results=tuple(results[rank] for rank in chosen))
         interrupted = entry.view.interrupted
-        crew.halt(workers, patience=0 if interrupted else _PEER_SECONDS)
-        await crew.until(
-            lambda: not crew.busy(workers), _INTERRUPT_SECONDS if interrupted else _GATHER_SECONDS
+        pool.halt(workers, patience=0 if interrupted else _PEER_SECONDS)
+        await pool.until(
+            lambda: not pool.busy(workers), _INTERRUPT_SECONDS if interrupted else _GATHER_SECONDS
         )
         if interrupted:
             return entry.view
-        await crew.until(lambda: not crew.busy(workers) or crew.troubles(workers, echoes=False))
-        errors = crew.troubles(workers, echoes=False) or crew.troubles(workers, echoes=True)
+        await pool.until(lambda: not pool.busy(workers) or pool.troubles(workers, echoes=False))
+        errors = pool.troubles(workers, echoes=False) or pool.troubles(workers, echoes=True)
         return replace(entry.view, errors=errors)
 
     def _mark(self, cell: int | None) -> None:
-        cells.mark_running(self._state, cell)
-        self._unannounced = True
-        if cell is None and any(node.drain for node in self._state.nodes.values()):
-            asyncio.get_running_loop().call_soon(self.keep_time)
+        """A decision takes longer than a short cell, so one follows only if a node waits for it."""
+        is_awaited = cell is None and any(node.drain for node in self._state.nodes.values())
+        self._pool.post(CellRunning(cell), "soon" if is_awaited else "later")
 
     def _view(self, entry: CellRecord) -> CellView:
-        crew, view, current = self._crew, entry.view, self._current
+        pool, view, current = self._pool, entry.view, self._current
         if view.ended:
             return view
         if entry is current:
-            asking = {r: crew.prompts[w] for r, w in enumerate(entry.workers) if w in crew.prompts}
-            reason = self._state.jobs[view.job - 1].waiting if view.job else ""
+            asking = {r: pool.prompts[w] for r, w in enumerate(entry.workers) if w in pool.prompts}
+            job = self._state.job(view.job or 0)
+            reason = job.waiting if job else ""
             return replace(view, prompts=asking, reason=reason)
         if current:
-            busy = set(crew.busy(current.workers))
+            busy = set(pool.busy(current.workers))
             ranks = [rank for rank, worker in enumerate(current.workers) if worker in busy]
             advice = notices.STUCK if current.view.ended else notices.RUNNING
             reason = f"Cell {current.cell.number} still runs on {ranks_in_words(ranks)}. {advice}"

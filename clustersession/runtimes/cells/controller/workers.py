@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from clustersession.controller.job_files import retry_dropped_links
+from clustersession.controller.runtimes import Post
 from clustersession.model.errors import ClusterError
 from clustersession.protocol import frames
 from clustersession.protocol.agent import ToWorker
@@ -18,12 +19,14 @@ from clustersession.runtimes.cells.messages import (
     Prompt,
     Regroup,
     Replay,
+    Replayed,
+    Reseat,
 )
-from clustersession.scheduler import attempts, cells
-from clustersession.scheduler.events import Event, Primed, Reseat
+from clustersession.runtimes.cells.service import CellService
+from clustersession.scheduler import attempts
 from clustersession.scheduler.state import State, WorkerRecord
 
-_REPLAY = 0  # a cell's duty has its number, and a regroup's has minus its attempt
+_REPLAY = 0  # a cell's assignment has its number, and a regroup's has minus its attempt
 
 
 class CellWorkers:
@@ -31,7 +34,7 @@ class CellWorkers:
         self,
         state: State,
         files: CellFiles,
-        post: Callable[[Event], None],
+        post: Post,
         send: Callable[[str, ToWorker], None],
     ) -> None:
         self._state, self._files, self.post, self._send = state, files, post, send
@@ -39,16 +42,16 @@ class CellWorkers:
         self.prompts: dict[int, Prompt] = {}
         self.failed_replays: dict[int, str] = {}
         self.group: tuple[int, ...] = ()  # the workers of a sound process group
-        self._duties: dict[int, Assignment] = {}
+        self._assignments: dict[int, Assignment] = {}
         self._fetching: dict[int, asyncio.Task[None]] = {}  # their files are on their way
         self._packed: tuple[Assignment | None, bytes] = (None, b"")
-        self._sleepers: list[tuple[Callable[[], object], asyncio.Future[None]]] = []
+        self._waiters: list[tuple[Callable[[], object], asyncio.Future[None]]] = []
 
     def active_workers(self) -> tuple[int, ...]:
-        return tuple(worker.id for worker in cells.active_workers(self._state))
+        return tuple(worker.id for worker in CellService.of(self._state).active_workers())
 
     def is_lost(self, worker: int) -> bool:
-        found = self._state.cells.workers.get(worker)
+        found = CellService.of(self._state).workers.get(worker)
         return found is None or found.stop_within is not None
 
     def busy(self, workers: Iterable[int]) -> list[int]:
@@ -72,60 +75,67 @@ class CellWorkers:
             if finished and finished.error and (echoes or not finished.echo):
                 found[rank] = finished.error
             elif self.is_lost(worker) and (finished is None or finished.error):
-                found[rank] = self._state.cells.fates.get(worker, "It was lost.")
+                found[rank] = CellService.of(self._state).endings.get(worker, "It was lost.")
         return found
 
     async def until(self, condition: Callable[[], object], seconds: float | None = None) -> None:
         if condition():
             return
         loop = asyncio.get_running_loop()
-        self._sleepers.append(sleeper := (condition, loop.create_future()))
-        alarm = None if seconds is None else loop.call_later(seconds, _ring, sleeper[1])
+        self._waiters.append(waiter := (condition, loop.create_future()))
+        alarm = None if seconds is None else loop.call_later(seconds, _resolve, waiter[1])
         try:
-            await sleeper[1]
+            await waiter[1]
         finally:
-            self._sleepers.remove(sleeper)
+            self._waiters.remove(waiter)
             if alarm:
                 alarm.cancel()
 
     def wake(self) -> None:
-        for condition, future in self._sleepers:
+        for condition, future in self._waiters:
             if condition():
-                _ring(future)
+                _resolve(future)
 
     def hear(self, message: CellUpdate) -> bool:
-        """Whether it is about the worker's present duty."""
-        worker, news, duty = message.worker, message.news, self._duties.get(message.worker)
-        if duty is None or duty.id != message.duty or worker in self.finished:
+        """Whether it is about the worker's present assignment."""
+        worker, news, assignment = (
+            message.worker,
+            message.news,
+            self._assignments.get(message.worker),
+        )
+        if assignment is None or assignment.id != message.assignment or worker in self.finished:
             return False
         if isinstance(news, Finished):
             self._finish(worker, news)
-        elif isinstance(news, Prompt) and news.number > duty.answered:
+        elif isinstance(news, Prompt) and news.number > assignment.answered:
             self.prompts[worker] = news
         return True
 
-    def prime(self, setup: Sequence[Cell]) -> None:
+    def replay(self, setup: Sequence[Cell]) -> None:
         """Have each new worker replay these."""
-        workers = cells.active_workers(self._state)
+        workers = CellService.of(self._state).active_workers()
         for rank, worker in enumerate(workers):
-            if worker.id not in self._duties and worker.id not in self._state.cells.primed:
+            if (
+                worker.id not in self._assignments
+                and worker.id not in CellService.of(self._state).replayed
+            ):
                 size = max(len(workers), attempts.wanted_ranks(self._state, None) or 0)
                 self._assign(worker, Assignment(_REPLAY, Replay(tuple(setup), rank, size)))
 
     def run(self, cell: Cell, workers: Sequence[int]) -> None:
-        duty = Assignment(cell.number, cell)
+        assignment = Assignment(cell.number, cell)
         for worker in workers:
             if not self.is_lost(worker):
-                self._assign(self._state.cells.workers[worker], duty)
-        for table in (self.finished, self.prompts, self._duties):
-            for worker in table.keys() - self._state.cells.workers.keys() - set(workers):
+                self._assign(CellService.of(self._state).workers[worker], assignment)
+        for table in (self.finished, self.prompts, self._assignments):
+            for worker in table.keys() - CellService.of(self._state).workers.keys() - set(workers):
                 del table[worker]
 
     async def regroup(self) -> dict[int, str]:
         """Seat the workers anew. Returns what went wrong on each rank, if anything did."""
-        service, attempt = self._state.cells, self._state.cells.attempt
+        service, attempt = CellService.of(self._state), CellService.of(self._state).attempt
         self.group = ()
-        self.post(Reseat())
+        self.post(Reseat(), "now")  # the new seats must reach the agents before the next cell
         await asyncio.sleep(0 if service.attempt > attempt else 0.05)  # orders go first
         seated = [w for w in service.workers.values() if w.seat and w.seat.attempt > attempt]
         workers = tuple(worker.id for worker in seated)
@@ -142,7 +152,9 @@ class CellWorkers:
             self._assign(worker, Assignment(-service.attempt, task))
         await self.until(lambda: self.is_decided(workers))
         if not self.troubles(workers, echoes=True):
-            self.group = () if any(self._duties[worker].halts for worker in workers) else workers
+            self.group = (
+                () if any(self._assignments[worker].halts for worker in workers) else workers
+            )
             return {}
         self.halt(workers, patience=0)
         await self.until(lambda: not self.busy(workers))
@@ -155,28 +167,29 @@ class CellWorkers:
             if worker in self._fetching:
                 self._fetching.pop(worker).cancel()
                 self._finish(worker, Finished("It was halted before it began.", echo=True))
-            elif worker in self._duties:
-                self.amend(worker, halts=self._duties[worker].halts + 1, patience=patience)
+            elif worker in self._assignments:
+                self.amend(worker, halts=self._assignments[worker].halts + 1, patience=patience)
 
     def amend(self, worker: int, **changes: Any) -> None:
-        duty = replace(self._duties[worker], **changes)
-        if duty != self._duties[worker] and worker not in self._fetching:
-            self._brief(worker, duty)
+        assignment = replace(self._assignments[worker], **changes)
+        if assignment != self._assignments[worker] and worker not in self._fetching:
+            self._deliver(worker, assignment)
 
-    def _assign(self, worker: WorkerRecord, duty: Assignment) -> None:
-        node, task = self._state.nodes[worker.node], duty.task
+    def _assign(self, worker: WorkerRecord, assignment: Assignment) -> None:
+        node, task = self._state.nodes[worker.node], assignment.task
         self.finished.pop(worker.id, None)
         ready = self._files.as_it_is(node, task) if isinstance(task, Cell) else None
         if ready or isinstance(task, Regroup):
-            self._brief(
-                worker.id, replace(duty, task=ready) if ready and ready is not task else duty
+            self._deliver(
+                worker.id,
+                replace(assignment, task=ready) if ready and ready is not task else assignment,
             )
         else:
-            self._duties[worker.id] = duty
-            self._fetching[worker.id] = asyncio.create_task(self._fetch(worker, duty))
+            self._assignments[worker.id] = assignment
+            self._fetching[worker.id] = asyncio.create_task(self._fetch(worker, assignment))
 
-    async def _fetch(self, worker: WorkerRecord, duty: Assignment) -> None:
-        task = duty.task
+    async def _fetch(self, worker: WorkerRecord, assignment: Assignment) -> None:
+        task = assignment.task
         assert not isinstance(task, Regroup)
         needed = task.cells if isinstance(task, Replay) else (task,)
 
@@ -192,25 +205,25 @@ class CellWorkers:
             self._finish(worker.id, Finished(f"Its files could not be sent: {error}"))
         else:
             task = replace(task, cells=brought) if isinstance(task, Replay) else brought[0]
-            self._brief(worker.id, replace(duty, task=task))
+            self._deliver(worker.id, replace(assignment, task=task))
         finally:
             self._fetching.pop(worker.id, None)
 
-    def _brief(self, worker: int, duty: Assignment) -> None:
-        self._duties[worker] = duty
+    def _deliver(self, worker: int, assignment: Assignment) -> None:
+        self._assignments[worker] = assignment
         if not self.is_lost(worker):
-            node = self._state.cells.workers[worker].node
-            if self._packed[0] is not duty:  # most go to every worker alike
-                self._packed = (duty, frames.pack(duty))
-            self._send(node, ToWorker(worker, duty.id, self._packed[1]))
+            node = CellService.of(self._state).workers[worker].node
+            if self._packed[0] is not assignment:  # most go to every worker alike
+                self._packed = (assignment, frames.pack(assignment))
+            self._send(node, ToWorker(worker, assignment.id, self._packed[1]))
 
     def _finish(self, worker: int, finished: Finished) -> None:
         self.finished[worker] = finished
         self.prompts.pop(worker, None)
-        if self._duties[worker].id == _REPLAY:
+        if self._assignments[worker].id == _REPLAY:
             if finished.error:
                 self.failed_replays[worker] = finished.error
-            self.post(Primed(worker))
+            self.post(Replayed(worker))
         self.wake()
 
 
@@ -218,6 +231,6 @@ def _leader_has_moved(state: State, leader: WorkerRecord) -> bool:
     return leader.seat is None or leader.seat.address != state.nodes[leader.node].address
 
 
-def _ring(future: "asyncio.Future[None]") -> None:
+def _resolve(future: "asyncio.Future[None]") -> None:
     if not future.done():
         future.set_result(None)

@@ -10,13 +10,15 @@ from collections.abc import Callable, Iterator
 
 from clustersession.model.display import Shown
 from clustersession.protocol import codec, frames
-from clustersession.protocol.rank import JobAssignment, Listening, Show
 from clustersession.rank import channel
 from clustersession.runtimes.cells.messages import (
     Assignment,
     CellUpdate,
     Finished,
+    JobAssignment,
+    Listening,
     Prompt,
+    Show,
     WantsJob,
 )
 
@@ -27,20 +29,22 @@ class AgentChannel:
     """The main thread reads it while idle, which spares a short cell the waking of a second one."""
 
     def __init__(self, on_change: Callable[[], None]) -> None:
-        self.duty: Assignment | None = None
-        self.lodging: JobAssignment | None = None
-        self.departed = 0  # the last guest that has
+        self.assignment: Assignment | None = None
+        self.job_assignment: JobAssignment | None = None
+        self.left_job = 0  # the last job that has
         self._folder, self._on_change = channel.worker_folder(), on_change
         self._changed = threading.Condition()
         self._selector = selectors.DefaultSelector()
         self._socket = channel.connect()
         self._messages = io.FileIO(self._socket.fileno(), closefd=False)  # no buffer hides one
         self._socket.sendall(frames.pack(Listening()))
-        threading.Thread(target=self._listen, name="clustersession-duties", daemon=True).start()
+        threading.Thread(
+            target=self._listen, name="clustersession-assignments", daemon=True
+        ).start()
 
     @property
-    def is_lodged(self) -> bool:
-        return self.lodging is not None and self.lodging.guest != self.departed
+    def is_in_job(self) -> bool:
+        return self.job_assignment is not None and self.job_assignment.worker != self.left_job
 
     def read_until(self, condition: Callable[[], object]) -> None:
         with self._changed:
@@ -63,13 +67,13 @@ class AgentChannel:
         with self._changed:
             self._changed.wait_for(condition)
 
-    def finish(self, duty: Assignment, finished: Finished) -> None:
-        self._socket.sendall(frames.pack(CellUpdate(duty.id, finished)))
+    def finish(self, assignment: Assignment, finished: Finished) -> None:
+        self._socket.sendall(frames.pack(CellUpdate(assignment.id, finished)))
 
-    def ask(self, wish: WantsJob | Prompt) -> None:
+    def ask(self, request: WantsJob | Prompt) -> None:
         """On a connection of its own, since an interrupt can cut it short."""
-        assert self.duty is not None
-        channel.tell(CellUpdate(self.duty.id, wish), self._folder)
+        assert self.assignment is not None
+        channel.tell(CellUpdate(self.assignment.id, request), self._folder)
 
     def show(self, shown: Shown) -> None:
         channel.tell(Show(codec.to_line(shown)), self._folder)
@@ -89,9 +93,9 @@ class AgentChannel:
         except (EOFError, OSError):
             os._exit(1)  # without its agent, nobody can reach it again
         if isinstance(message, Assignment):
-            self.duty = message
+            self.assignment = message
         else:
-            self.lodging = message
+            self.job_assignment = message
 
 
 def _is_readable(descriptor: int) -> bool:

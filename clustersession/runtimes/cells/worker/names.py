@@ -12,7 +12,7 @@ _PLAIN = (int, float, str, bytes)
 _GIVEN = {"rank", "world_size", "device", "__name__", "get_ipython"}
 
 
-class Replayed:
+class ReplayedNames:
     """The variables that a new rank would have too: those that are as pushed or set up."""
 
     def __init__(self, variables: dict[str, Any]) -> None:

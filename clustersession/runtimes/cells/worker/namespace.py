@@ -29,7 +29,7 @@ class Namespace:
         self.variables.update(__builtins__=builtins, rank=0, world_size=1, device=None)
         vars(builtins).update(display=displays.display, get_ipython=_ipython)
         os.environ["MPLBACKEND"] = "module://clustersession.runtimes.cells.worker.plots"
-        self._replayed = names.Replayed(self.variables)
+        self._replayed = names.ReplayedNames(self.variables)
         self._folder = sys.path[0]
         self._code: types.CodeType | None = None
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import BadInput
-from clustersession.model.records import value_blob
 from clustersession.rank import channel, displays, evaluation
 from clustersession.runtimes.cells.messages import (
     Assignment,
@@ -19,6 +18,7 @@ from clustersession.runtimes.cells.messages import (
     Regroup,
     Replay,
     WantsJob,
+    value_blob,
 )
 from clustersession.runtimes.cells.worker import failures
 from clustersession.runtimes.cells.worker.agent_channel import AgentChannel
@@ -38,13 +38,13 @@ class CellProcess:
         self._namespace.variables["device"] = self._group.device
         self._training = Training(self._enter_loop, self._seat)
         self._task: Task | None = None
-        self._duty: int | None = None  # the last that was begun
+        self._assignment: int | None = None  # the last that was begun
         self._halts = self._rank = self._world_size = 0
         self._cell: Cell | None = None
-        self._guest: JobContext | None = None
+        self._job: JobContext | None = None
         self._last = Finished()
         self._unfit: Finished | None = None  # a failed replay, which nobody has been told of
-        self._line = AgentChannel(self._heed)
+        self._line = AgentChannel(self._follow_orders)
         signal.signal(SIGNAL, self._on_signal)
         displays.outlets.append(self._line.show)
         RemoteInput(self._line)
@@ -52,36 +52,38 @@ class CellProcess:
     def serve(self) -> None:
         line = self._line
         while True:
-            line.read_until(lambda: self._new_duty() or (self._duty is not None and line.is_lodged))
-            if duty := self._new_duty():
-                self._duty, self._halts = duty.id, 0
-                self._last = self._attempt(functools.partial(self._do, duty))
-                spoilt = isinstance(duty.task, Replay) and self._last.error
+            line.read_until(
+                lambda: self._new_assignment() or (self._assignment is not None and line.is_in_job)
+            )
+            if assignment := self._new_assignment():
+                self._assignment, self._halts = assignment.id, 0
+                self._last = self._attempt(functools.partial(self._do, assignment))
+                spoilt = isinstance(assignment.task, Replay) and self._last.error
                 self._unfit = self._last if spoilt else None
-                if self._guest:
-                    self._depart()
-                line.finish(duty, self._for_controller(self._last))
+                if self._job:
+                    self._leave_job()
+                line.finish(assignment, self._for_controller(self._last))
             else:
-                self._host_guest()
+                self._join_job()
             if self._last.value is not None:
                 self._last = replace(self._last, value=None)
 
-    def _new_duty(self) -> Assignment | None:
-        duty = self._line.duty
-        return duty if duty and duty.id != self._duty else None
+    def _new_assignment(self) -> Assignment | None:
+        assignment = self._line.assignment
+        return assignment if assignment and assignment.id != self._assignment else None
 
-    def _host_guest(self) -> None:
-        lodging = self._line.lodging
-        assert lodging is not None
-        self._guest = guest = JobContext(lodging)
-        if not lodging.under_way:  # or else it ended here before it was a job
+    def _join_job(self) -> None:
+        job_assignment = self._line.job_assignment
+        assert job_assignment is not None
+        self._job = job = JobContext(job_assignment)
+        if not job_assignment.under_way:  # or else it ended here before it was a job
             self._group.close()
-            self._last = self._unfit or self._attempt(lambda task: self._run(guest.cell(), task))
-        self._depart()
+            self._last = self._unfit or self._attempt(lambda task: self._run(job.cell(), task))
+        self._leave_job()
 
     def _attempt(self, work: Callable[[Task], bytes | None]) -> Finished:
         self._task = task = Task(self._sever)
-        self._heed()
+        self._follow_orders()
         try:
             try:
                 with self._line.heard_in_background():
@@ -103,16 +105,16 @@ class CellProcess:
             sys.stderr.flush()
         self._training.end_job()
 
-    def _do(self, duty: Assignment, task: Task) -> bytes | None:
-        match duty.task:
+    def _do(self, assignment: Assignment, task: Task) -> bytes | None:
+        match assignment.task:
             case Regroup(seat):
                 self._seat(seat.rank, seat.world_size)
-                self._group.form(duty.task)
+                self._group.form(assignment.task)
             case Replay(cells, rank, world_size):
                 self._seat(rank, world_size)
                 self._replay(cells)
             case Cell(ranks=ranks) if ranks is None or self._rank in ranks:
-                return self._run(duty.task, task)
+                return self._run(assignment.task, task)
         return None
 
     def _replay(self, cells: tuple[Cell, ...]) -> None:
@@ -161,11 +163,11 @@ class CellProcess:
 
     def _become_job(self) -> None:
         line = self._line
-        if self._guest is None:
+        if self._job is None:
             line.ask(WantsJob(self._namespace.lacking()))
-            line.wait(lambda: line.is_lodged)
-            assert line.lodging is not None
-            self._guest = JobContext(line.lodging)
+            line.wait(lambda: line.is_in_job)
+            assert line.job_assignment is not None
+            self._job = JobContext(line.job_assignment)
 
     def _enter_loop(self) -> None:
         cell = self._cell
@@ -176,18 +178,18 @@ class CellProcess:
         self._become_job()
         self._group.close()
 
-    def _depart(self) -> None:
-        guest, self._guest, lodging = self._guest, None, self._line.lodging
-        assert guest is not None
-        assert lodging is not None
-        self._line.departed = lodging.guest
-        guest.depart(self._last, lodging.evicted)
+    def _leave_job(self) -> None:
+        job, self._job, job_assignment = self._job, None, self._line.job_assignment
+        assert job is not None
+        assert job_assignment is not None
+        self._line.left_job = job_assignment.worker
+        job.leave(self._last, job_assignment.evicted)
         self._last = replace(self._last, value=None)
 
     def _for_controller(self, finished: Finished) -> Finished:
         if finished.value is None or len(finished.value) <= _INLINE_BYTES:
             return finished
-        blob = value_blob(self._rank, self._duty or 0)
+        blob = value_blob(self._rank, self._assignment or 0)
         try:
             channel.deliver_pickled(blob, finished.value)
         except OSError as error:
@@ -207,23 +209,27 @@ class CellProcess:
         if task := self._task:
             task.raise_if_due()
 
-    def _heed(self) -> None:
+    def _follow_orders(self) -> None:
         """Act on what is said about the running task. Any thread may call this."""
-        task, duty, lodging = self._task, self._line.duty, self._line.lodging
-        if task is None or duty is None:
+        task, assignment, job_assignment = (
+            self._task,
+            self._line.assignment,
+            self._line.job_assignment,
+        )
+        if task is None or assignment is None:
             return
-        if lodging and lodging.evicted and self._line.is_lodged and not task.halted:
-            if self._guest or lodging.under_way:
+        if job_assignment and job_assignment.evicted and self._line.is_in_job and not task.halted:
+            if self._job or job_assignment.under_way:
                 task.halt(patience=0, insist=True)
-        elif duty.id == self._duty and duty.halts > self._halts:
-            self._halts = duty.halts
-            task.halt(duty.patience)
-        elif duty.id == self._duty and duty.finished_peers:
+        elif assignment.id == self._assignment and assignment.halts > self._halts:
+            self._halts = assignment.halts
+            task.halt(assignment.patience)
+        elif assignment.id == self._assignment and assignment.finished_peers:
             task.halt_if(self._stranded)
 
     def _stranded(self) -> str:
-        duty, ours = self._line.duty, self._group.collectives() or {}
-        for group, (peer, theirs) in ((duty and duty.finished_peers) or {}).items():
+        assignment, ours = self._line.assignment, self._group.collectives() or {}
+        for group, (peer, theirs) in ((assignment and assignment.finished_peers) or {}).items():
             if ours.get(group, 0) > theirs:
                 return f"Rank {peer} finished the cell without calling this rank's last collective."
         return ""

@@ -18,8 +18,8 @@ class RemoteInput:
 
     def input(self, prompt: object = "") -> str:
         line = self._line
-        assert line.duty is not None
-        if not isinstance(line.duty.task, Cell):
+        assert line.assignment is not None
+        if not isinstance(line.assignment.task, Cell):
             raise EOFError("Nobody is asked about a cell that a new rank runs by itself.")
         if displays.is_captured():
             raise BadInput("A --live cell cannot prompt: the whole job would wait for the answer.")
@@ -27,13 +27,15 @@ class RemoteInput:
         line.ask(Prompt(number, str(prompt)))
 
         def is_halted() -> bool:
-            evicted = line.lodging is not None and line.lodging.evicted and line.is_lodged
-            return evicted or line.duty is None or line.duty.halts > 0
+            evicted = (
+                line.job_assignment is not None and line.job_assignment.evicted and line.is_in_job
+            )
+            return evicted or line.assignment is None or line.assignment.halts > 0
 
-        line.wait(lambda: is_halted() or (line.duty and line.duty.answered == number))
-        if line.duty.answered != number or line.duty.answer is None:
+        line.wait(lambda: is_halted() or (line.assignment and line.assignment.answered == number))
+        if line.assignment.answered != number or line.assignment.answer is None:
             raise EOFError("Nobody has answered this rank's prompt.")
-        return line.duty.answer
+        return line.assignment.answer
 
 
 def _breakpoint(*_: Any, **__: Any) -> None:

@@ -34,9 +34,9 @@ class Head:
         if order.is_whole and self._wants_dashboard:
             self._wants_dashboard = False
             threading.Thread(target=self._start_dashboard, daemon=True).start()
-        for id in set(order.dead) - set(status.buried):
-            self._bury(id)
-        status = replace(status, buried=order.dead, dashboard=self._dashboard)
+        for id in set(order.dead) - set(status.unregistered):
+            self._unregister(id)
+        status = replace(status, unregistered=order.dead, dashboard=self._dashboard)
         if order.clients and status.client_port is None:
             status = replace(status, client_port=self._serve_clients())
         if now - self._looked_at >= _LOOK_SECONDS:
@@ -50,7 +50,7 @@ class Head:
                 status = replace(status, busy=any(used))
         return status
 
-    def _bury(self, id: str) -> None:
+    def _unregister(self, id: str) -> None:
         """If this fails, Ray's own health checks find the death, many seconds later."""
         with log_and_ignore(ImportError):
             import grpc

@@ -20,8 +20,7 @@ from ray.exceptions import RpcError
 from clustersession.host import memory
 from clustersession.host.ports import hold_free_port
 from clustersession.model.debug import log_and_ignore
-from clustersession.protocol.rank import RAY_LOGS
-from clustersession.runtimes.ray.messages import BASELINE_FILE, TOKEN_FILE, RayOrder
+from clustersession.runtimes.ray.messages import BASELINE_FILE, RAY_LOGS, TOKEN_FILE, RayOrder
 
 _STORE_SHARE, _LEAST_STORE, _MOST_STORE = 0.3, 80 << 20, 200 << 30
 _DEFAULTS = {

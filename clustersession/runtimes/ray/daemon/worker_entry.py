@@ -11,16 +11,16 @@ from typing import Any
 _READ_AT_START = ("LD_", "MALLOC_", "GLIBC_", "PYTHON")
 
 
-def move_in() -> None:
+def enter_job() -> None:
     from clustersession.model.specs import Code, Source
     from clustersession.protocol import frames, rank
     from clustersession.rank import inspection, pinned_imports
-    from clustersession.runtimes.ray.messages import BASELINE_FILE
+    from clustersession.runtimes.ray.messages import BASELINE_FILE, JOB_LAUNCH
 
     home = Path(os.environ[rank.FOLDER_VARIABLE])
-    while not (home / rank.JOB_LAUNCH).exists():
+    while not (home / JOB_LAUNCH).exists():
         time.sleep(0.05)
-    launch: rank.Launch = frames.unpack(rank.Launch, (home / rank.JOB_LAUNCH).read_bytes())
+    launch: rank.Launch = frames.unpack(rank.Launch, (home / JOB_LAUNCH).read_bytes())
     program, usual = launch.program, json.loads((home / BASELINE_FILE).read_text())
     # What a runtime environment of Ray's has chosen stays as it is.
     given = {n: v for n, v in program.env.items() if v != os.environ.get(n) == usual.get(n)}
@@ -31,7 +31,8 @@ def move_in() -> None:
     if home.samefile(".") and os.path.isdir(program.folder):
         os.chdir(program.folder)
         os.environ["PWD"] = program.folder
-        script = [os.path.dirname(program.locate(program.target))] * (program.kind == "script")
+        is_script = program.kind == "script"
+        script = [os.path.dirname(program.locate(program.target))] if is_script else []
         listed = program.env.get("PYTHONPATH", "").split(os.pathsep)
         sys.path[:0] = [*script, program.folder, *map(os.path.abspath, filter(None, listed))]
         if launch.code_path:
@@ -73,7 +74,7 @@ def count_tasks() -> None:
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).parents[4])  # a runtime environment may replace PYTHONPATH
     ours = sys.path[0]
-    move_in()
+    enter_job()
     sys.path.remove(ours)
     mark_rank_in_logs()
     count_tasks()

@@ -6,7 +6,7 @@ NPM := PATH="$(CURDIR)/$(BIN):$$PATH" npm --prefix labextension
 WITH_BROWSER := tests/browser/with-chromium
 FROM_CONDA := .venv-openmpi5/installed .venv-python27/installed
 
-.PHONY: setup demo lab lint engines test test-local test-cluster soak bench
+.PHONY: setup demo lab docs lint engines test test-local test-cluster soak bench
 
 setup: $(PAGES)
 
@@ -50,6 +50,10 @@ demo: setup
 lab: setup
 	$(BIN)/jupyter lab --notebook-dir notebooks notebooks/1-first-steps.ipynb
 
+# The manual, as a site in site/. Any warning fails, such as one for a broken link.
+docs: .venv/installed
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --conf-dir docs . site
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -58,7 +62,7 @@ lint: setup
 	$(NPM) run lint
 
 # The two suites spend much of their time waiting, so they run side by side.
-test: lint engines
+test: lint docs engines
 	$(NPM) test
 	tests/cluster/in-bed true # it installs Open MPI, which the local tests use too
 	$(WITH_BROWSER) true

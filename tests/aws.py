@@ -44,7 +44,8 @@ class Aws:
         self._ended, self._shut_down = set(), set()
         self.calls, self.hooks, self.subnets = [], {}, []
         self.own_address = "203.0.113.7"
-        policy = (Path(__file__).parents[1] / "docs/ec2.md").read_text().split("```json")[1]
+        guide = Path(__file__).parents[1] / "docs/guides/ec2.md"
+        policy = guide.read_text().split("```json")[1]
         statements = json.loads(policy.partition("```")[0])["Statement"]
         self._allowed = {action for each in statements for action in each["Action"]}
 

@@ -155,7 +155,7 @@ def _refusal(error: Any, service: str, region: str) -> ClusterError:
     if code in _BAD_CREDENTIALS:
         return BadCredentials(f"AWS refused your credentials ({code}: {said}). {_SIGN_IN}", code)
     if code in _FORBIDDEN:
-        advice = "docs/ec2.md has the IAM policy that is needed"
+        advice = "docs/guides/ec2.md has the IAM policy that is needed"
         return AwsError(f"you are not allowed {service}:{action} ({said}). {advice}", code)
     return AwsError(f"AWS refused {action} in {region} ({code}: {said})", code)
 

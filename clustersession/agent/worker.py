@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import logging
 import os
 import shutil
 import signal
@@ -40,6 +41,8 @@ from clustersession.protocol.agent import ToWorker
 _TAIL_BYTES = 16 << 10
 _LINGER_SECONDS = 1.0  # for a finished rank's children, such as a `tee`
 _CANNOT_START = 127
+_LOGGED = {"pid", "warm", "refusal", "exit", "frozen", "gone", "loop"}
+_log = logging.getLogger(__name__)
 
 
 class CannotStart(Exception):
@@ -268,5 +271,7 @@ class Worker:
         self._update(details=replace(details, **changes))
 
     def _update(self, **changes: Any) -> None:
+        for name in changes.keys() & _LOGGED:
+            _log.debug("Worker %d: %s=%r", self.order.id, name, changes[name])
         self.status = replace(self.status, **changes)
         self._context.uplink.status_changed()

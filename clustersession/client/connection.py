@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
 
-from clustersession.client import version_checks
+from clustersession.client import reachability
 from clustersession.client.prompts import ask_person
 from clustersession.client.sockets import SocketPool
 from clustersession.history import database, reader
@@ -19,7 +19,7 @@ from clustersession.history.sessions import Owner, SessionFolder
 from clustersession.model import debug
 from clustersession.model.commands import Cancel, Command, Kill, StartDebugLog, Stop
 from clustersession.model.debug import log_and_ignore
-from clustersession.model.errors import BadInput, ClusterError, ProtocolError, Timeout, Unreachable
+from clustersession.model.errors import BadInput, ClusterError, Timeout, Unreachable
 from clustersession.model.snapshot import Snapshot
 from clustersession.protocol.requests import (
     Accepted,
@@ -70,7 +70,7 @@ class Connection:
         """From another host. With `login=`, it is the login host that may now be another."""
         owner = self.folder.owner()
         if owner and not self.folder.has_ended and (not owner.is_here or self.spec.login):
-            version_checks.check_protocol(self._record, owner)
+            reachability.check_protocol(self._record)
             if self.folder.login_host.exists():
                 self.folder.login_host.write_text("")
             await asyncio.to_thread(self._start_controller, owner.epoch + 1)
@@ -120,13 +120,15 @@ class Connection:
             alive = owner is not None and owner.is_alive
             if final := self.folder.final_snapshot():
                 return self._from_history(request, final)
-            self._check_within_reach(owner)
+            reachability.check_protocol(self._record)
+            reachability.check_host(self._record, owner)
             if alive:
                 self._owner = owner
                 polls += 1
                 if polls * _POLL_SECONDS > _ANSWER_SECONDS:
                     raise asyncio.TimeoutError
-                await asyncio.sleep(_POLL_SECONDS * (polls > 1))
+                if polls > 1:
+                    await asyncio.sleep(_POLL_SECONDS)
             elif revivals < _REVIVALS:
                 revivals += 1
                 await asyncio.to_thread(self._start_controller, owner.epoch + 1 if owner else 1)
@@ -142,11 +144,6 @@ class Connection:
         if not self.folder.path.exists() or self.folder.record().id != self._record.id:
             raise ClusterError(f"Session {self.name!r} has ended, and its history was pruned.")
 
-    def _check_within_reach(self, owner: Owner | None) -> None:
-        version_checks.check_protocol(self._record, owner)
-        if owner and not owner.is_here:
-            raise version_checks.run_elsewhere(self.name, owner)
-
     async def _exchange(self, owner: Owner, request: Request, keep: _Keeper | None) -> Reply:
         socket = await self._sockets.take(owner.socket)
         try:
@@ -158,13 +155,6 @@ class Connection:
                     await socket.send(Answer(await ask_person(said.prompt)))
                 elif not isinstance(said, Working):
                     break
-            if isinstance(said, Refused) and said.misheard:
-                raise ProtocolError(said.message)
-        except ProtocolError as error:
-            socket.close()
-            raise ProtocolError(
-                version_checks.misunderstood(self.name, owner, str(error))
-            ) from None
         except BaseException:
             socket.close()
             raise

@@ -9,9 +9,12 @@ from clustersession.gateway.gateway import Gateway
 from clustersession.history.sessions import Owner, SessionFolder
 from clustersession.history.takeover import watch_for_successor
 from clustersession.host import daemon
+from clustersession.model import debug
 
 
 async def stand_in(folder: SessionFolder, owner: Owner) -> None:
+    if debug.is_wanted():
+        debug.log_to(debug.file_handler(folder.debug_log))
     gateway = Gateway(folder)
     watch_for_successor(folder, owner, lambda: os._exit(0))
     await daemon.open_for_clients(gateway.serve, Path(owner.socket))

@@ -34,9 +34,9 @@ class SessionRecord:
     id: str
     created: float
     spec: SessionSpec
-    capacity: Capacity | None = None
-    version: str = ""
-    protocol: int = 0
+    capacity: Capacity | None
+    version: str
+    protocol: int
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,6 @@ class Owner:
     pid: int
     started: float
     socket: str
-    version: str = ""
 
     @property
     def is_here(self) -> bool:
@@ -138,7 +137,7 @@ class SessionFolder:
         record = self.record()
         address = runtime_folder() / f"{record.id}{'-gateway' if record.spec.login else ''}.sock"
         here = (socket.gethostname(), _boot_id(), me.pid, me.started)
-        owner = Owner(epoch, *here, str(address), __version__)
+        owner = Owner(epoch, *here, str(address))
         draft = _write_json(self.path / f"claim-{secrets.token_hex(4)}", owner)
         try:
             os.link(draft, self.owner_path(epoch))

@@ -14,10 +14,11 @@ import pytest
 import clustersession as cs
 from clustersession.client import profiles
 from clustersession.history.sessions import newest
-from tests.integration.helpers import FOREVER, PATIENCE, controller_pid, printed, ranks_when
-from tests.isolation import is_running, until
+from tests.integration.helpers import printed
 
 STORED = sorted(Path(__file__).parents[1].glob("stored/format-*"))
+LAST_RELEASE = "46bd298"
+COUNT = ["sh", "-c", "echo 1; sleep 600"]
 
 
 @pytest.fixture(params=STORED, ids=lambda path: path.name)
@@ -37,8 +38,28 @@ def test_a_stored_session_opens_whole(stored):
     assert (killed.why().kind, killed.why().rank) == ("killed", 1)
     assert session.metrics().query("job == 3").rss_bytes.min() > 0
     assert list(session.events().kind)[-1] == "stopped"
-    subprocess.run([sys.executable, "-m", "clustersession", "report", "-o", "r.html"], check=True)
-    assert killed.why().summary in Path("r.html").read_text()
+    assert killed.why().summary in report_on(session, killed)
+
+
+def report_on(session, job):
+    options = ["-s", session.name, "--job", str(job.id), "-o", "r.html"]
+    subprocess.run([sys.executable, "-m", "clustersession", "report", *options], check=True)
+    return Path("r.html").read_text()
+
+
+def test_stored_tensors_roles_and_cells_open_whole(stored):
+    session = cs.attach("varied")
+    tensor, roles, cell, *many = session.jobs()
+    [result] = tensor.wait()
+    assert (result.shape, result.sum()) == ((1 << 18,), 1 << 18)
+    assert printed(roles, role="worker") == ["worker/0"]
+    assert (cell.name, cell.wait(), list(cell.history().loss)) == ("cell 2", [7], [0.5])
+    assert [job.state for job in many] == ["succeeded"] * 10
+    assert "from a cell" in list(session.logs().text)
+    for job, runtime in ((roles, "roles"), (cell, "cells")):
+        report = report_on(session, job)
+        assert f"on {runtime}" in report
+        assert "hunter22" not in report
 
 
 def test_a_stored_checkpoint_resumes_and_a_stored_profile_reads(stored):
@@ -59,39 +80,41 @@ def test_a_later_format_is_named_and_hides_no_other_session(stored):
     shutil.copytree("home/sessions/stored", "home/sessions/later")
     path = Path("home/sessions/later/1/session.json")
     path.write_text(json.dumps({"format": 99, "version": "9.0"}))
-    assert [session.name for session in cs.sessions()] == ["stored"]
+    assert [session.name for session in cs.sessions()] == ["stored", "varied"]
     with pytest.raises(cs.ClusterError, match=r"written by clustersession 9\.0.*Upgrade"):
         cs.attach("later")
 
 
-def other_release(name, *edits):
-    """Starts a job from a copy of the package, with these changes."""
-    shutil.copytree(Path(cs.__file__).parent, "other/clustersession")
-    for file, old, new in (("__init__.py", f'"{cs.__version__}"', '"0.0.1"'), *edits):
-        path = Path("other/clustersession", file)
-        assert old in path.read_text()
-        path.write_text(path.read_text().replace(old, new))
-    code = f"import clustersession as cs; cs.start(name={name!r}, warm=False).run({FOREVER})"
-    subprocess.run([sys.executable, "-c", code], cwd="other", check=True)
+@pytest.fixture
+def last_release(tmp_path):
+    """Runs code with the package as it was released, which the git history has."""
+    archive = ["git", "-C", Path(__file__).parents[2], "archive", LAST_RELEASE, "clustersession"]
+    found = subprocess.run(archive, capture_output=True, check=False)
+    if found.returncode and not os.environ.get("CI"):
+        pytest.skip("needs a clone with its history")
+    (folder := tmp_path / "release").mkdir()
+    subprocess.run(["tar", "x", "-C", folder], input=found.stdout, check=True)
+
+    def run(code):
+        argv = [sys.executable, "-c", f"import clustersession as cs; {code}"]
+        return subprocess.check_output(argv, cwd=folder, text=True)
+
+    return run
 
 
-def test_an_earlier_releases_session_works_and_says_how_to_get_a_call_that_it_lacks():
-    other_release("earlier", ("protocol/requests.py", " | TakeStacks", ""))
-    session = cs.attach("earlier")
-    before = ranks_when(session, 1).pid[0]
-    with pytest.raises(cs.ClusterError, match=f"0.0.1.*kill -KILL {controller_pid(session)}"):
-        session.job().stacks()
-    os.kill(controller_pid(session), signal.SIGKILL)
-    assert "rank 0" in session.job().stacks().lower()
-    assert ranks_when(session, 1).pid[0] == before
-    session.stop(timeout=PATIENCE)
-
-
-def test_a_session_with_another_protocol_is_left_alone_and_can_be_stopped_as_it_says():
-    other_release("foreign", ("protocol/frames.py", "\nVERSION = ", "\nVERSION = 100 + "))
-    pid = newest("foreign").owner().pid
-    with pytest.raises(cs.ClusterError, match=f"use clustersession 0.0.1 .*`kill {pid}`"):
-        cs.attach("foreign")
-    os.kill(pid, signal.SIGTERM)
-    until(lambda: not is_running(pid))
-    assert cs.attach("foreign").job().state == "cancelled"
+def test_a_live_session_of_the_last_release_trains_on_through_the_upgrade(last_release):
+    rank = last_release(
+        f"s = cs.start(cs.Local(gpus=0), name='earlier', warm=False); job = s.run({COUNT}); "
+        "job.wait_for(log='1'); print(s.ranks().pid[0])"
+    )
+    try:
+        with pytest.raises(cs.ClusterError, match=r"0\.1\.0.*training goes on.*second environment"):
+            cs.attach("earlier")
+        listed = subprocess.check_output([sys.executable, "-m", "clustersession", "ls"], text=True)
+        assert "earlier" in listed
+        os.kill(newest("earlier").owner().pid, signal.SIGKILL)  # as the changelog says
+        assert last_release("print(cs.attach('earlier').ranks().pid[0])") == rank
+    finally:
+        last_release("cs.attach('earlier').stop()")
+    job = cs.attach("earlier").job()
+    assert (job.state, job.attempt, printed(job)[:1]) == ("cancelled", 1, ["1"])

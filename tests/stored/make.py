@@ -1,4 +1,4 @@
-"""python make.py: stores a small session, a checkpoint and a profile in the current folder.
+"""python make.py: stores two small sessions, a checkpoint and a profile in the current folder.
 
 Run it once for each new format, from a copy in a neutral folder, since paths are stored. What it
 has made is never changed afterwards.
@@ -35,6 +35,31 @@ def train(steps, **options):
     return taken, model.weight.flatten().tolist()
 
 
+CELL = """
+from clustersession import elastic
+import torch
+model = torch.nn.Linear(1, 1)
+loop = elastic.Loop(model, torch.optim.SGD(model.parameters()))
+for step in loop.steps(1):
+    with step:
+        step.update()
+        step.report(loss=0.5)
+7
+"""
+
+
+def varied():
+    """Whatever names a class or a module in stored data, and more jobs than the state keeps."""
+    with cs.start(name="varied") as s:
+        s.run(lambda: torch.ones(1 << 18)).wait()
+        say = ["sh", "-c", "echo $0; echo $API_TOKEN >&2", "{role}/{index}"]
+        s.run(say, runtime=cs.Roles(worker=1), env={"API_TOKEN": "hunter22"}).wait()
+        s.execute("print('from a cell')")
+        s.execute(CELL)
+        for _ in range(10):
+            s.run(["true"]).wait()
+
+
 def main():
     os.environ["CLUSTERSESSION_HOME"] = "home"
     Path("talk.py").write_text(TALK)
@@ -50,6 +75,7 @@ def main():
         os.kill(s.ranks().pid[1], 9)
         while job.state != "failed":
             pass
+    varied()
     train(3, checkpoint="checkpoints")
 
 

@@ -1,0 +1,17 @@
+"""A decision stores the whole state, so its size must not depend on the past."""
+
+from clustersession.protocol import frames
+from tests.unit.world import World
+
+
+def test_the_state_does_not_grow_with_finished_jobs():
+    world, sizes = World(1), []
+    for _ in range(40):
+        world.run()
+        world.settle()
+        world.finish_job()
+        world.settle()
+        sizes.append(len(frames.pack(world.state)))
+    assert sizes[-1] < 1.02 * sizes[15]
+    jobs = [*world.archived, *world.view.jobs]
+    assert [(job.id, job.state) for job in jobs] == [(id, "succeeded") for id in range(1, 41)]

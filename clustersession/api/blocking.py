@@ -42,7 +42,10 @@ def _method(
 
 
 class Job:
-    """One run of a program on a session's nodes."""
+    """One run of a program on a session's nodes. `Session.run` and `Session.job` return one.
+
+    Its `id` counts from 1 within the session, and its `name` is that of its program.
+    """
 
     def __init__(self, wrapped: job.AsyncJob) -> None:
         self._async = wrapped
@@ -53,21 +56,28 @@ class Job:
 
     @property
     def state(self) -> JobState:
-        """pending, running, recovering, waiting, paused, succeeded, failed or cancelled."""
+        """Its state, as text.
+
+        That is pending, running, recovering, waiting or paused, and in the end succeeded, failed or
+        cancelled.
+        """
         return self._async.state
 
     @property
     def attempt(self) -> int:
-        """How many memberships the job has had: 0 while it is pending, then 1, 2 and so on."""
+        """The number of its present attempt: 0 while it is pending, then 1, 2 and so on."""
         return self._async.attempt
 
     @property
     def step(self) -> int | None:
-        """The latest step that it reported."""
+        """The latest step that it reported, or None."""
         return self._async.step
 
     def dashboard(self) -> "DOMWidget":
-        """A widget with live charts, logs and controls. Displaying this object shows one too."""
+        """Return a widget with live charts, logs and controls.
+
+        Displaying this object in a notebook shows one too.
+        """
         return self._async.dashboard()
 
     def _repr_mimebundle_(self, **_: object) -> Any:
@@ -86,7 +96,10 @@ class Job:
 
 
 class Session:
-    """A named set of nodes. It outlives this object and this process, until `stop`."""
+    """A set of nodes with a `name`. `start` and `attach` return one.
+
+    It outlives this object and this process, until `stop`. Its tables are pandas DataFrames.
+    """
 
     def __init__(self, wrapped: session.AsyncSession) -> None:
         self._async = wrapped
@@ -103,11 +116,14 @@ class Session:
 
     @property
     def state(self) -> SessionState:
-        """starting, ready, changing, stopping or stopped."""
+        """Its state: starting, ready, changing, stopping or stopped."""
         return self._async.state
 
     def dashboard(self) -> "DOMWidget":
-        """A widget with live charts, logs and controls. Displaying this object shows one too."""
+        """Return a widget with live charts, logs and controls.
+
+        Displaying this object in a notebook shows one too.
+        """
         return self._async.dashboard()
 
     def _repr_mimebundle_(self, **_: object) -> Any:

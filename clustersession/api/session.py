@@ -56,11 +56,14 @@ class AsyncSession:
 
     @property
     def state(self) -> SessionState:
-        """starting, ready, changing, stopping or stopped."""
+        """Its state: starting, ready, changing, stopping or stopped."""
         return run_blocking(self._connection.snapshot()).state
 
     def dashboard(self) -> "DOMWidget":
-        """A widget with live charts, logs and controls. Displaying this object shows one too."""
+        """Return a widget with live charts, logs and controls.
+
+        Displaying this object in a notebook shows one too.
+        """
         return dashboards.dashboard(self._connection)
 
     def _repr_mimebundle_(self, **_: object) -> Any:
@@ -85,9 +88,32 @@ class AsyncSession:
         signal: str | int = "SIGTERM",
         hang_timeout: Duration | None = None,
     ) -> AsyncJob:
-        """Start a script, a module, an argv or a function on every rank. Returns at once.
+        """Start a job on the session's nodes, and return it at once.
 
-        `runtime` is "ddp", "ray", "mpi", or roles such as `Roles(ps=2, worker=2)`.
+        Args:
+            target: A script's path, a module's name, a list of a program and its arguments, or a
+                function. A function needs the same minor version of Python on the nodes.
+            args: The target's arguments. Those of a function can be any objects.
+            runtime: "ddp" for torch.distributed, "ray", "mpi", or roles such as `Roles(ps=2,
+                worker=2)`.
+            module: Whether `target` is a module's name, as for `python -m`.
+            nodes: A number of nodes, or a range such as `(1, 4)` in which any size will do. By
+                default the job follows the session's size.
+            ranks_per_node: In place of the session's, for this job.
+            env: Environment variables for this job, on top of the session's.
+            python: Another interpreter for this job.
+            max_restarts: How often to restart in all, after signals and exceptions alike. By
+                default an exception fails the job, and a signal restarts it up to three times
+                without progress.
+            resume_args: Arguments that are appended on every attempt but the first.
+            outputs: Files, folders and globs to fetch from nodes that do not share the working
+                folder.
+            warm: True always forks the ranks from a process that has torch imported, and False
+                never does. "auto" does so unless the script could tell.
+            grace: How long a rank has from `signal` until it is killed.
+            signal: What asks ranks to stop. Any but SIGTERM goes to the rank's own process alone.
+            hang_timeout: Restart after this long without progress. By default a hang is only
+                reported.
         """
         session = self._connection.spec
         if warm not in (True, False, "auto"):
@@ -122,10 +148,18 @@ class AsyncSession:
         return AsyncJob(self._connection, accepted.answer, spec.name)
 
     async def execute(self, code: str, *, ranks: Ranks = None, setup: bool = False) -> list[Any]:
-        """Run code on all ranks, or on these, and return each one's last value, in rank order.
+        """Run code on the ranks, print their output here, and return each one's last value.
 
-        Ranks keep their variables from one call to the next, and their output is printed here.
-        New ranks replay `setup` code, which may not communicate. Raises CellFailed.
+        Ranks keep their variables from one call to the next. They have `rank`, `world_size`,
+        `device` and a default process group.
+
+        Args:
+            code: Python source.
+            ranks: Run it only on this rank, or on these. By default it runs on all.
+            setup: Whether ranks that come later run it too. Such code may not communicate.
+
+        Raises:
+            CellFailed: The code raised on some rank, or a rank was lost.
         """
         if not isinstance(code, str):
             raise BadInput(f"execute takes Python source as a string, not a {type(code).__name__}.")
@@ -135,7 +169,11 @@ class AsyncSession:
         return await (await run_cell(self._connection, cell)).values()
 
     async def push(self, /, **values: object) -> None:
-        """Give every rank these variables, those that come later included."""
+        """Give variables to the code that `execute` runs, also on ranks that come later.
+
+        Args:
+            **values: Each variable's name and value. Tensors arrive on the CPU.
+        """
         if not values:
             raise BadInput("push needs variables, as in push(batch_size=64).")
         with packed_for_push(self._connection, values) as file:
@@ -143,8 +181,11 @@ class AsyncSession:
             await (await run_cell(self._connection, cell)).values()
 
     async def ray(self, /, *, timeout: Duration | None = None, **options: Any) -> Any:
-        """Bring Ray up on the nodes if need be, connect this process to it, and return Ray's own
-        context. `options`, such as `runtime_env`, go to `ray.init`.
+        """Start Ray on the nodes if need be, connect this process, and return Ray's context.
+
+        Args:
+            timeout: How long to wait before `Timeout` is raised. By default there is no limit.
+            **options: Arguments for `ray.init`, such as `runtime_env`.
         """
         view = await ray.bring_up(self._connection, self._folder(), Wait("Ray", timeout))
         return await ray.connect(self._connection, view, options)
@@ -157,9 +198,13 @@ class AsyncSession:
         *,
         spare_head: bool = False,
     ) -> None:
-        """Kill and replace a random node every so often, `count` times or until `stop_chaos`.
+        """Have a random node killed and replaced every so often, and return at once.
 
-        It returns at once. `spare_head` leaves out Ray's head or, without Ray, rank 0's node.
+        Args:
+            every: The time between two kills.
+            count: How many nodes to kill. By default it goes on until `stop_chaos`.
+            seed: The seed for the choice of nodes.
+            spare_head: Whether to leave out Ray's head or, without Ray, rank 0's node.
         """
         if (pause := seconds(every, "every")) < _LEAST_CHAOS_SECONDS:
             raise BadInput(f"every must be {_LEAST_CHAOS_SECONDS} s or more, not {every!r}.")
@@ -168,7 +213,7 @@ class AsyncSession:
         await self._connection.submit(command)
 
     async def stop_chaos(self) -> None:
-        """Kill no more nodes."""
+        """End what `chaos` began."""
         await self._connection.submit(Chaos(0, count=0))
 
     async def reset_cells(self) -> None:
@@ -176,12 +221,16 @@ class AsyncSession:
         await self._connection.submit(ResetCells())
 
     async def jobs(self) -> list[AsyncJob]:
-        """Every job of the session, oldest first."""
+        """Return every job of the session, oldest first."""
         snapshot = await self._connection.snapshot()
         return [AsyncJob(self._connection, view.id, view.name) for view in snapshot.jobs]
 
     async def job(self, id: int | None = None) -> AsyncJob:
-        """The job with this id, or the latest."""
+        """Return one of the session's jobs.
+
+        Args:
+            id: The job's number, counted from 1. The default is the latest.
+        """
         jobs = await self.jobs()
         number = len(jobs) if id is None else checks.whole_number(id, "A job's id", 1)
         if not 1 <= number <= len(jobs):
@@ -197,7 +246,14 @@ class AsyncSession:
         wait: bool = True,
         timeout: Duration | None = None,
     ) -> None:
-        """End a node now and release it. The session wants one fewer, unless `replace`."""
+        """End a node now, and release it.
+
+        Args:
+            node: Its name, such as "node-0".
+            replace: Whether to get another in its place. Otherwise the session wants one fewer.
+            wait: Whether to wait until it is done.
+            timeout: How long to wait before `Timeout` is raised. By default there is no limit.
+        """
         waiting = Wait(f"{node} to be released", timeout)
         await self._connection.submit(Kill(str(node), bool(replace)))
         if wait:
@@ -211,7 +267,13 @@ class AsyncSession:
     async def restart(
         self, node: str, *, wait: bool = True, timeout: Duration | None = None
     ) -> None:
-        """Give a node new processes on the same allocation, and wait until it is ready."""
+        """Give a node new processes on the same allocation, gracefully.
+
+        Args:
+            node: Its name, such as "node-0".
+            wait: Whether to wait until it is done.
+            timeout: How long to wait before `Timeout` is raised. By default there is no limit.
+        """
         waiting = Wait(f"{node} to restart", timeout)
         restarts = (await self._connection.submit(Restart(str(node)))).answer
 
@@ -226,7 +288,16 @@ class AsyncSession:
             await waiting.until(self._connection, obstacle)
 
     async def scale(self, n: int, *, wait: bool = True, timeout: Duration | None = None) -> None:
-        """Want `n` nodes, and wait until they are ready. Shrinking is graceful."""
+        """Change the number of nodes. Shrinking is graceful.
+
+        Args:
+            n: How many nodes to have. At 0, a running job waits.
+            wait: Whether to wait until that many are ready.
+            timeout: How long to wait before `Timeout` is raised. By default there is no limit.
+
+        Raises:
+            Overtaken: Another command asked for another size meanwhile.
+        """
         wanted = checks.whole_number(n, "The number of nodes", 0, checks.MOST_NODES)
         waiting = Wait(counted(wanted, "node"), timeout)
         await self._connection.submit(Scale(wanted))
@@ -234,7 +305,12 @@ class AsyncSession:
             await wait_until_ready(self._connection, waiting, wanted)
 
     async def stop(self, *, wait: bool = True, timeout: Duration | None = None) -> None:
-        """Cancel the jobs and release every node. The history stays readable."""
+        """Cancel the jobs and release every node. The history stays readable.
+
+        Args:
+            wait: Whether to wait until it is done.
+            timeout: How long to wait before `Timeout` is raised. By default there is no limit.
+        """
         waiting = Wait(f"session {self.name!r} to stop", timeout)
         await ray.disconnect(self._connection)
         await self._connection.submit(Stop())
@@ -244,9 +320,13 @@ class AsyncSession:
     async def upload(
         self, path: checks.PathLike, to: checks.PathLike | None = None, *, node: str | None = None
     ) -> None:
-        """Copy a file or a folder to every node, those that come later included, or to one.
+        """Copy a file or a folder to the nodes.
 
-        A relative `to` lies in the folder where ranks run. By default it keeps its name.
+        Args:
+            path: What to copy. Keep it in place, since nodes that come later get it too.
+            to: Its path there, by default its name. A relative one lies in the folder where ranks
+                run, and one that ends in "/" is the folder to put it in.
+            node: Copy it to this node alone.
         """
         source = os.path.abspath(os.path.expanduser(path))
         if not os.path.exists(source):
@@ -256,39 +336,49 @@ class AsyncSession:
     async def download(
         self, path: checks.PathLike, to: checks.PathLike | None = None, *, node: str | None = None
     ) -> Path:
-        """Copy a file or a folder to this machine, by default from the first node with it."""
+        """Copy a file or a folder from a node to this machine, and return where it went.
+
+        Args:
+            path: Its path on the node. A relative one lies in the folder where ranks run.
+            to: Its path here, by default its name. One that ends in "/" is the folder to put it in.
+            node: The node to copy from. The default is the first that has it.
+        """
         source = os.fspath(path)
         target = os.path.abspath(os.path.expanduser(_named(to, source)))
         done: Done = await self._connection.read(Download(source, target, self._folder(), node))
         return Path(done.path)
 
     async def shell(self, node: str, argv: Sequence[Any] = ()) -> int:
-        """Open a shell on a node, or run a command there, in the ranks' folder and environment.
+        """Run a shell or a command on a node, and return its exit status.
 
-        It uses this process's terminal, and returns the exit status.
+        It uses this process's terminal, and the ranks' folder and environment.
+
+        Args:
+            node: Its name, such as "node-0".
+            argv: A command and its arguments. Without one, a shell opens.
         """
         words = checks.words(argv, "argv")
         return await run_shell(self._connection, str(node), self._folder(), words)
 
     async def doctor(self) -> "pd.DataFrame":
-        """Each node's interpreter, packages, limits, clock and network, and its `problems`."""
+        """Return a table of each node's packages, limits, clock, network and `problems`."""
         checkup: Checkup = await self._connection.read(Doctor())
         return tables.checkup(checkup.reports)
 
     async def nodes(self) -> "pd.DataFrame":
-        """The current nodes. One that can work is `ready`; `pid` is its agent's."""
+        """Return a table of the current nodes. One that can work is `ready`."""
         return tables.nodes(await self._connection.snapshot())
 
     async def ranks(self) -> "pd.DataFrame":
-        """The live ranks, with their latest step and load."""
+        """Return a table of the live ranks, with their latest step and load."""
         return tables.ranks(await self._connection.snapshot())
 
     async def metrics(self) -> "pd.DataFrame":
-        """Each rank's load, once a second. Beyond 500,000 rows, old ones are thinned."""
+        """Return a table of each rank's load, once a second. Very old rows are thinned."""
         return await tables.metrics(self._connection)
 
     async def events(self) -> "pd.DataFrame":
-        """The session's timeline."""
+        """Return a table of what has happened in the session, in order."""
         rows = await tables.RowReader(self._connection, ReadTable("events")).read()
         return tables.frame(rows, tables.EVENTS)
 
@@ -302,7 +392,17 @@ class AsyncSession:
         role: str | None = None,
         fold: bool = False,
     ) -> "pd.DataFrame":
-        """The output of all jobs, a row a line. With `fold`, a flood of one message is one row."""
+        """Return a table of the output of all jobs, with a row for each line.
+
+        Args:
+            rank: Only the lines of this rank, or of these ranks.
+            node: Only the lines of this node, or of these nodes.
+            grep: Only the lines that match this regular expression.
+            tail: Only this many of the last lines that pass the other filters.
+            role: Only the lines of a role such as "ps", of one process such as "ps/0", or of a Ray
+                task.
+            fold: Whether a flood of one message becomes one row.
+        """
         lines = await LogReader(self._connection, None, rank, node, grep, role).read_all(tail)
         return tables.logs(floods.folded(lines) if fold else lines)
 

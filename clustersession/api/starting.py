@@ -45,8 +45,40 @@ async def start(
 ) -> AsyncSession:
     """Start a session and wait for its nodes, or attach to the live one of that name.
 
-    What is not given comes from the profile, if `provider` names one. Failing that, there is one
-    node, and `auto_replace` and `warm` are on.
+    What is not given comes from the profile, if `provider` names one. If the start fails, times out
+    or is interrupted, the session is stopped.
+
+    Args:
+        provider: What gets the nodes, such as `Slurm(gpus=4)`, or the name of a profile. The
+            default is `Local()`.
+        nodes: How many nodes to get: 1 by default, and at most 10,000.
+        ranks_per_node: By default one for each GPU, or else one. At most 1,024.
+        name: The session's name, which is random by default. A live session of that name is
+            attached to, and not rescaled.
+        python: The nodes' interpreter. By default it is the `python3` that `setup` or `wrapper`
+            brings; otherwise this interpreter if the node has its path, and else the node's
+            `python3`.
+        setup: Commands for `bash -l` that run first on each node, such as "conda activate ml".
+        wrapper: A command that each node runs inside, such as `["apptainer", "exec", "IMAGE"]`.
+        env: Environment variables for the ranks.
+        workdir: The folder where ranks run. By default it is the one where `run` is called.
+        network: The interface or subnet for the ranks' traffic, such as "ib0" or "10.1.0.0/16".
+        sync_limit: The most of the working folder to copy to nodes that do not share it, such as
+            "2G". The default is 512 MiB.
+        idle_timeout: Stop the session after this long without work, or "never". The default is an
+            hour on Slurm and EC2, and never elsewhere.
+        auto_replace: Whether to replace nodes that die by themselves. It is on by default.
+        warm: Whether each node keeps a process with torch imported, to fork ranks from. It is on by
+            default.
+        takeover: Move a live session's controller here, from another host that shares this home.
+        wait: Whether to wait until the nodes are ready.
+        timeout: How long to wait before `Timeout` is raised. By default there is no limit.
+
+    Returns:
+        The session. As a context manager it stops at the block's end, if this call created it.
+
+    Raises:
+        BadInput: An argument is wrong, or a live session of that name has other settings.
     """
     given = {key: value for key, value in locals().items() if key in profiles.SESSION_KEYS}
     chosen, profile = _provider(provider)
@@ -72,10 +104,11 @@ async def start(
 
 
 async def attach(name: str | None = None, *, takeover: bool = False) -> AsyncSession:
-    """The newest session of that name; one that has ended opens read-only.
+    """Return the newest session of a name. One that has ended opens read-only.
 
-    Without a name: the only live session or, if there is none, the last one. `takeover` moves its
-    controller here, from another host that shares this home.
+    Args:
+        name: By default the only live session or, if there is none, the last one.
+        takeover: Move its controller here, from another host that shares this home.
     """
     connection = Connection(_default() if name is None else _named(checks.session_name(name)))
     if takeover:
@@ -85,7 +118,7 @@ async def attach(name: str | None = None, *, takeover: bool = False) -> AsyncSes
 
 
 async def sessions() -> list[AsyncSession]:
-    """The newest session of each name, live or ended."""
+    """Return the newest session of each name, live or ended."""
     return [AsyncSession(Connection(folder)) for folder in stored.newest_of_each_name()]
 
 

@@ -52,28 +52,43 @@ class AsyncJob:
 
     @property
     def state(self) -> JobState:
-        """pending, running, recovering, waiting, paused, succeeded, failed or cancelled."""
+        """Its state, as text.
+
+        That is pending, running, recovering, waiting or paused, and in the end succeeded, failed or
+        cancelled.
+        """
         return run_blocking(self._view()).state
 
     @property
     def attempt(self) -> int:
-        """How many memberships the job has had: 0 while it is pending, then 1, 2 and so on."""
+        """The number of its present attempt: 0 while it is pending, then 1, 2 and so on."""
         return run_blocking(self._view()).attempt
 
     @property
     def step(self) -> int | None:
-        """The latest step that it reported."""
+        """The latest step that it reported, or None."""
         return run_blocking(self._view()).step
 
     def dashboard(self) -> "DOMWidget":
-        """A widget with live charts, logs and controls. Displaying this object shows one too."""
+        """Return a widget with live charts, logs and controls.
+
+        Displaying this object in a notebook shows one too.
+        """
         return dashboards.dashboard(self._connection, self.id)
 
     def _repr_mimebundle_(self, **_: object) -> Any:
         return dashboards.displayed(self._connection, self.id)
 
     async def wait(self, timeout: Duration | None = None) -> list[Any]:
-        """Wait for the end, and return each rank's result; for a script, each is None."""
+        """Wait for the job's end, and return each rank's result. For a script, each is None.
+
+        Args:
+            timeout: How long to wait before `Timeout` is raised. By default there is no limit.
+
+        Raises:
+            JobFailed: It failed. The error's `diagnosis` has the first cause.
+            JobCancelled: It was cancelled, or its session was stopped.
+        """
 
         def obstacle(snapshot: Snapshot) -> str | None:
             view = self._within(snapshot)
@@ -90,7 +105,13 @@ class AsyncJob:
     async def wait_for(
         self, step: int | None = None, log: Pattern | None = None, timeout: Duration | None = None
     ) -> None:
-        """Wait until the step is reported, or a line matches the regular expression."""
+        """Wait until the job reports a step or prints a line, and raise if it ends first.
+
+        Args:
+            step: Wait until this step, or a later one, is reported.
+            log: Wait until a line matches this regular expression, in place of a step.
+            timeout: How long to wait before `Timeout` is raised. By default there is no limit.
+        """
         if (step is None) == (log is None):
             raise BadInput("wait_for needs either step= or log=.")
         if log is not None:
@@ -110,7 +131,12 @@ class AsyncJob:
         )
 
     async def cancel(self, *, wait: bool = True, timeout: Duration | None = None) -> None:
-        """End the job. An elastic loop with a checkpoint folder writes a last one."""
+        """End the job. An elastic loop with a checkpoint folder writes a last checkpoint.
+
+        Args:
+            wait: Whether to wait until it is done.
+            timeout: How long to wait before `Timeout` is raised. By default there is no limit.
+        """
         waiting = Wait(f"job {self.id} to stop", timeout)
         await self._connection.submit(Cancel(self.id))
         if wait:
@@ -120,29 +146,50 @@ class AsyncJob:
             )
 
     async def why(self) -> Diagnosis | None:
-        """What holds the job up now, or else the cause of its latest failure, also of one that it
-        recovered from. None for a healthy job.
+        """Return what holds the job up now, or else the cause of its latest failure.
+
+        That can be a failure that it recovered from. A healthy job gives None.
         """
         return (await self._view()).why
 
     async def stacks(self) -> Stacks:
-        """Every rank's Python stack, equal ones merged."""
+        """Return the Python stack of every rank's main thread, with equal ones merged.
+
+        The result is text, and each of its `groups` has `ranks` and `frames`.
+        """
         if (state := (await self._view()).state) in ENDED:
             raise BadInput(f"Job {self.id} has no stacks, since it has ended ({state}).")
         taken = (await self._connection.read(TakeStacks(self.id))).stacks
         return merge(taken) if taken else Stacks(f"Job {self.id} has no rank just now.")
 
     async def pause(self, timeout: Duration | None = None) -> None:
-        """Hold every rank of an elastic loop at one step boundary."""
+        """Hold every rank of an elastic loop between the same two steps.
+
+        Args:
+            timeout: How long to wait before `Timeout` is raised. By default there is no limit.
+        """
         await self._set_paused(True, Wait(f"job {self.id} to pause", timeout))
 
     async def resume(self, timeout: Duration | None = None) -> None:
-        """Let a paused loop go on."""
+        """Let a paused loop go on.
+
+        Args:
+            timeout: How long to wait before `Timeout` is raised. By default there is no limit.
+        """
         await self._set_paused(False, Wait(f"job {self.id} to go on", timeout))
 
     async def eval(self, code: str, timeout: Duration | None = None) -> list[Any]:
-        """Run code on every rank of an elastic loop at one step boundary, among the script's own
-        variables, and return each rank's last value. Raises CellFailed if it raises anywhere.
+        """Run code on an elastic loop's ranks between two steps, and return their values.
+
+        Afterwards rank 0's model, optimizer, scheduler and `state` are copied to all ranks.
+
+        Args:
+            code: Python source. It sees the variables of the scope that began the loop, and a
+                rank's value is that of its last expression.
+            timeout: How long to wait before `Timeout` is raised. The code still runs after that.
+
+        Raises:
+            CellFailed: The code raised on some rank. The job goes on.
         """
         if not isinstance(code, str):
             raise BadInput(f"eval takes Python source as a string, not a {type(code).__name__}.")
@@ -164,12 +211,22 @@ class AsyncJob:
         role: str | None = None,
         fold: bool = False,
     ) -> "pd.DataFrame":
-        """The job's output, a row a line. With `fold`, a flood of one message is one row."""
+        """Return a table of the job's output, with a row for each line.
+
+        Args:
+            rank: Only the lines of this rank, or of these ranks.
+            node: Only the lines of this node, or of these nodes.
+            grep: Only the lines that match this regular expression.
+            tail: Only this many of the last lines that pass the other filters.
+            role: Only the lines of a role such as "ps", of one process such as "ps/0", or of a Ray
+                task.
+            fold: Whether a flood of one message becomes one row.
+        """
         lines = await LogReader(self._connection, self.id, rank, node, grep, role).read_all(tail)
         return tables.logs(floods.folded(lines) if fold else lines)
 
     async def history(self) -> "pd.DataFrame":
-        """What the ranks reported, a row a report. Beyond a million, old ones are thinned."""
+        """Return a table of what the ranks reported. Very old rows are thinned."""
         return await tables.history(self._connection, self.id)
 
     async def _view(self) -> JobView:

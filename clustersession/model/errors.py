@@ -9,15 +9,15 @@ if TYPE_CHECKING:
 
 
 class ClusterError(Exception):
-    """The base of all our exceptions."""
+    """The base of every exception that clustersession raises."""
 
 
 class BadInput(ClusterError, ValueError):
-    """A request was refused, and changed nothing."""
+    """A request was refused, and changed nothing. It is also a `ValueError`."""
 
 
 class Timeout(ClusterError, TimeoutError):
-    """A wait ran out. What it waited for goes on."""
+    """A wait ran out, and what it waited for goes on. It is also a `TimeoutError`."""
 
 
 class Overtaken(ClusterError):
@@ -29,7 +29,11 @@ class JobCancelled(ClusterError):
 
 
 class JobFailed(ClusterError):
-    """The job failed; `diagnosis` says why."""
+    """The job failed.
+
+    Args:
+        diagnosis: The first cause, which is kept as the attribute `diagnosis`.
+    """
 
     def __init__(self, diagnosis: "Diagnosis") -> None:
         super().__init__(diagnosis)
@@ -39,7 +43,11 @@ class JobFailed(ClusterError):
 class CellFailed(ClusterError):
     """Code that was sent to the ranks raised on some of them, or they were lost.
 
-    `rank` is the lowest of those, and `errors` maps each of them to its traceback or its fate.
+    Its `rank` is the lowest of those.
+
+    Args:
+        errors: Each such rank's traceback, or how it was lost. It is kept as the attribute
+            `errors`.
     """
 
     def __init__(self, errors: dict[int, str]) -> None:

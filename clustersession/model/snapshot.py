@@ -22,7 +22,17 @@ ROUTINE = ("node_requested", "node_ready", "node_released", "job_submitted", "jo
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """The first cause of a failure, a hang or a slow step."""
+    """The first cause of a failure, a hang or a slow step.
+
+    Args:
+        kind: Such as "exception", "host_oom", "hang" or "straggler".
+        rank: The rank where it began, or None if the evidence names none.
+        node: The node where it began, or None.
+        summary: What happened, in a sentence or two.
+        evidence: The rank's load just before, and its traceback, last lines or stack.
+        advice: What to try.
+        exit_code: The rank's exit status, which is negative for a signal.
+    """
 
     kind: str
     rank: int | None

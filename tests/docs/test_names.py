@@ -1,6 +1,7 @@
 """Every name and flag in the manual exists, and every public one is in the manual."""
 
 import inspect
+import re
 
 import click
 import pytest
@@ -49,7 +50,16 @@ def test_the_reference_has_every_export():
     pages = "".join(page.read_text() for page in ROOT.glob("docs/reference/*.md"))
     names = [name for name in cs.__all__ if name not in ("aio", "elastic")]
     names += [f"elastic.{name}" for name in cs.elastic.__all__]
-    assert [name for name in names if f":: clustersession.{name}\n" not in pages] == []
+    assert set(names) <= set(re.findall(r":: clustersession\.([\w.]+)", pages))
+
+
+@pytest.mark.parametrize("owner", [cs.aio, cs.aio.Session, cs.aio.Job])
+def test_docstrings_describe_every_parameter(owner):
+    for name, function in inspect.getmembers(owner, inspect.isfunction):
+        if not name.startswith("_"):
+            described = re.findall(r"^    \**([a-z_]+): ", inspect.getdoc(function), re.MULTILINE)
+            taken = inspect.signature(function).parameters.keys() - {"self"}
+            assert set(described) == taken, name
 
 
 def test_the_overview_has_every_verb():

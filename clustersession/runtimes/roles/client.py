@@ -17,13 +17,21 @@ _NOT_ROLES = ("timeout", "hang_timeout", "max_restarts", "grace", "nodes", "rank
 
 
 class Roles(ConfiguredRuntime):
-    """One program in named roles, as in `Roles(ps=2, worker=2)`.
+    """One program in named roles, as in `s.run(..., runtime=Roles(ps=2, worker=2))`.
 
-    A count of "auto" is one for each rank that the job's nodes have room for. Each role in
-    `order` starts when the one before it is ready: when it listens on its port or, with
-    `ready={"ps": PATTERN}`, has printed a matching line. `servers` are stopped once the other
-    roles have finished; by default they are all but `chief` or, with no chief, all but `worker`.
-    `logs` are glob patterns of files to follow, and `scratch` is where `{scratch}` is made.
+    Args:
+        order: Each of these roles starts when those before it are ready, and unlisted ones last. By
+            default all start at once.
+        ready: For each role, a regular expression for the line that says that a process is ready.
+            By default it is ready when it listens on its `{port}`.
+        ready_timeout: How long to wait for that before the job fails.
+        servers: The roles that are stopped once all others have finished. By default they are all
+            but `chief`; with no chief, all but `worker`; and with neither, `ps`.
+        logs: Globs of files whose new lines join the process's log.
+        scratch: A shared folder in which `{scratch}` is made. By default it is the job's folder or,
+            where nodes have only a copy of that, their home.
+        **counts: Each role's number of processes. "auto" is one for each rank that the job's nodes
+            have room for.
     """
 
     _spec: RolesSpec

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 import clustersession as cs
-from tests.isolation import leave_the_network
+from tests.isolation import leave_the_network, use_own_shared_memory
 
 settings.register_profile(
     "seeded",
@@ -24,6 +24,7 @@ def pytest_configure():
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process compiles our code anew
     if "TESTBED_DIR" not in os.environ:  # the test bed is a closed network of its own
         leave_the_network()
+        use_own_shared_memory()
 
 
 @pytest.hookimpl(wrapper=True)

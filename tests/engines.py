@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 ROOT = Path(__file__).parents[1]
-MPI_PROCESSES = ("mpirun", "orterun", "prterun", "orted", "prted", "mpi_stub.py")
+MPI_PROCESSES = ("mpirun", "orterun", "prterun", "orted", "prted", "stub.py")
 
 
 def open_mpi(version):

@@ -6,12 +6,13 @@ import fcntl
 import os
 import socket
 import struct
+import subprocess
 import sys
 import time
 
 import psutil
 
-_CLONE_NEWNET = 0x40000000
+_CLONE_NEWNET, _CLONE_NEWNS = 0x40000000, 0x20000
 _SIOCSIFFLAGS = 0x8914
 _UP_LOOPBACK_RUNNING = 0x49
 
@@ -23,6 +24,13 @@ def leave_the_network():
     with socket.socket() as handle:
         fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _UP_LOOPBACK_RUNNING))
     return True
+
+
+def use_own_shared_memory():
+    """Tests check that nothing is left in /dev/shm, and other test processes run beside them."""
+    if sys.platform == "linux" and ctypes.CDLL(None).unshare(_CLONE_NEWNS) == 0:
+        subprocess.run(["mount", "--make-rprivate", "/"], check=True)
+        subprocess.run(["mount", "--no-mtab", "--types", "tmpfs", "tmpfs", "/dev/shm"], check=True)
 
 
 def processes_with(variable, value):

@@ -28,7 +28,7 @@ class Line(NamedTuple):
     stream: str
     text: str
     role: str = ""
-    pid: int | None = None  # of a worker of Ray's
+    pid: int | None = None  # of a worker that has no rank of its own
 
     @property
     def author(self) -> str:
@@ -55,7 +55,7 @@ class LogReader:
         self._query = ReadLogs(job, rank_numbers(rank), _nodes(node), role=role, words=words)
         self.unfinished: list[Line] = []  # as of the last read
         self.skipped = False
-        self.behind = False  # the last page stopped short of what there was to read
+        self.behind = False  # There was more to read than the last page held.
         self._goal = 0
 
     async def read_page(self) -> list[Line]:
@@ -66,7 +66,7 @@ class LogReader:
         return self._take(page)
 
     async def read_recent(self) -> list[Line]:
-        """What is new, but a reader that is over a page behind skips ahead, and says so."""
+        """The new lines. A reader that is over a page behind skips ahead, and sets `skipped`."""
         page: LogPage = await self._connection.read(self._query)
         self.skipped = page.more and bool(page.chunks) and self._pattern is None
         return await self.read_last(_RECENT_LINES) if self.skipped else self._take(page)

@@ -1,24 +1,24 @@
 import { counted } from "./format";
-import type { Act, Overview } from "./protocol";
+import type { Action, Overview } from "./protocol";
 import type { Store } from "./store";
-import type { Confirmation, Place } from "./surroundings";
+import type { Confirmation, Host } from "./context";
 
 const FEW = 4; // a jump by more may be a slip of the finger
 
 export const hasEnded = (state: string) => ["succeeded", "failed", "cancelled"].includes(state);
 
-/** Returns why it was not done, unless the person thought better of it. */
-export async function perform(store: Store, place: Place, verb: Act["verb"], subject: string) {
-  const [{ session }, { overview }] = [store.wish, store.session];
+/** Returns the error, or null if the action was done or the user went back. */
+export async function perform(store: Store, host: Host, verb: Action["verb"], subject: string) {
+  const [{ session }, { overview }] = [store.subscription, store.session];
   if (!session || !overview) return null;
   const question = confirmationFor({ verb, subject, session }, overview);
-  if (question && !(await place.confirm(question))) return null;
-  return (await store.request({ "@": "Act", verb, subject, session })).error;
+  if (question && !(await host.confirm(question))) return null;
+  return (await store.request({ "@": "Action", verb, subject, session })).error;
 }
 
 /** What a destructive action affects, or null for one that is not. */
 export function confirmationFor(
-  { verb, subject, session }: Pick<Act, "verb" | "subject" | "session">,
+  { verb, subject, session }: Pick<Action, "verb" | "subject" | "session">,
   overview: Overview,
 ): Confirmation | null {
   const job = overview.running;

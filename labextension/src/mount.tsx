@@ -1,24 +1,24 @@
 import { render, type ComponentChild } from "preact";
 import type { Store } from "./store";
-import { Surroundings, type Place } from "./surroundings";
+import { ViewContext, type Host } from "./context";
 
-/** Or the notebook around it would take keys such as `x` and `m` for its own commands. */
+/** Stops the notebook around the element from taking keys such as `x` and `m` as its commands. */
 export function keepKeys(element: HTMLElement): void {
-  // On whatever has the focus, since that is what the notebook's shortcuts select.
+  // The notebook's shortcuts look for this mark on the element that has the focus.
   element.addEventListener("focusin", ({ target }) => {
     if (target instanceof HTMLElement) target.dataset.lmSuppressShortcuts = "true";
   });
 }
 
-/** Returns what ends the view, and its conversation. */
-export function mount(element: HTMLElement, store: Store, place: Place, view: ComponentChild) {
+/** Returns a function that removes the view and closes its connection. */
+export function mount(element: HTMLElement, store: Store, host: Host, view: ComponentChild) {
   element.classList.add("cs-root");
-  store.ask = (prompt) => place.ask(prompt);
-  const sight = new ResizeObserver(() => store.rest(element.clientWidth === 0));
-  sight.observe(element);
-  render(<Surroundings.Provider value={{ store, place }}>{view}</Surroundings.Provider>, element);
+  store.ask = (prompt) => host.ask(prompt);
+  const visibility = new ResizeObserver(() => store.setHidden(element.clientWidth === 0));
+  visibility.observe(element);
+  render(<ViewContext.Provider value={{ store, host }}>{view}</ViewContext.Provider>, element);
   return () => {
-    sight.disconnect();
+    visibility.disconnect();
     render(null, element);
     store.close();
   };

@@ -5,31 +5,31 @@ export interface Target {
   id: string;
 }
 
-export interface TrendsWish {
+export interface TrendsSubscription {
   job: number | null;
   points: number;
   window: [number, number] | null;
   last: number | null;
 }
 
-export interface LogsWish {
+export interface LogsSubscription {
   job: number | null;
   ranks: string;
   node: string;
   search: string;
 }
 
-export interface Wish {
-  "@": "Wish";
+export interface Subscription {
+  "@": "Subscription";
   listing: boolean;
   session: Target | null;
   job: number | null;
-  trends: TrendsWish | null;
-  logs: LogsWish | null;
+  trends: TrendsSubscription | null;
+  logs: LogsSubscription | null;
 }
 
-export interface Act {
-  "@": "Act";
+export interface Action {
+  "@": "Action";
   id: number;
   clicked: number;
   session: Target;
@@ -51,12 +51,12 @@ export interface Reply {
   text: string | null;
 }
 
-export interface Beat {
-  "@": "Beat";
+export interface Heartbeat {
+  "@": "Heartbeat";
   time: number;
 }
 
-export interface Listed {
+export interface ListedSession {
   session: Target;
   provider: string;
   live: boolean;
@@ -80,7 +80,7 @@ export interface Choice {
 
 export interface Listing {
   "@": "Listing";
-  sessions: Listed[];
+  sessions: ListedSession[];
   choices: Choice[];
   problem: string | null;
   program: string;
@@ -106,7 +106,7 @@ export interface Trouble {
   sentence: string;
 }
 
-export interface JobCard {
+export interface JobSummary {
   id: number;
   name: string;
   state: "pending" | "running" | "recovering" | "waiting" | "paused" | "succeeded" | "failed" | "cancelled";
@@ -144,8 +144,8 @@ export interface Overview {
   wanted_ranks: number | null;
   seconds_left: number | null;
   trouble: Trouble | null;
-  job: JobCard | null;
-  running: JobCard | null;
+  job: JobSummary | null;
+  running: JobSummary | null;
   ranks: [number, string, string, number | null, number | null, number | null, number | null, string][];
   cost: string;
   services: ServiceView[];
@@ -237,5 +237,5 @@ export interface LoginPrompt {
   prompt: string;
 }
 
-export type FromPage = Wish | Act | Start | Reply;
-export type ToPage = Beat | Listing | Nodes | Overview | Events | Points | Logs | Summary | Unavailable | Outcome | LoginPrompt;
+export type FromPage = Subscription | Action | Start | Reply;
+export type ToPage = Heartbeat | Listing | Nodes | Overview | Events | Points | Logs | Summary | Unavailable | Outcome | LoginPrompt;

@@ -10,7 +10,7 @@ export interface Measure {
   name: string;
   title: string;
   format: (value: number) => string;
-  /** It is there each second, so that a hole in it means something. */
+  /** It is sampled every second, so a missing value breaks the line. */
   steady: boolean;
 }
 
@@ -73,10 +73,10 @@ export function curvesOf(points: Point[], measure: Measure): Curve[] {
 
 /** With an empty point in each stretch of time that has none, so that no line crosses it. */
 export function withHoles(points: Point[]): Point[] {
-  const gaps = points.slice(1).map((point, place) => point.time - (points[place]?.time ?? 0));
+  const gaps = points.slice(1).map((point, index) => point.time - (points[index]?.time ?? 0));
   const usual = gaps.toSorted((a, b) => a - b)[Math.floor(gaps.length * 0.9)] ?? 0;
-  return points.flatMap((point, place) =>
-    (gaps[place] ?? 0) > 4 * usual
+  return points.flatMap((point, index) =>
+    (gaps[index] ?? 0) > 4 * usual
       ? [point, { ...point, time: point.time + usual, spreads: {}, not_finite: [] }]
       : point,
   );

@@ -5,16 +5,16 @@ import type { Connect, Transport } from "./transports";
 const STALE_SECONDS = 4;
 const RENEW_SECONDS = 15;
 
-type Request = Omit<p.Act, "id" | "clicked"> | Omit<p.Start, "id" | "clicked">;
+type Request = Omit<p.Action, "id" | "clicked"> | Omit<p.Start, "id" | "clicked">;
 
 const seconds = () => Date.now() / 1000;
 
-/** One view's conversation with the server or the kernel, and all that it has been told. */
+/** One view's connection to the server or the kernel, and the state that it has received. */
 export class Store {
   listing?: p.Listing;
   session: SessionState = NOTHING_YET;
-  wish: p.Wish = {
-    "@": "Wish",
+  subscription: p.Subscription = {
+    "@": "Subscription",
     listing: false,
     session: null,
     job: null,
@@ -28,12 +28,12 @@ export class Store {
   private readonly waiting = new Map<number, (outcome: p.Outcome) => void>();
   private readonly timer: ReturnType<typeof setInterval>;
   private transport: Transport;
-  private resting = false;
+  private hidden = false;
   private requests = 0;
-  private clockAhead = 0; // the other end's, of ours
-  private heardAt = seconds();
+  private clockAhead = 0; // seconds by which the other end's clock is ahead of ours
+  private receivedAt = seconds();
   private updatedAt = seconds();
-  private wishedAt = 0;
+  private subscribedAt = 0;
 
   constructor(connect: Connect) {
     this.transport = this.open(connect);
@@ -43,7 +43,7 @@ export class Store {
   /** For how many seconds what is shown has been out of date, or 0. */
   get staleFor(): number {
     const changing = this.session.overview && this.session.overview.state !== "stopped";
-    const age = seconds() - (changing ? this.updatedAt : this.heardAt);
+    const age = seconds() - (changing ? this.updatedAt : this.receivedAt);
     const lost = !this.connected && (this.listing ?? this.session.overview) !== undefined;
     return age > STALE_SECONDS || lost ? Math.max(1, age) : 0;
   }
@@ -53,21 +53,21 @@ export class Store {
     return () => this.listeners.delete(listener);
   }
 
-  want(changes: Partial<p.Wish>): void {
-    const wish = { ...this.wish, ...changes };
-    if (JSON.stringify(wish) === JSON.stringify(this.wish)) return;
-    if (wish.session?.id !== this.wish.session?.id) this.session = NOTHING_YET;
-    this.wish = wish;
-    this.sendWish();
+  updateSubscription(changes: Partial<p.Subscription>): void {
+    const subscription = { ...this.subscription, ...changes };
+    if (JSON.stringify(subscription) === JSON.stringify(this.subscription)) return;
+    if (subscription.session?.id !== this.subscription.session?.id) this.session = NOTHING_YET;
+    this.subscription = subscription;
+    this.sendSubscription();
     this.changed();
   }
 
-  /** While nobody can see it, it costs nothing. */
-  rest(resting: boolean): void {
-    if (resting === this.resting) return;
-    this.resting = resting;
-    this.heardAt = this.updatedAt = seconds() - STALE_SECONDS / 2; // time for an answer
-    this.sendWish();
+  /** A hidden view unsubscribes, so that it costs nothing. */
+  setHidden(hidden: boolean): void {
+    if (hidden === this.hidden) return;
+    this.hidden = hidden;
+    this.receivedAt = this.updatedAt = seconds() - STALE_SECONDS / 2; // Allow time for an answer.
+    this.sendSubscription();
   }
 
   request(request: Request): Promise<p.Outcome> {
@@ -94,8 +94,8 @@ export class Store {
 
   private open(connect: Connect): Transport {
     return connect({
-      opened: () => this.sendWish(),
-      heard: (message) => this.hear(message),
+      opened: () => this.sendSubscription(),
+      received: (message) => this.receive(message),
       lost: () => {
         this.connected = false;
         for (const resolve of this.waiting.values()) {
@@ -107,11 +107,11 @@ export class Store {
     });
   }
 
-  private hear(message: p.ToPage): void {
+  private receive(message: p.ToPage): void {
     this.connected = true;
-    this.heardAt = seconds();
+    this.receivedAt = seconds();
     switch (message["@"]) {
-      case "Beat":
+      case "Heartbeat":
         this.clockAhead = message.time - seconds();
         return;
       case "Listing":
@@ -127,21 +127,23 @@ export class Store {
         );
         return;
       default:
-        if (message.session !== this.wish.session?.id) return;
+        if (message.session !== this.subscription.session?.id) return;
         if (message["@"] === "Overview") this.updatedAt = seconds();
         this.session = apply(this.session, message);
     }
     this.changed();
   }
 
-  private sendWish(): void {
-    this.wishedAt = seconds();
-    this.transport.send(this.resting ? { ...this.wish, listing: false, session: null } : this.wish);
+  private sendSubscription(): void {
+    this.subscribedAt = seconds();
+    this.transport.send(
+      this.hidden ? { ...this.subscription, listing: false, session: null } : this.subscription,
+    );
   }
 
   private tick(): void {
-    if (seconds() - this.wishedAt > RENEW_SECONDS) this.sendWish();
-    if (this.staleFor && !this.resting) this.changed();
+    if (seconds() - this.subscribedAt > RENEW_SECONDS) this.sendSubscription();
+    if (this.staleFor && !this.hidden) this.changed();
   }
 
   private changed(): void {

@@ -3,7 +3,7 @@ import type { FromPage, ToPage } from "./protocol";
 export interface Listener {
   /** The other end is new, and knows nothing of this page. */
   opened(): void;
-  heard(message: ToPage): void;
+  received(message: ToPage): void;
   lost(): void;
 }
 
@@ -40,7 +40,7 @@ export function overSocket(address: string): Connect {
       socket.onopen = () => listener.opened();
       socket.onmessage = (event) => {
         failures = 0;
-        listener.heard(JSON.parse(event.data));
+        listener.received(JSON.parse(event.data));
       };
       socket.onclose = () => {
         listener.lost();
@@ -78,8 +78,8 @@ export interface WidgetChannel {
 export function throughKernel(model: WidgetChannel): Connect {
   return (listener) => {
     const page = Math.random().toString(36).slice(2);
-    const hear = (content: Envelope) => {
-      if (content.page === page) listener.heard(JSON.parse(content.text));
+    const receive = (content: Envelope) => {
+      if (content.page === page) listener.received(JSON.parse(content.text));
     };
     const post = (content: object) => {
       try {
@@ -89,12 +89,12 @@ export function throughKernel(model: WidgetChannel): Connect {
         return false; // its kernel is gone
       }
     };
-    model.on("msg:custom", hear);
+    model.on("msg:custom", receive);
     queueMicrotask(() => listener.opened());
     return {
       send: (message) => post({ message }),
       close() {
-        model.off("msg:custom", hear);
+        model.off("msg:custom", receive);
         post({});
       },
     };

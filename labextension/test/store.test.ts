@@ -4,7 +4,7 @@ import { Store } from "../src/store";
 import type { Listener } from "../src/transports";
 
 const session = { name: "demo", id: "a" };
-const kill = { "@": "Act", verb: "kill", subject: "node-0", session } as const;
+const kill = { "@": "Action", verb: "kill", subject: "node-0", session } as const;
 let sent: FromPage[], line: Listener, store: Store, open: boolean;
 
 function logs(fresh: boolean, ids: number[], text = "old", of = "a"): Logs {
@@ -20,12 +20,12 @@ beforeEach(() => {
     line = listener;
     return { send: (message) => open && sent.push(message) > 0, close: () => undefined };
   });
-  store.want({ session });
+  store.updateSubscription({ session });
 });
 afterEach(() => store.close());
 
 test("a click is dated by the other end's clock", () => {
-  line.heard({ "@": "Beat", time: 50 });
+  line.received({ "@": "Heartbeat", time: 50 });
   vi.advanceTimersByTime(2000);
   void store.request(kill);
   expect(sent.at(-1)).toMatchObject({ clicked: 52 });
@@ -36,20 +36,20 @@ test("a click without a connection is not sent later", async () => {
   expect((await store.request(kill)).error).toContain("nothing was done");
   open = true;
   line.opened();
-  expect(sent.map((message) => message["@"])).toEqual(["Wish", "Wish"]);
+  expect(sent.map((message) => message["@"])).toEqual(["Subscription", "Subscription"]);
 });
 
 test("silence makes it stale, and a word fresh again", () => {
   vi.advanceTimersByTime(9000);
   expect(store.staleFor).toBe(9);
-  line.heard({ "@": "Beat", time: 0 });
+  line.received({ "@": "Heartbeat", time: 0 });
   expect(store.staleFor).toBe(0);
 });
 
 test("log rows are replaced by id, bounded, and of this session only", () => {
-  line.heard(logs(true, [...Array(5000).keys()]));
-  line.heard(logs(false, [4998, 5000], "new"));
-  line.heard(logs(true, [1], "another's", "b"));
+  line.received(logs(true, [...Array(5000).keys()]));
+  line.received(logs(false, [4998, 5000], "new"));
+  line.received(logs(true, [1], "another's", "b"));
   const rows = store.session.logs?.rows ?? [];
   expect(rows).toHaveLength(1000);
   expect(rows.slice(-3).map(({ text }) => text)).toEqual(["new", "old", "new"]);

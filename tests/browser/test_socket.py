@@ -9,7 +9,14 @@ import websocket
 from tests.browser.lab import TOKEN, Server
 from tests.integration.helpers import PATIENCE, write
 
-WISH = {"@": "Wish", "listing": True, "session": None, "job": None, "trends": None, "logs": None}
+SUBSCRIPTION = {
+    "@": "Subscription",
+    "listing": True,
+    "session": None,
+    "job": None,
+    "trends": None,
+    "logs": None,
+}
 READERS = """
 from jupyter_server.auth import Authorizer
 class Readers(Authorizer):
@@ -34,9 +41,9 @@ def test_it_needs_a_login_and_its_own_origin(server):
     assert refusal(server) == refusal(server, "?token=wrong") == 403
     with connect(server, f"?token={TOKEN}") as line:
         cookie = line.getheaders()["set-cookie"].partition(";")[0]
-        line.send(json.dumps(WISH))
-        assert {json.loads(line.recv())["@"] for _ in range(3)} == {"Beat", "Listing"}
-        line.send('{"@": "Act"}')
+        line.send(json.dumps(SUBSCRIPTION))
+        assert {json.loads(line.recv())["@"] for _ in range(3)} == {"Heartbeat", "Listing"}
+        line.send('{"@": "Action"}')
         while line.recv():
             pass
         assert not line.connected

@@ -4,7 +4,7 @@ import pytest
 
 from clustersession.client.logs import Line
 from clustersession.frontends.jupyter.views import forms
-from clustersession.frontends.jupyter.views.folding import Folder
+from clustersession.frontends.jupyter.views.folding import LineFolder
 from clustersession.history import reader
 from clustersession.history.writer import Writer
 from clustersession.model.trends import Point, spread_of
@@ -38,7 +38,7 @@ def test_trends_are_thinned_evenly_and_keep_their_last_point(tmp_path):
 
 def test_copies_and_repeats_are_folded_but_not_across_other_lines():
     printed = [(0, "a"), (0, "b"), (1, "a"), (1, "b"), (1, "b"), (0, "a")]
-    rows = Folder().add(Line(0, 1, 1, f"node-{r}", r, "stdout", text) for r, text in printed)
+    rows = LineFolder().add(Line(0, 1, 1, f"node-{r}", r, "stdout", text) for r, text in printed)
     assert [(row.text, row.ranks, row.repeats) for row in rows] == [
         ("a", "0-1", 1),
         ("b", "0-1", 2),
@@ -47,7 +47,7 @@ def test_copies_and_repeats_are_folded_but_not_across_other_lines():
 
 
 def test_a_later_job_has_rows_of_its_own():
-    rows = Folder().add(Line(0, job, 1, "node-0", 0, "stdout", "hello") for job in (1, 2))
+    rows = LineFolder().add(Line(0, job, 1, "node-0", 0, "stdout", "hello") for job in (1, 2))
     assert [row.text for row in rows] == ["hello", "Job 2 begins.", "hello"]
 
 

@@ -8,7 +8,7 @@ from clustersession.diagnosis.concerns import Concerns
 from clustersession.diagnosis.hangs import HangWatch
 from clustersession.diagnosis.secrets import Redactor
 from clustersession.diagnosis.stragglers import StragglerWatch
-from clustersession.frontends.jupyter.views.folding import Folder
+from clustersession.frontends.jupyter.views.folding import LineFolder
 from clustersession.model.records import Report
 from clustersession.model.snapshot import RankView
 from clustersession.model.stacks import Frame, Stack
@@ -124,7 +124,10 @@ FLOOD = lines("begin", *(f"[10:00:{n % 60}] peer 10.0.0.{n} is slow today" for n
 def test_a_flood_is_one_line_with_its_count_in_each_view():
     latest = "[10:00:19] peer 10.0.0.499 is slow today"
     assert [line.text for line in folded(FLOOD)] == ["begin", f"{latest}  [500 such lines]"]
-    assert [(row.text, row.repeats) for row in Folder().add(FLOOD)] == [("begin", 1), (latest, 500)]
+    assert [(row.text, row.repeats) for row in LineFolder().add(FLOOD)] == [
+        ("begin", 1),
+        (latest, 500),
+    ]
     gate = FloodGate()
     shown = gate.let_through(FLOOD[:200], 0) + gate.let_through(FLOOD[200:], 1) + gate.sum_up()
     assert [line.text for line in shown] == ["begin", FLOOD[1].text, f"{latest}  [499 such lines]"]

@@ -59,7 +59,7 @@ class Printer:
 
 
 async def print_logs(logs: LogReader, tail: int | None, as_json: bool, folds: bool) -> None:
-    """A flood is one line, unless there are too many to hold: then it is told as when following."""
+    """Each flood is folded to one line. With too many lines to hold, it prints as `follow` does."""
     lines = await (logs.read_page() if tail is None else logs.read_all(tail))
     while logs.behind and len(lines) < _FOLDED_AT_ONCE:
         lines += await logs.read_page()
@@ -83,7 +83,7 @@ async def print_so_far(logs: LogReader, printer: Printer) -> None:
 async def follow(
     connection: Connection, job: int | None, logs: LogReader, printer: Printer, events: bool = False
 ) -> None:
-    """Until the job has ended or, without one, the session."""
+    """Prints until the job has ended or, if there is no job, until the session has."""
     timeline = RowReader(connection, ReadTable("events"))
     begun, reason, wait = False, "", Wait("more output", None)
     try:

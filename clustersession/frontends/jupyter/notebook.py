@@ -25,7 +25,7 @@ class Notebook(Frontend):
         self._session: AsyncSession | None = None
 
     def printer(self, as_json: bool) -> Printer:
-        return Printer(as_json) if as_json else _MergingPrinter()
+        return Printer(as_json) if as_json else _NotebookPrinter()
 
     def set_result(self, result: AsyncSession | AsyncJob) -> None:
         if isinstance(result, AsyncSession):
@@ -57,7 +57,7 @@ def current_notebook() -> Notebook:
     return notebook
 
 
-class _MergingPrinter(Printer):
+class _NotebookPrinter(Printer):
     def __init__(self) -> None:
         super().__init__(as_json=False)
         self._transcript = Transcript()

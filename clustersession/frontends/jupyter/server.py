@@ -14,17 +14,17 @@ from tornado import web
 from tornado.ioloop import IOLoop
 from tornado.websocket import WebSocketClosedError, WebSocketHandler
 
-from clustersession.frontends.jupyter.views.viewer import Viewer
+from clustersession.frontends.jupyter.views.page import PageConnection
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import ProtocolError
 
-_BACKLOG_BYTES = 16 << 20  # a page that has stopped reading connects again when it wakes
+_BACKLOG_BYTES = 16 << 20  # A page this far behind is dropped, and reconnects when it wakes.
 _BAD_MESSAGE = 1003
 
 
 class PageSocket(WebSocketMixin, WebSocketHandler, JupyterHandler):
     auth_resource = "clustersession"
-    _viewer: Viewer | None = None
+    _page: PageConnection | None = None
     _backlog = 0
 
     @ws_authenticated
@@ -41,18 +41,18 @@ class PageSocket(WebSocketMixin, WebSocketHandler, JupyterHandler):
         super().open(*args, **keywords)
         loop, root = IOLoop.current(), Path(self.settings["server_root_dir"]).expanduser()
         self.set_nodelay(True)
-        self._viewer = Viewer(lambda text: loop.add_callback(self._deliver, text), root)
+        self._page = PageConnection(lambda text: loop.add_callback(self._deliver, text), root)
 
     def on_message(self, message: str | bytes) -> None:
-        assert self._viewer is not None
+        assert self._page is not None
         try:
-            self._viewer.hear(json.loads(message))
+            self._page.receive(json.loads(message))
         except (ValueError, ProtocolError):
             self.close(_BAD_MESSAGE, "Reload the page: it is from another version.")
 
     def on_close(self) -> None:
-        if self._viewer:
-            self._viewer.close()
+        if self._page:
+            self._page.close()
 
     async def _deliver(self, text: str) -> None:
         self._backlog += len(text)

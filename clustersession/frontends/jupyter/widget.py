@@ -1,5 +1,6 @@
 """The dashboard as a widget. Its page talks to the server extension if it can, and else to us."""
 
+import logging
 import threading
 import time
 from pathlib import Path
@@ -13,13 +14,13 @@ from clustersession.client.connection import Connection
 from clustersession.client.screens import kernel_shell
 from clustersession.diagnosis.health import job_in_focus
 from clustersession.frontends.jupyter.views.overview import summary
-from clustersession.frontends.jupyter.views.viewer import Viewer
-from clustersession.model.debug import log_and_ignore
+from clustersession.frontends.jupyter.views.page import PageConnection
 from clustersession.model.errors import ClusterError, ProtocolError
 
 MIME_TYPE = "application/vnd.clustersession.dashboard+json"  # JupyterLab shows it with no kernel
 _STATIC = Path(__file__).with_name("static")
-_LEASE_SECONDS = 120.0  # a page that is closed says nothing, and one that is hidden says little
+_LEASE_SECONDS = 120.0  # A page that closes does not say so, so each must renew its lease.
+_log = logging.getLogger(__name__)
 
 
 class Dashboard(anywidget.AnyWidget):
@@ -34,8 +35,10 @@ class Dashboard(anywidget.AnyWidget):
         session = {"name": connection.name, "id": connection.folder.record().id}
         super().__init__(subject={"session": session, "job": job})
         self._connection, self._job = connection, job
-        self._pages: dict[str, tuple[Viewer, float]] = {}  # and when each was last heard
-        self.on_msg(self._hear)
+        self._pages: dict[
+            str, tuple[PageConnection, float]
+        ] = {}  # and when each was last last_heard
+        self.on_msg(self._on_page_message)
 
     def __repr__(self) -> str:
         return f"<Dashboard of session {self._connection.name!r}>"
@@ -57,22 +60,30 @@ class Dashboard(anywidget.AnyWidget):
             self._drop(page)
         super().close()
 
-    def _hear(self, _: object, content: dict[str, Any], __: object) -> None:
+    def _on_page_message(self, _: object, content: dict[str, Any], __: object) -> None:
         page = str(content.get("page"))
         if "message" not in content:
             self._drop(page)
             return
         known = self._pages.get(page)
-        viewer = known[0] if known else Viewer(lambda text: self._tell(page, text), Path.cwd())
-        self._pages[page] = (viewer, time.monotonic())
-        with log_and_ignore(ProtocolError):
-            viewer.hear(content["message"])
+        peer = (
+            known[0]
+            if known
+            else PageConnection(lambda text: self._send_to_page(page, text), Path.cwd())
+        )
+        self._pages[page] = (peer, time.monotonic())
+        try:
+            peer.receive(content["message"])
+        except ProtocolError as error:
+            _log.warning("Reload the page: its dashboard is from another version (%s).", error)
 
-    def _tell(self, page: str, text: str) -> None:
-        viewer, heard = self._pages.get(page, (None, 0.0))
-        if viewer and _running.is_set():  # what the page says is waiting behind a cell
-            self._pages[page] = (viewer, heard := time.monotonic())
-        if time.monotonic() - heard > _LEASE_SECONDS:
+    def _send_to_page(self, page: str, text: str) -> None:
+        peer, last_heard = self._pages.get(page, (None, 0.0))
+        if (
+            peer and _cell_is_running.is_set()
+        ):  # The page's renewals are queued behind a running cell.
+            self._pages[page] = (peer, last_heard := time.monotonic())
+        if time.monotonic() - last_heard > _LEASE_SECONDS:
             self._drop(page)
         else:
             self.send({"page": page, "text": text})
@@ -82,8 +93,8 @@ class Dashboard(anywidget.AnyWidget):
             known[0].close()
 
 
-_running = threading.Event()
+_cell_is_running = threading.Event()
 if _shell := kernel_shell():
-    _running.set()
-    _shell.events.register("pre_run_cell", lambda _: _running.set())
-    _shell.events.register("post_run_cell", lambda _: _running.clear())
+    _cell_is_running.set()
+    _shell.events.register("pre_run_cell", lambda _: _cell_is_running.set())
+    _shell.events.register("post_run_cell", lambda _: _cell_is_running.clear())

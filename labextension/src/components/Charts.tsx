@@ -128,7 +128,7 @@ function Chart(props: {
       <div ref={box} style={{ height: `${HEIGHT}px` }} />
       <figcaption>
         {curves.map(
-          (curve, place) =>
+          (curve, position) =>
             curve.kind !== "high" && (
               <span
                 key={curve.rank ?? curve.kind}
@@ -136,7 +136,7 @@ function Chart(props: {
               >
                 <i
                   class={`cs-${curve.kind}`}
-                  style={{ background: colourOf(curve, place, many) }}
+                  style={{ background: colourOf(curve, position, many) }}
                 />
                 <span class="cs-dim">
                   {curve.kind === "low"

@@ -1,6 +1,6 @@
 import { useEffect, useRef, useState } from "preact/hooks";
 import type { Target } from "../protocol";
-import { useStore } from "../surroundings";
+import { useStore } from "../context";
 import { Hint, IconButton } from "./basics";
 import { Charts } from "./Charts";
 import { Alerts, useControls } from "./controls";
@@ -42,10 +42,17 @@ export function Dashboard(props: { subject: Subject; node?: string; requests?: E
 
   useEffect(() => {
     const [fixed, last] = typeof window === "number" ? [null, window] : [window, null];
-    store.want({ session, job, trends: { job, points: POINTS, window: fixed, last } });
+    store.updateSubscription({
+      session,
+      job,
+      trends: { job, points: POINTS, window: fixed, last },
+    });
   }, [window]);
   useEffect(() => {
-    const wait = setTimeout(() => store.want({ logs: { job, ...filter } }), logs ? TYPING_MS : 0);
+    const wait = setTimeout(
+      () => store.updateSubscription({ logs: { job, ...filter } }),
+      logs ? TYPING_MS : 0,
+    );
     return () => clearTimeout(wait);
   }, [filter]);
   useEffect(() => {

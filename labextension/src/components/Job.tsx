@@ -1,11 +1,11 @@
 import { hasEnded } from "../confirmations";
 import { duration, figure } from "../format";
-import type { JobCard, Point } from "../protocol";
+import type { JobSummary, Point } from "../protocol";
 import { isReported, measuresOf, mentions } from "../series";
 import { Hint, IconButton, Section, StateWord } from "./basics";
 import type { Controls } from "./controls";
 
-export function Job(props: { job: JobCard | null; points?: Point[]; controls: Controls }) {
+export function Job(props: { job: JobSummary | null; points?: Point[]; controls: Controls }) {
   const { job, controls } = props;
   if (!job) {
     return (
@@ -71,7 +71,7 @@ export function Job(props: { job: JobCard | null; points?: Point[]; controls: Co
   );
 }
 
-function Progress({ job }: { job: JobCard }) {
+function Progress({ job }: { job: JobSummary }) {
   if (job.step === null) return null;
   const total = job.total_steps;
   const done = total && job.elastic ? job.step + 1 : job.step; // the loop counts from 0

@@ -2,10 +2,10 @@ import Anser from "anser";
 import { Component } from "preact";
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { clock } from "../format";
-import type { LogRow, Logs, LogsWish } from "../protocol";
+import type { LogRow, Logs, LogsSubscription } from "../protocol";
 import { Hint, Note, Section } from "./basics";
 
-export type LogFilter = Omit<LogsWish, "job">;
+export type LogFilter = Omit<LogsSubscription, "job">;
 
 interface Props {
   logs?: Logs;
@@ -16,7 +16,7 @@ interface Props {
 
 export function LogView({ logs, nodes, filter, onFilter }: Props) {
   const scroller = useRef<HTMLDivElement>(null);
-  // While the person reads further up, the rows stay as they were.
+  // While the user reads further up, the rows stay as they were.
   const [frozen, freeze] = useState<Logs | null>(null);
   const shown = frozen ?? logs;
 

@@ -7,7 +7,7 @@ interface Props {
   nodes: NodeRow[];
   wanted: number;
   controls: Controls;
-  /** How many are listed until the person asks for all. */
+  /** How many are listed until the user asks for all. */
   first: number;
   showLogs: (node: string) => void;
   openTerminal?: (node: string) => void;
@@ -19,7 +19,7 @@ export function Nodes({ nodes, wanted, controls, first, showLogs, openTerminal }
 
   async function kill(node: string) {
     await controls.act("kill", node);
-    list.current?.focus({ preventScroll: true }); // its button is about to go
+    list.current?.focus({ preventScroll: true }); // The focused button is about to be removed.
   }
 
   return (

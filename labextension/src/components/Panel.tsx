@@ -1,6 +1,6 @@
 import { useEffect, useRef, useState } from "preact/hooks";
 import type { Listing, Overview, Target } from "../protocol";
-import { useStore, useSurroundings } from "../surroundings";
+import { useStore, useViewContext } from "../context";
 import { Hint, IconButton, Section } from "./basics";
 import { Alerts, useControls, type Controls } from "./controls";
 import { Events } from "./Events";
@@ -33,7 +33,7 @@ export function Panel({ formRequests }: { formRequests: EventTarget }) {
 
   useEffect(() => {
     const trends = job ? { job, points: SPARKLINE_POINTS, window: null, last: null } : null;
-    store.want({ listing: true, session, trends });
+    store.updateSubscription({ listing: true, session, trends });
     if (session && !name) setName(session.name); // so that it stays in view when it ends
   }, [session?.id, job]);
   useEffect(() => {
@@ -95,7 +95,7 @@ function Picker(props: {
   choose: (name: string) => void;
   controls: Controls;
 }) {
-  const { place } = useSurroundings();
+  const { host } = useViewContext();
   const { session, controls } = props;
   return (
     <div class="cs-line">
@@ -117,12 +117,12 @@ function Picker(props: {
           <IconButton
             icon="charts"
             label="Open the dashboard"
-            onClick={() => place.openDashboard?.(session)}
+            onClick={() => host.openDashboard?.(session)}
           />
           <IconButton
             icon="cell"
             label="Insert a cell that attaches"
-            onClick={() => place.insertCell?.(attachingCell(session))}
+            onClick={() => host.insertCell?.(attachingCell(session))}
           />
           <IconButton
             icon="power"
@@ -143,7 +143,7 @@ function Details(props: {
   overview: Overview;
   controls: Controls;
 }) {
-  const { store, place } = useSurroundings();
+  const { store, host } = useViewContext();
   const { session, overview, controls } = props;
   const shell = `${props.listing.program} shell --session ${session.name}`;
   return (
@@ -156,8 +156,8 @@ function Details(props: {
         wanted={overview.wanted_nodes}
         controls={controls}
         first={8}
-        showLogs={(node) => place.openDashboard?.(session, node)}
-        openTerminal={(node) => place.openTerminal?.(`${shell} ${node}`, node)}
+        showLogs={(node) => host.openDashboard?.(session, node)}
+        openTerminal={(node) => host.openTerminal?.(`${shell} ${node}`, node)}
       />
       <Events events={store.session.events} />
     </>

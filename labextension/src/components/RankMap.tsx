@@ -31,15 +31,15 @@ const STEPS: Record<string, number> = { ArrowRight: 1, ArrowDown: 1, ArrowLeft: 
 
 export function RankMap({ ranks }: { ranks: Rank[] }) {
   const [title, setTitle] = useState("State");
-  const [chosen, choose] = useState<number | null>(null); // by its place on the map
+  const [chosen, choose] = useState<number | null>(null); // by its position on the map
   const scale = SCALES.find((each) => each.title === title);
   const values = scale ? ranks.flatMap((rank) => rank[scale.column] ?? []) : [];
   const top = Math.max(scale?.top ?? 0, ...values);
-  // Without a natural range, it is the differences that matter, from a quarter on.
+  // Without a natural range the colours show differences, over at least a quarter of the top value.
   const bottom = scale?.top ? 0 : Math.min(0.75 * top, ...values);
   const byNode = useMemo(() => groupByNode(ranks), [ranks]);
   const inOrder = [...byNode.values()].flat();
-  const places = new Map(inOrder.map((rank, place) => [rank, place]));
+  const positions = new Map(inOrder.map((rank, position) => [rank, position]));
   const shown = inOrder[chosen ?? -1] ?? ranks.find((r) => toneOf(r[2]) === "bad");
 
   function onKeyDown(event: KeyboardEvent) {
@@ -52,19 +52,19 @@ export function RankMap({ ranks }: { ranks: Rank[] }) {
 
   function tile(rank: Rank) {
     const [number, , state, , , , , role] = rank;
-    const place = places.get(rank) ?? 0;
+    const position = positions.get(rank) ?? 0;
     const value = scale && toneOf(state) !== "bad" ? rank[scale.column] : undefined;
     const share = typeof value === "number" ? (value - bottom) / (top - bottom || 1) : 0;
     const paint = value === undefined ? toneOf(state) : value === null ? "unknown" : "heat";
     return (
       <span
-        key={place}
-        class={`cs-tile cs-${paint}${share > 0.6 ? " cs-hot" : ""}${place === chosen ? " cs-chosen" : ""}`}
+        key={position}
+        class={`cs-tile cs-${paint}${share > 0.6 ? " cs-hot" : ""}${position === chosen ? " cs-chosen" : ""}`}
         style={{ "--cs-share": `${Math.round(22 + 78 * share)}%` }}
         data-rank={number}
         data-role={role || undefined}
         data-state={state}
-        onPointerEnter={() => choose(place)}
+        onPointerEnter={() => choose(position)}
       >
         {MARKS[state] ?? (ranks.length <= NUMBERED ? role || number : "")}
       </span>

@@ -1,10 +1,10 @@
 import { useId, useState } from "preact/hooks";
 import type { Field, Listing, Outcome, Target } from "../protocol";
-import { useSurroundings } from "../surroundings";
+import { useViewContext } from "../context";
 import { Note } from "./basics";
 
 export function StartForm(props: { listing: Listing; onStarted: (session: Target) => void }) {
-  const { store } = useSurroundings();
+  const { store } = useViewContext();
   const { choices, problem } = props.listing;
   const id = useId();
   const [name, setName] = useState<string | null>(null);

@@ -1,23 +1,23 @@
 import { useState } from "preact/hooks";
 import { perform } from "../confirmations";
 import { duration } from "../format";
-import type { Act } from "../protocol";
-import { useSurroundings } from "../surroundings";
+import type { Action } from "../protocol";
+import { useViewContext } from "../context";
 import { IconButton, Note } from "./basics";
 
 export interface Controls {
-  act(verb: Act["verb"], subject?: string | number): Promise<void>;
+  act(verb: Action["verb"], subject?: string | number): Promise<void>;
   disabled: boolean;
   error: string | null;
   dismiss(): void;
 }
 
 export function useControls(): Controls {
-  const { store, place } = useSurroundings();
+  const { store, host } = useViewContext();
   const [error, setError] = useState<string | null>(null);
   const { overview } = store.session;
   return {
-    act: async (verb, subject = "") => setError(await perform(store, place, verb, String(subject))),
+    act: async (verb, subject = "") => setError(await perform(store, host, verb, String(subject))),
     disabled: store.staleFor > 0 || ["stopping", "stopped"].includes(overview?.state ?? "stopped"),
     error,
     dismiss: () => setError(null),
@@ -26,7 +26,7 @@ export function useControls(): Controls {
 
 /** Why what is shown may be out of date, and what a button could not do. */
 export function Alerts({ controls }: { controls: Controls }) {
-  const { store } = useSurroundings();
+  const { store } = useViewContext();
   const { unavailable } = store.session;
   const since = `Out of date by ${duration(store.staleFor)}.`;
   return (

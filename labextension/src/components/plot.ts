@@ -16,7 +16,7 @@ const RANK_COLOURS = [
 ];
 const ROOM_FOR_A_MARK = 9;
 
-/** From and to, or so many of the last seconds, or all. */
+/** A start and an end, a number of latest seconds, or null for the whole run. */
 export type Window = [number, number] | number | null;
 
 export const MARKS = [
@@ -31,9 +31,9 @@ export const MARKS = [
   { title: "checkpoint", glyph: "◆", colour: "--cs-dim", kinds: ["checkpoint"] },
 ];
 
-export function colourOf({ kind, rank = 0 }: Curve, place: number, many: boolean): string {
+export function colourOf({ kind, rank = 0 }: Curve, index: number, many: boolean): string {
   if (kind !== "rank") return RANK_COLOURS[0] as string;
-  return RANK_COLOURS[many ? place - 2 : rank % RANK_COLOURS.length] as string;
+  return RANK_COLOURS[many ? index - 2 : rank % RANK_COLOURS.length] as string;
 }
 
 export interface PlotSource {
@@ -79,10 +79,10 @@ export function makePlot(source: PlotSource): uPlot {
     ],
     series: [
       {},
-      ...curves.map((curve, place) => ({
-        stroke: colourOf(curve, place, many),
+      ...curves.map((curve, index) => ({
+        stroke: colourOf(curve, index, many),
         width: curve.kind === "high" || curve.kind === "low" ? 0 : 1.5,
-        points: { size: 3, fill: colourOf(curve, place, many), show: true, filter: lonePoints },
+        points: { size: 3, fill: colourOf(curve, index, many), show: true, filter: lonePoints },
       })),
     ],
     bands: many ? [{ series: [1, 2], fill: `${RANK_COLOURS[0]}38` }] : [],
@@ -122,7 +122,7 @@ function lonePoints(plot: uPlot, series: number): number[] {
   const known = [...(plot.data[series] ?? [])].flatMap((value, index) =>
     value === undefined ? [] : { value, index },
   );
-  const isHole = (place: number) => (known[place]?.value ?? null) === null;
+  const isHole = (index: number) => (known[index]?.value ?? null) === null;
   return known
     .filter((_, at) => !isHole(at) && isHole(at - 1) && isHole(at + 1))
     .map((k) => k.index);

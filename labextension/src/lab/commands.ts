@@ -2,8 +2,8 @@ import type { JupyterFrontEnd } from "@jupyterlab/application";
 import { InputDialog, showErrorMessage, type ICommandPalette } from "@jupyterlab/apputils";
 import { attachingCell } from "../components/Panel";
 import { hasEnded, perform } from "../confirmations";
-import type { Act } from "../protocol";
-import type { Place } from "../surroundings";
+import type { Action } from "../protocol";
+import type { Host } from "../context";
 import type { View } from "./view";
 
 export const CATEGORY = "Cluster";
@@ -13,7 +13,7 @@ export function addPanelCommands(
   app: JupyterFrontEnd,
   palette: ICommandPalette | null,
   panel: View,
-  place: Required<Place>,
+  host: Required<Host>,
   formRequests: EventTarget,
 ): void {
   const { store } = panel;
@@ -30,9 +30,9 @@ export function addPanelCommands(
     palette?.addItem({ command, category: CATEGORY });
   }
 
-  async function act(verb: Act["verb"], subject: string | number | null | undefined) {
+  async function act(verb: Action["verb"], subject: string | number | null | undefined) {
     if (subject === null || subject === undefined) return;
-    const error = await perform(store, place, verb, String(subject));
+    const error = await perform(store, host, verb, String(subject));
     if (error) await showErrorMessage("It was not done", error);
   }
 
@@ -59,9 +59,9 @@ export function addPanelCommands(
   add(
     "attach",
     "Insert Cell That Attaches to Cluster Session",
-    () => store.wish.session,
+    () => store.subscription.session,
     () => {
-      if (store.wish.session) place.insertCell(attachingCell(store.wish.session));
+      if (store.subscription.session) host.insertCell(attachingCell(store.subscription.session));
     },
   );
   add("scale", "Scale Cluster Session…", live, async () => act("scale", await chooseSize()));

@@ -12,7 +12,7 @@ import { socketAddress } from "../transports";
 import { addPanelCommands } from "./commands";
 import { icon } from "./icon";
 import { MIME_TYPE, Output } from "./output";
-import { labPlace } from "./place";
+import { labHost } from "./host";
 import { addDashboardTabs } from "./tabs";
 import { View } from "./view";
 
@@ -26,10 +26,10 @@ function activate(
   rendermime: IRenderMimeRegistry | null,
 ): void {
   const address = socketAddress();
-  const place = labPlace(app, notebooks);
+  const host = labHost(app, notebooks);
   const formRequests = new EventTarget();
   const panel = address
-    ? new View(address, place, <Panel formRequests={formRequests} />)
+    ? new View(address, host, <Panel formRequests={formRequests} />)
     : withoutServer();
   panel.id = "clustersession-panel";
   panel.addClass("cs-sidebar");
@@ -38,9 +38,13 @@ function activate(
   restorer?.add(panel, panel.id);
   if (!address || !(panel instanceof View)) return;
 
-  addDashboardTabs(app, { address, place, palette, restorer }, () => panel.store.wish.session);
-  addPanelCommands(app, palette, panel, place, formRequests);
-  const createRenderer = () => new Output(address, place);
+  addDashboardTabs(
+    app,
+    { address, host, palette, restorer },
+    () => panel.store.subscription.session,
+  );
+  addPanelCommands(app, palette, panel, host, formRequests);
+  const createRenderer = () => new Output(address, host);
   rendermime?.addFactory({ safe: false, mimeTypes: [MIME_TYPE], createRenderer }, BEFORE_WIDGETS);
 }
 

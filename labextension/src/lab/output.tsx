@@ -2,7 +2,7 @@ import type { IRenderMime } from "@jupyterlab/rendermime";
 import { Panel } from "@lumino/widgets";
 import { Dashboard, type Subject } from "../components/Dashboard";
 import { keepKeys } from "../mount";
-import type { Place } from "../surroundings";
+import type { Host } from "../context";
 import { View } from "./view";
 
 export const MIME_TYPE = "application/vnd.clustersession.dashboard+json";
@@ -13,7 +13,7 @@ const JUST_MADE_SECONDS = 120;
 export class Output extends Panel implements IRenderMime.IRenderer {
   constructor(
     private readonly address: string,
-    private readonly place: Place,
+    private readonly host: Host,
   ) {
     super();
     keepKeys(this.node);
@@ -22,7 +22,7 @@ export class Output extends Panel implements IRenderMime.IRenderer {
   async renderModel(model: IRenderMime.IMimeModel): Promise<void> {
     if (this.widgets.length) return;
     const subject = model.data[MIME_TYPE] as unknown as Subject & { made: number };
-    const view = new View(this.address, this.place, <Dashboard subject={subject} />);
+    const view = new View(this.address, this.host, <Dashboard subject={subject} />);
     this.addWidget(view);
     view.store.subscribe(() => {
       const { summary, unavailable } = view.store.session;

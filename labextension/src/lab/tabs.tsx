@@ -2,15 +2,15 @@ import type { ILayoutRestorer, JupyterFrontEnd } from "@jupyterlab/application";
 import { MainAreaWidget, WidgetTracker, type ICommandPalette } from "@jupyterlab/apputils";
 import { Dashboard } from "../components/Dashboard";
 import type { Target } from "../protocol";
-import type { Place } from "../surroundings";
+import type { Host } from "../context";
 import { CATEGORY } from "./commands";
 import { icon } from "./icon";
-import { OPEN_DASHBOARD } from "./place";
+import { OPEN_DASHBOARD } from "./host";
 import { View } from "./view";
 
 interface Services {
   address: string;
-  place: Place;
+  host: Host;
   palette: ICommandPalette | null;
   restorer: ILayoutRestorer | null;
 }
@@ -31,7 +31,7 @@ class Tab extends MainAreaWidget<View> {
 /** One tab a session, which a reload brings back. */
 export function addDashboardTabs(
   app: JupyterFrontEnd,
-  { address, place, palette, restorer }: Services,
+  { address, host, palette, restorer }: Services,
   inPanel: () => Target | null,
 ): void {
   const tabs = new WidgetTracker<Tab>({ namespace: "clustersession" });
@@ -46,7 +46,7 @@ export function addDashboardTabs(
       if (!tab) {
         const requests = new EventTarget();
         const view = <Dashboard subject={{ session, job: null }} {...{ node, requests }} />;
-        tab = new Tab(session, requests, new View(address, place, view));
+        tab = new Tab(session, requests, new View(address, host, view));
         void tabs.add(tab);
         app.shell.add(tab, "main");
       }

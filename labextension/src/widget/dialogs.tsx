@@ -1,8 +1,8 @@
 import { render, type ComponentChildren } from "preact";
-import type { Place } from "../surroundings";
+import type { Host } from "../context";
 
 /** For a widget, which has no JupyterLab to ask through, and in VS Code no `confirm()` either. */
-export function plainPlace(parent: HTMLElement): Place {
+export function plainPlace(parent: HTMLElement): Host {
   function open(title: string, body: ComponentChildren, verb: string): Promise<FormData | null> {
     const dialog = parent.appendChild(document.createElement("dialog"));
     dialog.className = "cs-dialog";

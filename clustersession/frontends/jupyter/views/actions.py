@@ -6,7 +6,7 @@ from pathlib import Path
 from clustersession.api import starting
 from clustersession.client.connection import Connection
 from clustersession.frontends.jupyter.views import forms
-from clustersession.frontends.jupyter.views.messages import Act, Start, Target
+from clustersession.frontends.jupyter.views.messages import Action, Start, Target
 from clustersession.history import sessions as stored
 from clustersession.model.commands import Cancel, Command, Kill, Pause, Restart, Scale, Stop
 from clustersession.model.errors import BadInput
@@ -25,14 +25,14 @@ def connect(session: Target) -> Connection:
     raise UnknownSession(f"Session {session.name!r} is not stored here.")
 
 
-async def act(wish: Act) -> None:
-    _refuse_if_late(wish.clicked)
-    await connect(wish.session).submit(_command(wish.verb, wish.subject))
+async def act(request: Action) -> None:
+    _refuse_if_late(request.clicked)
+    await connect(request.session).submit(_command(request.verb, request.subject))
 
 
-async def start(wish: Start, folder: Path) -> Target:
-    _refuse_if_late(wish.clicked)
-    provider, arguments = forms.read(wish.choice, wish.fields, folder)
+async def start(request: Start, folder: Path) -> Target:
+    _refuse_if_late(request.clicked)
+    provider, arguments = forms.read(request.choice, request.fields, folder)
     if (name := arguments["name"]) in starting.live_names():
         raise forms.FieldError(f"Session {name!r} is running; choose another name.", "name")
     session = await starting.start(provider, **arguments, wait=False)
@@ -45,10 +45,21 @@ def _refuse_if_late(clicked: float) -> None:
 
 
 def _command(verb: str, subject: str) -> Command:
-    if verb in ("kill", "restart", "stop"):
-        return Stop() if verb == "stop" else Kill(subject) if verb == "kill" else Restart(subject)
-    if not subject.isdecimal():
-        raise BadInput(f"{subject!r} is not a whole number.")
-    if verb in ("pause", "resume"):
-        return Pause(int(subject), paused=verb == "pause")
-    return Scale(int(subject)) if verb == "scale" else Cancel(int(subject))
+    match verb:
+        case "stop":
+            return Stop()
+        case "kill":
+            return Kill(subject)
+        case "restart":
+            return Restart(subject)
+        case "scale":
+            return Scale(_number(subject))
+        case "cancel":
+            return Cancel(_number(subject))
+    return Pause(_number(subject), paused=verb == "pause")
+
+
+def _number(text: str) -> int:
+    if not text.isdecimal():
+        raise BadInput(f"{text!r} is not a whole number.")
+    return int(text)

@@ -1,4 +1,4 @@
-"""Each feed keeps a page told of one thing about a session, at a bounded cost."""
+"""Each feed sends a page one kind of update about a session, at a bounded rate."""
 
 import asyncio
 import math
@@ -12,18 +12,18 @@ from clustersession.client.logs import LogReader
 from clustersession.client.tables import Row, RowReader
 from clustersession.diagnosis.health import job_in_focus
 from clustersession.frontends.jupyter.views import overview
-from clustersession.frontends.jupyter.views.folding import Folder
+from clustersession.frontends.jupyter.views.folding import LineFolder
 from clustersession.frontends.jupyter.views.messages import (
     EventRow,
     Events,
     LogRow,
     Logs,
-    LogsWish,
+    LogsSubscription,
     Nodes,
     Points,
     Summary,
     ToPage,
-    TrendsWish,
+    TrendsSubscription,
 )
 from clustersession.model import checks
 from clustersession.model.errors import BadInput
@@ -32,7 +32,7 @@ from clustersession.protocol.requests import ReadTable, ReadTrends, TrendPage, W
 
 Send = Callable[[ToPage], None]
 
-_RANKS_A_SECOND = 1000  # that a page is sent, however often the session changes
+_RANKS_A_SECOND = 1000  # The most rank rows that a page is sent, however fast they change.
 _SHORTEST_PAUSE = 0.1
 _SUMMARY_SECONDS = 30
 _EVENTS = 1000
@@ -61,9 +61,14 @@ async def feed_overview(connection: Connection, id: str, job: int | None, send: 
             if rows or watch.version is None:
                 send(Events(id, watch.version is None, rows))
         age = time.monotonic() // _SUMMARY_SECONDS
-        gist = (snapshot.state, chosen and (chosen.id, chosen.state), len(snapshot.nodes), age)
-        if gist != summarised:
-            summarised = gist
+        summary_key = (
+            snapshot.state,
+            chosen and (chosen.id, chosen.state),
+            len(snapshot.nodes),
+            age,
+        )
+        if summary_key != summarised:
+            summarised = summary_key
             send(Summary(id, *overview.summary(snapshot, chosen)))
         if snapshot.state == "stopped":
             return
@@ -72,19 +77,23 @@ async def feed_overview(connection: Connection, id: str, job: int | None, send: 
         watch = Watch(snapshot.version, seconds=1 - pause)
 
 
-async def feed_trends(connection: Connection, id: str, wish: TrendsWish, send: Send) -> None:
+async def feed_trends(
+    connection: Connection, id: str, subscription: TrendsSubscription, send: Send
+) -> None:
     """New points are added as they come, and the whole is thinned again when they are many."""
-    whole = ReadTrends(min(max(2, wish.points), _MOST_POINTS), wish.job, wish.window)
+    whole = ReadTrends(
+        min(max(2, subscription.points), _MOST_POINTS), subscription.job, subscription.window
+    )
     while True:
-        if wish.last:
-            newest: TrendPage = await connection.read(ReadTrends(2, wish.job))
+        if subscription.last:
+            newest: TrendPage = await connection.read(ReadTrends(2, subscription.job))
             end = newest.points[-1].time if newest.points else 0.0
-            whole = replace(whole, window=(end - wish.last, math.inf))
+            whole = replace(whole, window=(end - subscription.last, math.inf))
         page: TrendPage = await connection.read(whole)
         send(Points(id, True, page.points))
         latest, added = page.points[-1].time if page.points else 0.0, 0
         while added < whole.points // 2:
-            if wish.window or connection.folder.has_ended:
+            if subscription.window or connection.folder.has_ended:
                 return
             await asyncio.sleep(0.5)
             page = await connection.read(replace(whole, window=(latest + 0.001, math.inf)))
@@ -93,29 +102,37 @@ async def feed_trends(connection: Connection, id: str, wish: TrendsWish, send: S
                 latest, added = page.points[-1].time, added + len(page.points)
 
 
-async def feed_logs(connection: Connection, id: str, wish: LogsWish, send: Send) -> None:
+async def feed_logs(
+    connection: Connection, id: str, subscription: LogsSubscription, send: Send
+) -> None:
     try:
-        ranks = checks.rank_list(wish.ranks, "Ranks") if wish.ranks.strip() else None
-        search = re.compile(re.escape(wish.search), re.IGNORECASE) if wish.search else None
-        reader = LogReader(connection, wish.job, ranks, wish.node or None, search)
+        ranks = (
+            checks.rank_list(subscription.ranks, "Ranks") if subscription.ranks.strip() else None
+        )
+        search = (
+            re.compile(re.escape(subscription.search), re.IGNORECASE)
+            if subscription.search
+            else None
+        )
+        reader = LogReader(connection, subscription.job, ranks, subscription.node or None, search)
     except BadInput as error:
         send(Logs(id, True, (), (), str(error)))
         return
-    folder, ration = Folder(), _Ration()
+    folder, limit = LineFolder(), _LogRateLimit()
     rows, unfinished, fresh = folder.add(await reader.read_last(_LOG_TAIL)), None, True
     while True:
-        bars = tuple(Folder().add(reader.unfinished)[:4])
-        if (fitting := ration.fit(rows, quietly=fresh)) or bars != unfinished:
+        bars = tuple(LineFolder().add(reader.unfinished)[:4])
+        if (fitting := limit.fit(rows, quietly=fresh)) or bars != unfinished:
             send(Logs(id, fresh, fitting, bars))
         if connection.folder.has_ended and not rows:
             return
         # Nobody reads a flood line by line, and drawing it often would keep the page busy.
         await asyncio.sleep(min(_LOG_FLOOD_SECONDS, _LOG_POLL_SECONDS * max(1, len(rows) / 10)))
         rows, unfinished, fresh = folder.add(await reader.read_recent()), bars, False
-        ration.skipped |= reader.skipped
+        limit.skipped |= reader.skipped
 
 
-class _Ration:
+class _LogRateLimit:
     """In a flood the newest rows are kept, and the gap is marked."""
 
     def __init__(self) -> None:

@@ -11,7 +11,7 @@ from clustersession.client.merging import likeness
 from clustersession.frontends.jupyter.views.messages import LogRow
 from clustersession.model.words import ranges
 
-_OPEN_ROWS = 200  # that a line can still be folded into
+_OPEN_ROWS = 200  # A line can be folded into one of this many latest rows.
 _TOGETHER_SECONDS = 3.0
 _TEXT_CHARACTERS = 2000
 _LABEL_CHARACTERS = 16
@@ -40,10 +40,10 @@ class _Fold:
         )
 
 
-class Folder:
+class LineFolder:
     """A line joins the last row like it if it follows that at once, or is another rank's copy.
 
-    A flood has one row, in its latest words.
+    A flood has one row, which shows its latest line.
     """
 
     def __init__(self) -> None:

@@ -11,19 +11,19 @@ from clustersession.model.trends import Point
 @dataclass(frozen=True)
 class Target:
     name: str
-    id: str  # which tells it from a later session of that name
+    id: str  # This tells it apart from a later session of that name.
 
 
 @dataclass(frozen=True)
-class TrendsWish:
+class TrendsSubscription:
     job: int | None
     points: int
-    window: tuple[float, float] | None  # None is all of it, and what comes
-    last: float | None  # only so many seconds of that
+    window: tuple[float, float] | None  # None is the whole run, with live updates.
+    last: float | None  # If given, only this many of the latest seconds.
 
 
 @dataclass(frozen=True)
-class LogsWish:
+class LogsSubscription:
     job: int | None
     ranks: str
     node: str
@@ -31,20 +31,20 @@ class LogsWish:
 
 
 @dataclass(frozen=True)
-class Wish:
-    """All that a page wants to be kept told of. It may come again."""
+class Subscription:
+    """All the updates that a page wants. It replaces the one before, and may be repeated."""
 
     listing: bool
     session: Target | None
     job: int | None  # None is the one that runs, or else the latest
-    trends: TrendsWish | None
-    logs: LogsWish | None
+    trends: TrendsSubscription | None
+    logs: LogsSubscription | None
 
 
 @dataclass(frozen=True)
-class Act:
+class Action:
     id: int
-    clicked: float  # by our clock, as the page reckons it
+    clicked: float  # the page's estimate of our clock
     session: Target
     verb: Literal["kill", "restart", "scale", "pause", "resume", "cancel", "stop"]
     subject: str  # a node, a number of nodes, or a job
@@ -64,16 +64,16 @@ class Reply:
     text: str | None
 
 
-FromPage = Wish | Act | Start | Reply
+FromPage = Subscription | Action | Start | Reply
 
 
 @dataclass(frozen=True)
-class Beat:
+class Heartbeat:
     time: float
 
 
 @dataclass(frozen=True)
-class Listed:
+class ListedSession:
     session: Target
     provider: str
     live: bool
@@ -99,9 +99,9 @@ class Choice:
 
 @dataclass(frozen=True)
 class Listing:
-    sessions: tuple[Listed, ...]
+    sessions: tuple[ListedSession, ...]
     choices: tuple[Choice, ...]
-    problem: str | None  # with the profiles
+    problem: str | None  # an error in the profiles file
     program: str  # how a terminal on the server runs our command line
 
 
@@ -124,7 +124,7 @@ class Nodes:
 
 
 @dataclass(frozen=True)
-class JobCard:
+class JobSummary:
     id: int
     name: str
     state: JobState
@@ -137,7 +137,7 @@ class JobCard:
     seconds_left: float | None
     checkpoint_step: int | None
     checkpoint_age: float | None
-    earlier: str  # the failure that it has got over
+    earlier: str  # a failure that it has recovered from
     evidence: str
 
 
@@ -155,8 +155,8 @@ class Overview:
     wanted_ranks: int | None  # unknown until a node has said how many it has
     seconds_left: float | None
     trouble: Trouble | None
-    job: JobCard | None
-    running: JobCard | None  # which the buttons affect, whichever job is shown
+    job: JobSummary | None
+    running: JobSummary | None  # which the buttons affect, whichever job is shown
     ranks: tuple[RankRow, ...]
     cost: str
     services: tuple[ServiceView, ...]
@@ -175,7 +175,7 @@ class EventRow:
 @dataclass(frozen=True)
 class Events:
     session: str
-    fresh: bool  # in place of what the page has, here and below
+    fresh: bool  # Here and below, fresh data replaces what the page has.
     rows: tuple[EventRow, ...]
 
 
@@ -205,7 +205,7 @@ class Logs:
     fresh: bool
     rows: tuple[LogRow, ...]
     unfinished: tuple[LogRow, ...]
-    problem: str | None = None  # with the filter
+    problem: str | None = None  # an error in the filter
 
 
 @dataclass(frozen=True)
@@ -228,7 +228,7 @@ class Unavailable:
 class Outcome:
     id: int
     error: str | None = None
-    field: str | None = None  # of the form, that the error is about
+    field: str | None = None  # the form's field that the error is about
     started: Target | None = None
 
 
@@ -239,7 +239,7 @@ class LoginPrompt:
 
 
 ToPage = (
-    Beat
+    Heartbeat
     | Listing
     | Nodes
     | Overview

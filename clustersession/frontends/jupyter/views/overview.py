@@ -9,7 +9,7 @@ from rich.text import Text
 from clustersession.diagnosis.health import trouble_of
 from clustersession.frontends.cli import render
 from clustersession.frontends.jupyter.views.messages import (
-    JobCard,
+    JobSummary,
     NodeRow,
     Overview,
     RankRow,
@@ -40,8 +40,8 @@ def overview(session: str, snapshot: Snapshot, job: JobView | None, now: float) 
         snapshot.wanted_ranks,
         None if end is None else max(0.0, end - now),
         trouble_of(snapshot, job, now),
-        None if job is None else _job_card(job, [r for r in ranks if r.job == job.id], now),
-        None if running is None else _job_card(running, [], now),
+        None if job is None else _job_summary(job, [r for r in ranks if r.job == job.id], now),
+        None if running is None else _job_summary(running, [], now),
         tuple(rows),
         snapshot.cost.in_words(now) if snapshot.cost else "",
         snapshot.services,
@@ -70,13 +70,13 @@ def summary(snapshot: Snapshot, job: JobView | None) -> tuple[str, str]:
     return console.export_text().rstrip(), html
 
 
-def _job_card(job: JobView, ranks: list[RankView], now: float) -> JobCard:
+def _job_summary(job: JobView, ranks: list[RankView], now: float) -> JobSummary:
     paces = [rank.step_seconds for rank in ranks if rank.step_seconds]
     total, left = job.total_steps, None
     if total and job.step is not None and paces and job.state == "running":
         left = max(0, total - job.step) * statistics.median(paces)
     cause = job.why
-    return JobCard(
+    return JobSummary(
         job.id,
         job.name,
         job.state,

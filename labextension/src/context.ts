@@ -9,8 +9,8 @@ export interface Confirmation {
   verb: string;
 }
 
-/** What the components ask of the place that they are shown in. JupyterLab can do all of it. */
-export interface Place {
+/** What components need from the application that shows them. JupyterLab offers all of it. */
+export interface Host {
   confirm(question: Confirmation): Promise<boolean>;
   ask(prompt: string): Promise<string | null>;
   openDashboard?(session: Target, node?: string): void;
@@ -18,20 +18,20 @@ export interface Place {
   insertCell?(source: string): void;
 }
 
-export const Surroundings = createContext<{ store: Store; place: Place } | null>(null);
+export const ViewContext = createContext<{ store: Store; host: Host } | null>(null);
 
-export function useSurroundings(): { store: Store; place: Place } {
-  const surroundings = useContext(Surroundings);
-  if (!surroundings) throw new Error("A component is outside its view.");
-  return surroundings;
+export function useViewContext(): { store: Store; host: Host } {
+  const context = useContext(ViewContext);
+  if (!context) throw new Error("A component is outside its view.");
+  return context;
 }
 
 /** Renders the component again whenever the store changes. */
 export function useStore(): Store {
-  const { store } = useSurroundings();
+  const { store } = useViewContext();
   const [, refresh] = useReducer<number, undefined>((count) => count + 1, 0);
   useEffect(() => {
-    refresh(undefined); // for what came between the render and now
+    refresh(undefined); // The store may have changed since the render.
     return store.subscribe(() => refresh(undefined));
   }, [store]);
   return store;

@@ -3,16 +3,13 @@ import { Dialog, InputDialog, showDialog, type MainAreaWidget } from "@jupyterla
 import { NotebookActions, type INotebookTracker, type NotebookPanel } from "@jupyterlab/notebook";
 import type { Terminal } from "@jupyterlab/services";
 import type { Widget } from "@lumino/widgets";
-import type { Place } from "../surroundings";
+import type { Host } from "../context";
 
 export const OPEN_DASHBOARD = "clustersession:open-dashboard";
 
 type TerminalTab = MainAreaWidget<Widget & { session: Terminal.ITerminalConnection }>;
 
-export function labPlace(
-  app: JupyterFrontEnd,
-  notebooks: INotebookTracker | null,
-): Required<Place> {
+export function labHost(app: JupyterFrontEnd, notebooks: INotebookTracker | null): Required<Host> {
   return {
     async confirm({ title, body, verb }) {
       const buttons = [

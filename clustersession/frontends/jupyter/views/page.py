@@ -1,4 +1,4 @@
-"""One page's connection. It runs on the client's own loop, and so through a busy cell."""
+"""One page's connection. It runs on the client's own loop, so it works while a cell is busy."""
 
 import asyncio
 import functools
@@ -15,21 +15,22 @@ from clustersession.client import background_loop, prompts
 from clustersession.client.connection import Connection
 from clustersession.frontends.jupyter.views import actions, feeds, forms
 from clustersession.frontends.jupyter.views.messages import (
-    Act,
-    Beat,
+    Action,
     FromPage,
-    Listed,
+    Heartbeat,
+    ListedSession,
     Listing,
     LoginPrompt,
     Outcome,
     Reply,
     Start,
+    Subscription,
     Target,
     ToPage,
     Unavailable,
-    Wish,
 )
 from clustersession.history import sessions as stored
+from clustersession.host.tasks import TaskOwner
 from clustersession.model.errors import ClusterError
 from clustersession.protocol import codec
 
@@ -37,22 +38,22 @@ _Feed = Callable[[Connection, str, Any, feeds.Send], Awaitable[None]]
 _Work = Callable[[], Coroutine[Any, Any, None]]
 _ENDED_SESSIONS = 20
 _RETRY_SECONDS = 2.0
-_log = logging.getLogger("clustersession")
+_log = logging.getLogger(__name__)
 
 
-class Viewer:
-    """`hear` and `close` can be called from any thread, and `send` is called from ours."""
+class PageConnection:
+    """`receive` and `close` can be called from any thread, and `send` is called from ours."""
 
     def __init__(self, send: Callable[[str], object], folder: Path) -> None:
         self._write, self._folder, self._loop = send, folder, background_loop.loop()
         self._feeds: dict[Hashable, asyncio.Task[None]] = {}
-        self._actions: set[asyncio.Task[None]] = set()
+        self._tasks = TaskOwner()
         self._questions: dict[int, asyncio.Future[str | None]] = {}
         self._numbers = itertools.count(1)
 
-    def hear(self, data: object) -> None:
-        """Raises ProtocolError for what is no message of a page."""
-        self._loop.call_soon_threadsafe(self._heed, codec.decode(FromPage, data))
+    def receive(self, data: object) -> None:
+        """Raises ProtocolError if the data is not one of a page's messages."""
+        self._loop.call_soon_threadsafe(self._handle, codec.decode(FromPage, data))
 
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._close)
@@ -60,45 +61,45 @@ class Viewer:
     def _send(self, message: ToPage) -> None:
         self._write(codec.to_json(message, []))
 
-    def _heed(self, message: FromPage) -> None:
+    def _handle(self, message: FromPage) -> None:
         prompts.asker.set(self._ask)
         match message:
-            case Wish():
-                self._keep(self._wanted(message))
+            case Subscription():
+                self._set_feeds(self._feeds_for(message))
             case Reply(id, text) if id in self._questions:
                 self._questions.pop(id).set_result(text)
-            case Act() | Start():
-                self._actions.add(task := asyncio.create_task(self._do(message)))
-                task.add_done_callback(self._actions.discard)
+            case Action() | Start():
+                self._tasks.start(self._perform(message))
 
     def _close(self) -> None:
-        self._keep({})
+        """Actions that are under way go on to their end."""
+        self._set_feeds({})
         while self._questions:
             self._questions.popitem()[1].cancel()
 
-    def _wanted(self, wish: Wish) -> dict[Hashable, _Work]:
-        wanted: dict[Hashable, _Work] = {"beat": self._beat}
-        if wish.listing:
+    def _feeds_for(self, subscription: Subscription) -> dict[Hashable, _Work]:
+        wanted: dict[Hashable, _Work] = {"heartbeat": self._heartbeat}
+        if subscription.listing:
             wanted["listing"] = self._list
-        parts: list[tuple[_Feed, object]] = [(feeds.feed_overview, wish.job)]
-        parts += [(feeds.feed_trends, wish.trends)] if wish.trends else []
-        parts += [(feeds.feed_logs, wish.logs)] if wish.logs else []
-        for feed, detail in parts if wish.session else ():
-            wanted[wish.session, feed, detail] = functools.partial(
-                self._feed, feed, wish.session, detail
+        parts: list[tuple[_Feed, object]] = [(feeds.feed_overview, subscription.job)]
+        parts += [(feeds.feed_trends, subscription.trends)] if subscription.trends else []
+        parts += [(feeds.feed_logs, subscription.logs)] if subscription.logs else []
+        for feed, detail in parts if subscription.session else ():
+            wanted[subscription.session, feed, detail] = functools.partial(
+                self._feed, feed, subscription.session, detail
             )
         return wanted
 
-    def _keep(self, wanted: dict[Hashable, _Work]) -> None:
+    def _set_feeds(self, wanted: dict[Hashable, _Work]) -> None:
         for key in self._feeds.keys() - wanted.keys():
             self._feeds.pop(key).cancel()
         for key, work in wanted.items():
             if key not in self._feeds:
-                self._feeds[key] = asyncio.create_task(work())
+                self._feeds[key] = self._tasks.start(work())
 
-    async def _beat(self) -> None:
+    async def _heartbeat(self) -> None:
         while True:
-            self._send(Beat(time.time()))
+            self._send(Heartbeat(time.time()))
             await asyncio.sleep(1)
 
     async def _list(self) -> None:
@@ -116,18 +117,18 @@ class Viewer:
             except actions.UnknownSession as error:
                 return self._send(Unavailable(session.id, str(error), unknown=True))
             except Exception as error:
-                self._send(Unavailable(session.id, _sentence(error), unknown=False))
+                self._send(Unavailable(session.id, _error_message(error), unknown=False))
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _do(self, wish: Act | Start) -> None:
+    async def _perform(self, request: Action | Start) -> None:
         try:
-            if isinstance(wish, Start):
-                outcome = Outcome(wish.id, started=await actions.start(wish, self._folder))
+            if isinstance(request, Start):
+                outcome = Outcome(request.id, started=await actions.start(request, self._folder))
             else:
-                await actions.act(wish)
-                outcome = Outcome(wish.id)
+                await actions.act(request)
+                outcome = Outcome(request.id)
         except Exception as error:
-            outcome = Outcome(wish.id, _sentence(error), getattr(error, "field", None))
+            outcome = Outcome(request.id, _error_message(error), getattr(error, "field", None))
         self._send(outcome)
 
     async def _ask(self, prompt: str) -> str | None:
@@ -141,7 +142,7 @@ class Viewer:
 
 
 def _listing(folder: Path) -> Listing:
-    """From their folders alone, so that looking starts no controller and no login."""
+    """Reads only the sessions' folders, so that it starts no controller and no login."""
     found, problems = [], []
     for each in stored.newest_of_each_name():
         try:
@@ -150,7 +151,9 @@ def _listing(folder: Path) -> Listing:
             problems.append(str(error))
             continue
         target = Target(record.spec.name, record.id)
-        found.append((record.created, Listed(target, record.spec.provider, not each.has_ended)))
+        found.append(
+            (record.created, ListedSession(target, record.spec.provider, not each.has_ended))
+        )
     found.sort(key=lambda pair: (not pair[1].live, -pair[0]))
     shown = sum(listed.live for _, listed in found) + _ENDED_SESSIONS
     choices, problem = forms.choices(folder)
@@ -159,7 +162,7 @@ def _listing(folder: Path) -> Listing:
     return Listing(sessions, choices, problem or next(iter(problems), None), program)
 
 
-def _sentence(error: Exception) -> str:
+def _error_message(error: Exception) -> str:
     if isinstance(error, ClusterError):
         return str(error)
     _log.error("A page's request failed.", exc_info=error)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from clustersession.host.gpus import Gpu, GpuReading, read_gpu
 from clustersession.host.processes import Process
-from clustersession.model.status import Load
+from clustersession.model.metrics import Load
 
 _STALE_SECONDS = 5.0
 

@@ -5,7 +5,7 @@ import time
 from collections import deque
 
 from clustersession.host import memory
-from clustersession.model.status import Load
+from clustersession.model.metrics import Load
 from clustersession.model.vitals import Memory, Vitals
 
 _GROWTH = 1.005  # less is not worth a look at the cgroups

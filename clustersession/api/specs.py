@@ -29,7 +29,7 @@ def session_spec(provider: ProviderSpec, name: str | None, given: Mapping[str, A
     if network is not None and not isinstance(network, str):
         raise BadInput(f"network must be an interface's name or a subnet, not {network!r}.")
     wrapper = checks.words(given.get("wrapper", ()), "wrapper")
-    elsewhere = provider.name != "local" or bool(wrapper)
+    elsewhere = not getattr(provider, "is_local", False) or bool(wrapper)
     python = os.fspath(given.get("python") or ("python3" if wrapper else sys.executable))
     if not elsewhere and not setup:
         python = checks.program_on_path(python, "The interpreter")
@@ -68,5 +68,5 @@ def _workdir(workdir: checks.PathLike | None, elsewhere: bool) -> str | None:
     try:
         return checks.folder(workdir, "workdir")
     except BadInput as error:
-        hint = " For one that only the nodes have, give its whole path." * elsewhere
+        hint = " For one that only the nodes have, give its whole path." if elsewhere else ""
         raise BadInput(f"{error}{hint}") from None

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from clustersession.client.connection import Connection
 from clustersession.client.logs import Line
 from clustersession.model.checkup import NodeReport
+from clustersession.model.metrics import LOAD_COLUMNS
 from clustersession.model.orders import NO_RANK
 from clustersession.model.snapshot import Snapshot
 from clustersession.protocol.requests import ReadTable, TablePage
@@ -20,13 +21,16 @@ if TYPE_CHECKING:
 Row = dict[str, Any]
 
 NODES = ("node", "state", "host", "address", "cpus", "gpus", "pid", "restarts", "detail")
-_LOAD = ("cpu_percent", "rss_bytes", "gpu_percent", "gpu_memory_bytes", "gpu_memory_scope")
-RANKS = ("job", "attempt", "rank", "node", "pid", "state", "step", "warm", *_LOAD, "role")
+RANKS = ("job", "attempt", "rank", "node", "pid", "state", "step", "warm", *LOAD_COLUMNS, "role")
 _SPLIT = ("data_seconds", "compute_seconds", "wait_seconds")
-METRICS = ("time", "job", "attempt", "node", "rank", *_LOAD, "role", "pid")
+METRICS = ("time", "job", "attempt", "node", "rank", *LOAD_COLUMNS, "role", "pid")
 EVENTS = ("time", "kind", "node", "message", "job")
 HISTORY = ("time", "attempt", "step", "rank", "world_size")
-_WHOLE = {*RANKS[:3], "pid", "step", "cpus", "gpus", "world_size", "rss_bytes", "gpu_memory_bytes"}
+_TYPES = {
+    **dict.fromkeys(("job", "attempt", "rank", "pid", "step", "cpus", "gpus", "world_size"), int),
+    **dict.fromkeys(_SPLIT, float),
+    **LOAD_COLUMNS,
+}
 _log = logging.getLogger("clustersession")
 
 
@@ -49,7 +53,8 @@ class RowReader:
 def nodes(snapshot: Snapshot) -> "pd.DataFrame":
     import pandas as pd
 
-    table = frame(map(asdict, snapshot.nodes), (*NODES, *["hourly_price"] * bool(snapshot.cost)))
+    columns = (*NODES, "hourly_price") if snapshot.cost else NODES
+    table = frame(map(asdict, snapshot.nodes), columns)
     left = [node.ends_at and max(0, round(node.ends_at - time.time())) for node in snapshot.nodes]
     return table.assign(time_left=pd.to_timedelta(pd.Series(left, dtype=float), unit="s"))
 
@@ -111,7 +116,8 @@ def _plain(page: TablePage) -> "pd.DataFrame":
 
     table = pd.DataFrame(list(page.rows), columns=list(page.columns))
     # A column must have one type on all pages, also where it is empty.
-    kinds: Row = {"step": "Int64", "pid": float, **dict.fromkeys(_LOAD, float), _LOAD[-1]: object}
+    loads = {name: object if kind is str else float for name, kind in LOAD_COLUMNS.items()}
+    kinds: Row = {"step": "Int64", "pid": float, **loads}
     return table.astype({name: kind for name, kind in kinds.items() if name in table})
 
 
@@ -146,8 +152,8 @@ def _typed(table: "pd.DataFrame", columns: tuple[str, ...]) -> "pd.DataFrame":
     for name in columns:
         if name == "time":
             table[name] = pd.to_datetime(table[name].astype(float), unit="s", utc=True)
-        elif name in _WHOLE:  # plain integers where it can, which more libraries understand
+        elif _TYPES.get(name) is int:  # More libraries understand int64, but it has no NA.
             table[name] = table[name].astype("Int64" if table[name].isna().any() else "int64")
-        elif name.endswith(("_percent", "_seconds")):
+        elif _TYPES.get(name) is float:
             table[name] = table[name].astype(float)
     return table

@@ -14,6 +14,7 @@ from clustersession.controller.trends import Trends
 from clustersession.history.writer import StorageError, Writer
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import ProtocolError
+from clustersession.model.metrics import Load
 from clustersession.model.orders import NO_JOB, NO_RANK, Label
 from clustersession.model.records import (
     Blob,
@@ -30,7 +31,6 @@ from clustersession.model.records import (
 )
 from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.snapshot import RankView, Snapshot
-from clustersession.model.status import Load
 from clustersession.protocol import codec
 from clustersession.protocol.agent import Batch
 from clustersession.protocol.requests import ReadLogs

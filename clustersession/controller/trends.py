@@ -5,12 +5,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from clustersession.model.metrics import LOAD_METRICS, STEP_TIME
 from clustersession.model.orders import NO_JOB, NO_RANK, Label
 from clustersession.model.records import Report
 from clustersession.model.snapshot import RankView, Snapshot
 from clustersession.model.trends import REPORTED, Point, spread_of
 
-_NOISE = {"cpu_percent": 10.0, "gpu_percent": 10.0}  # a smaller difference makes no outlier
+_NOISE = {metric.name: metric.noise for metric in LOAD_METRICS}
 
 
 @dataclass
@@ -50,7 +51,7 @@ class Trends:
         for label, pace in self.paces.items():
             if pace.latest[0] > pace.step:
                 pace.seconds = (pace.latest[1] - pace.time) / (pace.latest[0] - pace.step)
-                by_name["step_seconds"][label.rank] = pace.seconds
+                by_name[STEP_TIME.name][label.rank] = pace.seconds
                 pace.step, pace.time = pace.latest
         silent = {node.node for node in snapshot.nodes if node.state == "unreachable"}
         ranks = [rank for rank in snapshot.at_work if rank.node not in silent]
@@ -70,6 +71,6 @@ class Trends:
 
 
 def _loads(rank: RankView) -> Iterator[tuple[str, float]]:
-    for name, value in vars(rank.load).items():
-        if isinstance(value, int | float):
-            yield name, value
+    for metric in LOAD_METRICS:
+        if (value := getattr(rank.load, metric.name)) is not None:
+            yield metric.name, value

@@ -4,7 +4,9 @@ import sqlite3
 from pathlib import Path
 
 from clustersession.history.sessions import FORMAT
+from clustersession.model.metrics import LOAD_COLUMNS
 
+_SQL_TYPES = {int: "INTEGER", float: "REAL", str: "TEXT"}
 _SCHEMA = f"""
 PRAGMA user_version = {FORMAT};
 CREATE TABLE IF NOT EXISTS state (id INTEGER PRIMARY KEY, frame BLOB);
@@ -14,10 +16,10 @@ CREATE TABLE IF NOT EXISTS commands (id TEXT PRIMARY KEY, answer INTEGER);
 CREATE TABLE IF NOT EXISTS cursors (agent TEXT PRIMARY KEY, batch INTEGER);
 CREATE TABLE IF NOT EXISTS events (
     id INTEGER PRIMARY KEY, time REAL, kind TEXT, node TEXT, message TEXT, job INTEGER);
+-- It also has a column for each field of Load.
 CREATE TABLE IF NOT EXISTS metrics (
     id INTEGER PRIMARY KEY, time REAL, job INTEGER, attempt INTEGER, node TEXT, rank INTEGER,
-    cpu_percent REAL, rss_bytes INTEGER, gpu_percent REAL, gpu_memory_bytes INTEGER,
-    gpu_memory_scope TEXT, role TEXT, pid INTEGER, level INTEGER);
+    role TEXT, pid INTEGER, level INTEGER);
 CREATE TABLE IF NOT EXISTS reports (
     id INTEGER PRIMARY KEY, time REAL, job INTEGER, attempt INTEGER, step INTEGER, rank INTEGER,
     world_size INTEGER, reported TEXT, level INTEGER);
@@ -51,8 +53,18 @@ def open_for_writing(folder: Path) -> sqlite3.Connection:
         # A short log can be merged in little room, and what cannot be written stays in memory.
         "PRAGMA wal_autocheckpoint = 500; PRAGMA cache_spill = OFF; PRAGMA temp_store = MEMORY;"
     )
-    database.executescript(f"BEGIN; {_SCHEMA} COMMIT;")
+    database.executescript(f"BEGIN; {_SCHEMA} {_missing_load_columns(database)} COMMIT;")
     return database
+
+
+def _missing_load_columns(database: sqlite3.Connection) -> str:
+    """The statements that add them: all to a new history, and later metrics to an older one."""
+    present = {row[1] for row in database.execute("PRAGMA table_info(metrics)")}
+    return " ".join(
+        f'ALTER TABLE metrics ADD COLUMN "{name}" {_SQL_TYPES[kind]};'
+        for name, kind in LOAD_COLUMNS.items()
+        if name not in present
+    )
 
 
 def close_for_good(database: sqlite3.Connection) -> None:

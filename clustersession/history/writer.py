@@ -16,6 +16,7 @@ from clustersession.history import database, logfiles
 from clustersession.history.journal import Journal
 from clustersession.history.logfiles import LogFiles
 from clustersession.history.thinning import Levels, Thinner
+from clustersession.model.metrics import LOAD_COLUMNS
 from clustersession.model.orders import Label
 from clustersession.model.records import Blob, Chunk, Report, Sample
 from clustersession.model.sizes import size_in_words
@@ -28,6 +29,9 @@ StorageError = (OSError, sqlite3.OperationalError)
 MOST_EVENTS = 100_000
 MOST_COMMANDS = 10_000  # whose repeat does nothing
 _DROPPED_CHUNKS = 1000  # at a time
+# Its columns are named, since their order depends on the release that made the history.
+_LOAD_NAMES = ", ".join(f'"{name}"' for name in LOAD_COLUMNS)
+_METRICS_INTO = f"metrics (id, time, job, attempt, node, rank, {_LOAD_NAMES}, role, pid, level)"
 
 
 class Writer:
@@ -193,7 +197,8 @@ class Writer:
             return
         if (thinner := self._thinners.get((table, job))) is None:
             thinner = self._thinners[table, job] = Thinner(self.database, self.journal, table, job)
-        self.journal.change(f"INSERT INTO {table} VALUES (NULL{', ?' * len(rows[0])})", *rows)
+        into = _METRICS_INTO if table == "metrics" else table
+        self.journal.change(f"INSERT INTO {into} VALUES (NULL{', ?' * len(rows[0])})", *rows)
         if thinner.added(len(rows)) and kind:
             whose, limit = "The session" if job is None else f"Job {job}", thinner.limit
             message = (

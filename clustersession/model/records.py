@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from clustersession.model.metrics import Load
 from clustersession.model.orders import Label
 from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.stacks import Stack
-from clustersession.model.status import Load, Split
+from clustersession.model.status import Split
 from clustersession.model.vitals import Memory
 
 Stream = Literal["stdout", "stderr", "notice", "shown"]

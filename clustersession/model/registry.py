@@ -25,6 +25,7 @@ class Runtime:
     """
 
     package: str
+    libraries: tuple[str, ...] = ()  # distributions whose versions a report should list
 
     def has(self, part: RuntimePart) -> bool:
         return importlib.util.find_spec(f"{self.package}.{part}") is not None
@@ -52,6 +53,15 @@ def find(group: Group, name: str) -> Any:
 def find_runtime(name: str) -> Runtime:
     runtime: Runtime = find("runtimes", name)
     return runtime
+
+
+@functools.cache
+def is_local_provider(name: str) -> bool:
+    """As its spec declares. One that is no longer installed may still have stored sessions."""
+    try:
+        return bool(getattr(find("providers", name), "is_local", False))
+    except BadInput:
+        return False
 
 
 def _built_in(group: Group, name: str) -> Any:

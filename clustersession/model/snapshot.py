@@ -6,9 +6,10 @@ An ended session's last snapshot is stored, so a new field needs a default.
 from dataclasses import dataclass, field
 from typing import Literal
 
+from clustersession.model.metrics import Load
 from clustersession.model.orders import NO_JOB
 from clustersession.model.runtime_data import RuntimeData
-from clustersession.model.status import Load, Split
+from clustersession.model.status import Split
 
 SessionState = Literal["starting", "ready", "changing", "stopping", "stopped", "unreachable"]
 NodeState = Literal["requested", "booting", "ready", "unreachable", "draining", "releasing"]

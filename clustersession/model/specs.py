@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any, Literal
 
+from clustersession.model import registry
 from clustersession.model.runtime_data import RuntimeData
 
 
@@ -30,9 +31,14 @@ class SessionSpec:
     max_cost: float | None = None  # in US dollars, like every price
 
     @property
+    def is_local(self) -> bool:
+        """Whether the nodes are all processes on the client's machine."""
+        return registry.is_local_provider(self.provider)
+
+    @property
     def remote(self) -> bool:
         """Whether the nodes may see other files than the client does."""
-        return self.provider != "local" or bool(self.wrapper)
+        return not self.is_local or bool(self.wrapper)
 
 
 @dataclass(frozen=True)

@@ -98,14 +98,3 @@ class Split:
     data: float
     compute: float
     wait: float
-
-
-@dataclass(frozen=True)
-class Load:
-    """One sample of a rank's whole process tree. None is unknown, never zero."""
-
-    cpu_percent: float | None = None
-    rss_bytes: int | None = None
-    gpu_percent: float | None = None
-    gpu_memory_bytes: int | None = None
-    gpu_memory_scope: Literal["rank", "device"] | None = None

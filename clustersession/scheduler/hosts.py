@@ -10,7 +10,7 @@ _WEIGHTS = {"gpu_fault": STRIKES, "node_lost": 1, "segfault": 1, "killed": 1, "h
 
 def can_replace(state: State, cause: Diagnosis) -> bool:
     node = state.nodes.get(cause.node or "")
-    if node is None or node.allocation is None or state.spec.provider == "local":
+    if node is None or node.allocation is None or state.spec.is_local:
         return False
     spare = state.capacity is None or state.capacity.nodes - len(state.set_aside) > state.wanted
     return spare and state.spec.auto_replace and node.allocation.host not in state.set_aside

@@ -183,11 +183,22 @@ export interface Point {
   not_finite: string[];
 }
 
+export interface Metric {
+  name: string;
+  title: string;
+  unit: "percent" | "bytes" | "seconds" | "count";
+  always_shown: boolean;
+  noise: number;
+  sampled: boolean;
+  scope: string | null;
+}
+
 export interface Points {
   "@": "Points";
   session: string;
   fresh: boolean;
   points: Point[];
+  metrics: Metric[];
 }
 
 export interface LogRow {

@@ -1,5 +1,5 @@
 import { bytes, figure, pace, percent } from "./format";
-import type { Point, Spread } from "./protocol";
+import type { Metric, Point, Spread } from "./protocol";
 
 const LINES = 8;
 const OUTLIERS = 3;
@@ -14,23 +14,25 @@ export interface Measure {
   steady: boolean;
 }
 
-const OURS: Measure[] = [
-  { name: "step_seconds", title: "Step time", format: pace, steady: false },
-  { name: "gpu_percent", title: "GPU", format: percent, steady: true },
-  { name: "gpu_memory_bytes", title: "GPU memory", format: bytes, steady: true },
-  { name: "cpu_percent", title: "CPU", format: percent, steady: true },
-  { name: "rss_bytes", title: "Memory", format: bytes, steady: true },
-];
+const FORMATS = { percent, bytes, seconds: pace, count: figure };
 
 /** Those that the points have: the loss, the user's other values, and then the load. */
-export function measuresOf(points: Point[]): Measure[] {
+export function measuresOf(points: Point[], metrics: Metric[] = []): Measure[] {
   const names = new Set(points.flatMap((point) => Object.keys(point.spreads)));
   const reported = [...names]
     .filter((name) => name.startsWith(REPORTED) && name !== `${REPORTED}total_steps`)
     .sort((a, b) => Number(b.includes("loss")) - Number(a.includes("loss")))
     .slice(0, MOST_REPORTED)
     .map((name) => ({ name, title: name.slice(REPORTED.length), format: figure, steady: false }));
-  return [...reported, ...OURS.filter((measure) => names.has(measure.name))];
+  const ours = metrics
+    .filter(({ name }) => names.has(name))
+    .map(({ name, title, unit, sampled }) => ({
+      name,
+      title,
+      format: FORMATS[unit],
+      steady: sampled,
+    }));
+  return [...reported, ...ours];
 }
 
 export const isReported = (measure: Measure) => measure.name.startsWith(REPORTED);

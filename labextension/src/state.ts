@@ -9,6 +9,7 @@ export interface SessionState {
   nodes: p.NodeRow[];
   events: p.EventRow[];
   points?: p.Point[];
+  metrics?: p.Metric[];
   logs?: p.Logs;
   summary?: p.Summary;
   unavailable?: p.Unavailable;
@@ -31,6 +32,7 @@ export function apply(state: SessionState, message: SessionMessage): SessionStat
     case "Points":
       return {
         ...state,
+        metrics: message.fresh ? message.metrics : state.metrics,
         points: [...(message.fresh ? [] : (state.points ?? [])), ...message.points],
       };
     case "Logs": {

@@ -1,6 +1,16 @@
 import { expect, test } from "vitest";
-import type { Point } from "../src/protocol";
+import type { Metric, Point } from "../src/protocol";
 import { curvesOf, measuresOf, withHoles } from "../src/series";
+
+const CPU: Metric = {
+  name: "cpu_percent",
+  title: "CPU",
+  unit: "percent",
+  always_shown: true,
+  noise: 0,
+  sampled: true,
+  scope: null,
+};
 
 function point(time: number, count: number, ranks: Record<number, number>): Point {
   const spread = { count, low: 1, median: 2, high: 3, ranks };
@@ -8,7 +18,7 @@ function point(time: number, count: number, ranks: Record<number, number>): Poin
 }
 
 function curves(points: Point[]) {
-  const found = measuresOf(points).flatMap((measure) => curvesOf(points, measure));
+  const found = measuresOf(points, [CPU]).flatMap((measure) => curvesOf(points, measure));
   return Object.fromEntries(found.map(({ kind, rank, values }) => [rank ?? kind, values]));
 }
 

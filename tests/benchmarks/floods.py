@@ -13,9 +13,9 @@ import psutil
 import clustersession as cs
 from clustersession.history.thinning import LIMITS
 from clustersession.history.writer import Writer
+from clustersession.model.metrics import Load
 from clustersession.model.orders import Label
 from clustersession.model.records import Chunk, Sample
-from clustersession.model.status import Load
 from tests.benchmarks.local import ROUNDS, say, verdict
 from tests.integration.helpers import controller_pid, write
 from tests.isolation import is_running, until

@@ -15,9 +15,10 @@ from pathlib import Path
 from typing import ClassVar
 
 from clustersession.host import daemon
+from clustersession.model.metrics import Load
 from clustersession.model.records import Output, Report, Reports, Sample
 from clustersession.model.specs import Allocation
-from clustersession.model.status import Facts, Interface, Load, LoopStatus, NodeStatus, WorkerStatus
+from clustersession.model.status import Facts, Interface, LoopStatus, NodeStatus, WorkerStatus
 from clustersession.protocol import codec, frames
 from clustersession.protocol.agent import Batch, Heartbeat, NodeOrders, Shutdown, ToAgent, Update
 

@@ -14,10 +14,10 @@ from clustersession.history import writer as writing
 from clustersession.history.thinning import Limit
 from clustersession.history.word_filter import WordFilter
 from clustersession.history.writer import Writer
+from clustersession.model.metrics import Load
 from clustersession.model.orders import Label
 from clustersession.model.records import Chunk, Report, Sample
 from clustersession.model.snapshot import TimelineEvent
-from clustersession.model.status import Load
 from clustersession.protocol.requests import ReadLogs, ReadTable
 
 

@@ -9,10 +9,11 @@ from clustersession.diagnosis.hangs import HangWatch
 from clustersession.diagnosis.secrets import Redactor
 from clustersession.diagnosis.stragglers import StragglerWatch
 from clustersession.frontends.jupyter.views.folding import LineFolder
+from clustersession.model.metrics import Load
 from clustersession.model.records import Report
 from clustersession.model.snapshot import RankView
 from clustersession.model.stacks import Frame, Stack
-from clustersession.model.status import Load, Split
+from clustersession.model.status import Split
 
 REDUCING = Frame("/env/site-packages/torch/distributed/distributed_c10d.py", 9, "all_reduce")
 

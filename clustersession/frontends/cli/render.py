@@ -11,6 +11,7 @@ from rich.text import Text
 
 from clustersession.client.logs import Line
 from clustersession.model.checkup import NodeReport
+from clustersession.model.metrics import LOAD_METRICS, Load, Metric
 from clustersession.model.sizes import size_in_words
 from clustersession.model.snapshot import JobView, NodeView, RankView, ServiceView, Snapshot
 from clustersession.model.words import counted, length_in_words
@@ -51,16 +52,15 @@ def status(snapshot: Snapshot) -> RenderableType:
 
 
 def nodes(views: Sequence[NodeView]) -> Table:
-    timed = any(view.ends_at for view in views)
-    rows = (
-        (
-            *(n.node, state(n.state), n.host, n.cpus, n.gpus, n.pid),
-            *[n.ends_at and length_in_words(n.ends_at - time.time())] * timed,
-            n.detail,
-        )
-        for n in views
-    )
-    return table(("node", "state", "host", "CPUs", "GPUs", "pid", *["time left"] * timed, ""), rows)
+    headings = ["node", "state", "host", "CPUs", "GPUs", "pid"]
+    rows: list[list[object]] = [
+        [n.node, state(n.state), n.host, n.cpus, n.gpus, n.pid] for n in views
+    ]
+    if any(view.ends_at for view in views):
+        headings.append("time left")
+        for row, view in zip(rows, views, strict=True):
+            row.append(view.ends_at and length_in_words(view.ends_at - time.time()))
+    return table([*headings, ""], ([*row, n.detail] for row, n in zip(rows, views, strict=True)))
 
 
 def checkup(reports: Sequence[NodeReport]) -> RenderableType:
@@ -116,9 +116,15 @@ def job_line(job: JobView) -> Text:
 
 
 def ranks(views: Sequence[RankView]) -> Table:
-    gpus = any(view.load.gpu_memory_scope for view in views)
-    headings = ("rank", "node", "state", "step", "CPU", "memory", *["GPU", "GPU memory"] * gpus, "")
-    return table(headings, (_rank_row(view, gpus) for view in views))
+    shown = [
+        metric
+        for metric in LOAD_METRICS
+        if metric.always_shown or any(getattr(view.load, metric.name) is not None for view in views)
+    ]
+    # Headings are in lower case, except for acronyms.
+    titles = (m.title.lower() if m.title[1:].islower() else m.title for m in shown)
+    headings = ("rank", "node", "state", "step", *titles, "")
+    return table(headings, (_rank_row(view, shown) for view in views))
 
 
 def event(row: dict[str, Any], since: float | None = None) -> Text:
@@ -164,30 +170,33 @@ def _facts(report: NodeReport) -> dict[str, str]:
     return facts
 
 
-def _rank_row(view: RankView, gpus: bool) -> list[object]:
-    load = view.load
-    row = [
+def _rank_row(view: RankView, metrics: Sequence[Metric]) -> list[object]:
+    values = "  ".join(f"{name} {value:.4g}" for name, value in view.values.items())
+    return [
         view.role or view.rank,
         view.node,
         state(view.state),
         view.step,
-        _meter(load.cpu_percent),
+        *(_reading(metric, view.load) for metric in metrics),
+        Text(values, no_wrap=True, overflow="ellipsis"),
     ]
-    row.append(_bytes(load.rss_bytes))
-    if gpus:
-        whole = " (device)" if load.gpu_memory_scope == "device" else ""
-        row += [_meter(load.gpu_percent), _bytes(load.gpu_memory_bytes) + whole]
-    values = "  ".join(f"{name} {value:.4g}" for name, value in view.values.items())
-    return [*row, Text(values, no_wrap=True, overflow="ellipsis")]
+
+
+def _reading(metric: Metric, load: Load) -> Text | str | None:
+    value = getattr(load, metric.name)
+    if metric.unit == "percent":
+        return _meter(value)
+    if value is None:
+        return None
+    if metric.unit == "bytes":
+        text = f"{value / 1e9:.1f} GB" if value >= 1e9 else f"{value / 1e6:.0f} MB"
+    else:
+        text = f"{value:.3g} s" if metric.unit == "seconds" else f"{value:g}"
+    is_shared = metric.scope and getattr(load, metric.scope) == "device"
+    return f"{text} (device)" if is_shared else text
 
 
 def _meter(percent: float | None) -> Text:
     filled = min(10, round((percent or 0) / 10))
     figure = "    -" if percent is None else f"{percent:4.0f}%"
     return Text.assemble(("━" * filled, "cyan"), ("─" * (10 - filled), "dim"), figure)
-
-
-def _bytes(size: int | None) -> str:
-    if size is None:
-        return "-"
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"

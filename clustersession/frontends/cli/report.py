@@ -17,8 +17,10 @@ from clustersession.client.logs import LogReader
 from clustersession.client.tables import RowReader
 from clustersession.diagnosis.secrets import Redactor
 from clustersession.frontends.cli import render
+from clustersession.model import registry
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import ClusterError
+from clustersession.model.metrics import LOAD_METRICS, STEP_TIME
 from clustersession.model.snapshot import JobView, Snapshot
 from clustersession.model.specs import JobSpec
 from clustersession.model.trends import REPORTED, Point
@@ -28,13 +30,8 @@ _EVENTS, _POINTS, _CHARTS = 500, 200, 12
 _READ_LINES, _TAIL_LINES, _TAILS = 5000, 40, 16
 _LINE = 2000
 _DOCTOR_SECONDS = 30.0
-_TITLES = {
-    "cpu_percent": "CPU, %",
-    "gpu_percent": "GPU, %",
-    "rss_bytes": "Memory, bytes",
-    "gpu_memory_bytes": "GPU memory, bytes",
-    "step_seconds": "Step time, s",
-}
+_UNITS = {"percent": ", %", "bytes": ", bytes", "seconds": ", s", "count": ""}
+_TITLES = {each.name: each.title + _UNITS[each.unit] for each in (*LOAD_METRICS, STEP_TIME)}
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#888", "#7a5195")
 _MARKED = ("kill", "node_lost", "rank_failed", "job_failed", "hang", "preempted")
 _STYLE = """
@@ -52,14 +49,14 @@ svg { width: 29rem; max-width: 100%; font-size: 10px; fill: currentColor }
 class HtmlReport:
     def __init__(self, connection: Connection, snapshot: Snapshot, job: JobView | None) -> None:
         self._connection, self._snapshot, self._job = connection, snapshot, job
-        self._hide = Redactor({}, os.environ)
+        self._redact = Redactor({}, os.environ)
 
     async def write(self) -> str:
         connection, job = self._connection, self._job
         specs: dict[int, JobSpec] = (await connection.read(ReadJobSpecs())).specs
         given = [connection.spec.env, *(spec.program.env for spec in specs.values())]
         named = {f"{n} {i}": v for i, env in enumerate(given) for n, v in env.items()}
-        self._hide = Redactor(named, os.environ)
+        self._redact = Redactor(named, os.environ)
         events = await RowReader(connection, ReadTable("events")).read()
         points = (await connection.read(ReadTrends(_POINTS, job.id if job else None))).points
         marks = [event["time"] for event in events if event["kind"] in _MARKED]
@@ -78,7 +75,7 @@ class HtmlReport:
         return "\n".join([*parts, "</html>\n"])
 
     def _text(self, text: object) -> str:
-        return html.escape(self._hide(str(text)))
+        return html.escape(self._redact(str(text)))
 
     def _table(self, rows: Iterable[Sequence[object]]) -> str:
         cells = ("".join(f"<td>{self._text(cell)}</td>" for cell in row) for row in rows)
@@ -112,23 +109,26 @@ class HtmlReport:
 
     async def _versions(self) -> list[tuple[str, str]]:
         own = [f"Python {platform.python_version()} on {sys.platform}"]
-        for package in ("clustersession", "torch", "ray"):
+        for package in _packages():
             with log_and_ignore(metadata.PackageNotFoundError):
                 own.append(f"{package} {metadata.version(package)}")
         nodes: dict[str, list[str]] = {}
-        with log_and_ignore(ClusterError, asyncio.TimeoutError):  # it may have ended
+        client = ("The client", ", ".join(own))
+        try:
             checkup = await asyncio.wait_for(self._connection.read(Doctor()), _DOCTOR_SECONDS)
-            for report in checkup.reports:
-                if seen := report.environment:
-                    facts = {"Python": seen.python, **seen.packages}
-                    text = ", ".join(f"{name} {version}" for name, version in facts.items())
-                    nodes.setdefault(text, []).append(report.node)
-        return [("The client", ", ".join(own)), *((", ".join(n), v) for v, n in nodes.items())]
+        except (ClusterError, asyncio.TimeoutError) as error:
+            return [client, ("The nodes", f"Unknown. {str(error) or 'They did not answer.'}")]
+        for report in checkup.reports:
+            if seen := report.environment:
+                facts = {"Python": seen.python, **seen.packages}
+                text = ", ".join(f"{name} {version}" for name, version in facts.items())
+                nodes.setdefault(text, []).append(report.node)
+        return [client, *((", ".join(names), text) for text, names in nodes.items())]
 
     async def _tails(self) -> list[str]:
         job, found = self._job.id if self._job else None, self._job.why if self._job else None
         lines = await LogReader(self._connection, job).read_all(_READ_LINES)
-        if found and found.rank is not None:  # which a flood from the others may have pushed out
+        if found and found.rank is not None:  # A flood from others may have hidden its lines.
             own = await LogReader(self._connection, job, rank=found.rank).read_all(_READ_LINES)
             lines = own + [line for line in lines if line.rank != found.rank]
         by_author: dict[str, list[str]] = {}
@@ -140,13 +140,19 @@ class HtmlReport:
         ]
 
     def _cut(self, line: str) -> str:
-        """Not in the middle of a secret."""
-        return line if len(line) <= _LINE else self._hide(line[: 2 * _LINE])[:_LINE]
+        """Secrets are hidden first, since half of one would not be recognised."""
+        return line if len(line) <= _LINE else self._redact(line[: 2 * _LINE])[:_LINE]
 
     def _tail(self, texts: list[str]) -> str:
         """Hidden before it is cut, since a key can span lines."""
         whole = self._text(Text.from_ansi("\n".join(texts[-20 * _TAIL_LINES :])).plain)
         return "\n".join(whole.splitlines()[-_TAIL_LINES:])
+
+
+def _packages() -> list[str]:
+    """Those whose versions on the client matter."""
+    runtimes = map(registry.find_runtime, registry.names("runtimes"))
+    return ["clustersession", "torch", *(name for each in runtimes for name in each.libraries)]
 
 
 def _chart(name: str, points: Sequence[Point], marks: list[float]) -> str:

@@ -2,4 +2,4 @@
 
 from clustersession.model.registry import Runtime
 
-PLUGIN = Runtime(__name__)
+PLUGIN = Runtime(__name__, libraries=("ray",))

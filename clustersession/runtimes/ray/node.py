@@ -15,11 +15,11 @@ from clustersession.agent.worker import NodeContext, Worker
 from clustersession.host import processes
 from clustersession.host.processes import Process
 from clustersession.model.debug import log_and_ignore
+from clustersession.model.metrics import Load
 from clustersession.model.orders import NO_RANK, Label, WorkerOrder
 from clustersession.model.records import Output, Sample, Stream
 from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.specs import Program
-from clustersession.model.status import Load
 from clustersession.protocol import frames, rank
 from clustersession.runtimes.ray.messages import (
     JOB_LAUNCH,

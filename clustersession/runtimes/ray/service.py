@@ -155,7 +155,7 @@ class RayCluster(Service):
         node = state.nodes[worker.node]
         facts = attempts.facts_of(node)
         staying = (n for n in state.nodes.values() if n.staying or n is node)
-        is_local = state.spec.provider == "local"  # where those that still boot will share it too
+        is_local = state.spec.is_local  # where those that still boot will share it too
         sharing = sum(n.facts.cpu_pool == facts.cpu_pool if n.facts else is_local for n in staying)
         return RayOrder(
             token,

@@ -1,7 +1,7 @@
 import { useEffect, useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import type uPlot from "uplot";
 import { clock } from "../format";
-import type { EventRow, Point } from "../protocol";
+import type { EventRow, Metric, Point } from "../protocol";
 import { curvesOf, measuresOf, mentions, withHoles, type Curve, type Measure } from "../series";
 import { Hint, Section } from "./basics";
 import { colourOf, HEIGHT, makePlot, MARKS, type Window } from "./plot";
@@ -10,17 +10,18 @@ const LAST = { 0: "Whole run", 60: "Last minute", 600: "Last 10 minutes", 3600: 
 
 interface Props {
   points?: Point[];
+  metrics?: Metric[];
   events: EventRow[];
   window: Window;
   onZoom: (window: Window) => void;
 }
 
-export function Charts({ points: given, events, window, onZoom }: Props) {
+export function Charts({ points: given, metrics, events, window, onZoom }: Props) {
   const points = useMemo(() => {
     const since = typeof window === "number" ? (given?.at(-1)?.time ?? 0) - window : 0;
     return withHoles(given?.filter(({ time }) => time >= since) ?? []);
   }, [given, window]);
-  const measures = useMemo(() => measuresOf(points), [points]);
+  const measures = useMemo(() => measuresOf(points, metrics), [points, metrics]);
   const [cursor, setCursor] = useState<number | null>(null);
   const cursorKey = useMemo(() => String(Math.random()), []); // ids repeat between views
   const at = cursor === null ? undefined : points[cursor];

@@ -33,7 +33,7 @@ export function Dashboard(props: { subject: Subject; node?: string; requests?: E
     node: props.node ?? "",
     search: "",
   });
-  const { overview, nodes, events, points, logs } = store.session;
+  const { overview, nodes, events, points, metrics, logs } = store.session;
 
   function showLogs(node: string) {
     setFilter({ ranks: "", node, search: "" });
@@ -86,7 +86,7 @@ export function Dashboard(props: { subject: Subject; node?: string; requests?: E
             <Events events={events} />
           </div>
           <div class="cs-main">
-            <Charts {...{ points, events, window }} onZoom={zoom} />
+            <Charts {...{ points, metrics, events, window }} onZoom={zoom} />
             <div ref={logBox} class="cs-log-box">
               <LogView
                 {...{ logs, filter }}

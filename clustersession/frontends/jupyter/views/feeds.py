@@ -27,6 +27,7 @@ from clustersession.frontends.jupyter.views.messages import (
 )
 from clustersession.model import checks
 from clustersession.model.errors import BadInput
+from clustersession.model.metrics import LOAD_METRICS, STEP_TIME
 from clustersession.model.snapshot import ROUTINE
 from clustersession.protocol.requests import ReadTable, ReadTrends, TrendPage, Watch
 
@@ -43,6 +44,8 @@ _LOG_TAIL = 2000
 _LOG_BURST_BYTES = 150_000
 _LOG_BYTES_A_SECOND = 30_000
 _ROW_BYTES = 120  # besides its text
+# A metric that not every rank has, such as the GPU's load, says more where it exists.
+_CHARTS = (STEP_TIME, *sorted(LOAD_METRICS, key=lambda metric: metric.always_shown))
 _TOOK = re.compile(r", ([\d.]+) s after ")
 
 
@@ -90,7 +93,7 @@ async def feed_trends(
             end = newest.points[-1].time if newest.points else 0.0
             whole = replace(whole, window=(end - subscription.last, math.inf))
         page: TrendPage = await connection.read(whole)
-        send(Points(id, True, page.points))
+        send(Points(id, True, page.points, _CHARTS))
         latest, added = page.points[-1].time if page.points else 0.0, 0
         while added < whole.points // 2:
             if subscription.window or connection.folder.has_ended:

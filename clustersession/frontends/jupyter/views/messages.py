@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from clustersession.diagnosis.health import Trouble
+from clustersession.model.metrics import Metric
 from clustersession.model.snapshot import JobState, NodeState, ServiceView, SessionState
 from clustersession.model.trends import Point
 
@@ -184,6 +185,7 @@ class Points:
     session: str
     fresh: bool
     points: tuple[Point, ...]
+    metrics: tuple[Metric, ...] = ()  # the charts to draw; sent only with fresh points
 
 
 @dataclass(frozen=True)

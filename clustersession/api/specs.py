@@ -50,14 +50,23 @@ def session_spec(provider: ProviderSpec, name: str | None, given: Mapping[str, A
         workdir=_workdir(given.get("workdir"), elsewhere),
         network=network,
         sync_limit=size_in_bytes(given.get("sync_limit", SessionSpec.sync_limit), "sync_limit"),
-        idle_timeout=None
-        if idle is None or idle is False or idle == "never"
-        else seconds(idle, "idle_timeout"),
+        idle_timeout=_idle_timeout(idle),
         auto_replace=bool(given.get("auto_replace", True)),
         warm=bool(given.get("warm", True)),
         login=getattr(provider, "login", None),
         max_cost=getattr(provider, "max_cost", None),
     )
+
+
+def _idle_timeout(given: Any) -> float | None:
+    if given is None or given is False or given == "never":
+        return None
+    if (limit := seconds(given, "idle_timeout")) == 0:
+        raise BadInput(
+            "idle_timeout must be more than 0, which would stop the session as it starts. "
+            "For no limit, give 'never'."
+        )
+    return limit
 
 
 def _workdir(workdir: checks.PathLike | None, elsewhere: bool) -> str | None:

@@ -1,11 +1,12 @@
 """Would a program notice that torch was imported before it began?
 
-It would if it prepares the ground for that import: by setting a variable, changing `sys.path`, or
-calling a library that might. In doubt it starts cold, which costs only time.
+It would if it first sets a variable, changes `sys.path`, or imports or calls a library that might.
+In doubt it starts cold, which costs only time.
 """
 
 import ast
 import builtins
+import dis
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -21,6 +22,14 @@ _MEDDLERS = {
     *("LoadLibrary", "exec", "__import__", "import_module", "run_path"),
 }
 _HARMLESS = {*sys.stdlib_module_names, *dir(builtins), "clustersession"}
+# Libraries that behave the same whether torch was imported before them or after. Many do not:
+# comet_ml and unsloth must come first, and others set variables that torch reads when it loads.
+_ANY_ORDER = {
+    *("numpy", "scipy", "pandas", "matplotlib", "PIL", "tqdm", "yaml", "click", "rich", "psutil"),
+    *("einops", "safetensors", "tokenizers", "huggingface_hub", "datasets", "typing_extensions"),
+    *("torchvision", "torchaudio", "torchmetrics", "timm", "transformers", "accelerate", "peft"),
+    *("lightning", "pytorch_lightning", "ray", "mpi4py"),
+}
 
 
 def is_forkable(entries: Iterable[str], sources: dict[str, Source]) -> bool:
@@ -32,12 +41,49 @@ def is_forkable(entries: Iterable[str], sources: dict[str, Source]) -> bool:
     foreign: set[str] = set()  # names bound to third-party libraries
     for statement in statements:
         if isinstance(statement, ast.Import | ast.ImportFrom):
-            if any(name.partition(".")[0] == "torch" for name in imports(statement)):
-                return True
+            if (verdict := _in_order(_absolute_imports(statement), sources)) is not None:
+                return verdict
             foreign.update(_foreign_names(statement, sources))
         elif _meddles(statement) or _calls(statement, foreign):
             return False
+        else:  # an import in a function or a branch may run, and torch's there may not
+            others = (name for name in _absolute_imports(statement) if not _is_torch(name))
+            if _in_order(others, sources) is False:
+                return False
     return True
+
+
+def is_function_forkable(function: object) -> bool:
+    """For the imports in a function's own body. Pickle chooses the order of the others."""
+    code = getattr(function, "__code__", None)
+    steps = dis.get_instructions(code) if code else ()
+    names = [step.argval for step in steps if step.opname == "IMPORT_NAME"]
+    return _in_order(names, {}) is not False
+
+
+def _in_order(names: Iterable[str], sources: dict[str, Source]) -> bool | None:
+    """True if torch comes first, False if an unknown library does, and None if neither is there."""
+    own = {name.partition(".")[0] for name in sources}
+    for name in names:
+        if _is_torch(name):
+            return True
+        top = name.partition(".")[0]
+        if top and top not in own and top not in _HARMLESS and top not in _ANY_ORDER:
+            return False
+    return None
+
+
+def _absolute_imports(statement: ast.stmt) -> Iterator[str]:
+    """A relative import is of the user's own code, whose statements are looked at too."""
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module
+
+
+def _is_torch(module: str) -> bool:
+    return module.partition(".")[0] == "torch"
 
 
 def _statements(name: str, sources: dict[str, Source], seen: set[str]) -> Iterator[ast.stmt]:
@@ -53,7 +99,8 @@ def _statements(name: str, sources: dict[str, Source], seen: set[str]) -> Iterat
             for module in imports(statement, package_of(name, source)):
                 for inner in _statements(module, sources, seen):
                     # An import that may never run does not show that torch is there.
-                    if plain or not isinstance(inner, ast.Import | ast.ImportFrom):
+                    is_import = isinstance(inner, ast.Import | ast.ImportFrom)
+                    if plain or not (is_import and any(map(_is_torch, imports(inner)))):
                         yield inner
 
 

@@ -5,6 +5,7 @@ import inspect
 import io
 import linecache
 import marshal
+import math
 import os
 import sys
 import sysconfig
@@ -16,8 +17,26 @@ import cloudpickle
 
 from clustersession.client import sources
 from clustersession.model.errors import BadInput
+from clustersession.model.sizes import size_in_words
 from clustersession.model.specs import Code
 from clustersession.protocol.values import reduce_large_tensor
+
+
+class _TooLarge(Exception):
+    pass
+
+
+class _Buffer(io.BytesIO):
+    """Gives up as soon as the pickle would pass the limit, before it copies the data."""
+
+    def __init__(self, limit: float) -> None:
+        super().__init__()
+        self._limit = limit
+
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > self._limit:
+            raise _TooLarge
+        return super().write(data)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -34,16 +53,29 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return marshal.loads, (marshal.dumps(value),)
 
 
-def pack(value: object, name: str, parts: dict[str, object], whole: object = None) -> Code:
+def pack(
+    value: object,
+    name: str,
+    parts: dict[str, object],
+    whole: object = None,
+    limit: float = math.inf,
+) -> Code:
     """`parts` describe what the value holds, to name the one at fault. The module of `whole`
     travels by value, so that the ranks need not import it.
     """
     try:
         try:
             with _by_value(inspect.getmodule(whole)):
-                pickled, listings = _dump(value)
+                pickled, listings = _dump(value, limit)
+        except _TooLarge:
+            raise
         except Exception:  # that module holds something like a lock; the ranks can import it
-            pickled, listings = _dump(value)
+            pickled, listings = _dump(value, limit)
+    except _TooLarge:
+        raise BadInput(
+            f"{name} cannot be sent to the ranks: with its arguments and variables it is over the "
+            f"limit of {size_in_words(limit)}. Let the ranks read the data from a file."
+        ) from None
     except Exception as error:
         raise BadInput(f"{name} cannot be sent to the ranks{_culprit(parts)}: {error}.") from None
     path = tuple(os.path.abspath(entry) for entry in sys.path if not _is_library(entry))
@@ -60,8 +92,8 @@ def variables(function: Callable[..., Any]) -> dict[str, object]:
     return {f"its variable `{n}`": value for n, value in {**used.globals, **used.nonlocals}.items()}
 
 
-def _dump(value: object) -> tuple[bytes, dict[str, str]]:
-    file = io.BytesIO()
+def _dump(value: object, limit: float = math.inf) -> tuple[bytes, dict[str, str]]:
+    file = _Buffer(limit)
     pickler = _Pickler(file)
     pickler.dump(value)
     return file.getvalue(), pickler.listings

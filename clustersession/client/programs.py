@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from clustersession.client import sources
-from clustersession.client.forkability import is_forkable
+from clustersession.client.forkability import is_forkable, is_function_forkable
 from clustersession.model import checks
 from clustersession.model.errors import BadInput
 from clustersession.model.specs import Code, Program, SessionSpec, Source
 from clustersession.model.words import suggestion
+from clustersession.protocol import frames
 
 Target = checks.PathLike | Sequence[checks.PathLike] | Callable[..., Any]
 
@@ -52,7 +53,9 @@ def prepare(
 def _script(target: checks.PathLike, base: Program) -> tuple[Program, Code]:
     given = Path(target).expanduser()
     path = Path(base.folder, given)
-    path = Path(os.path.abspath(given if given.exists() and not path.exists() else path))
+    path = Path(
+        os.path.abspath(given if os.path.exists(given) and not os.path.exists(path) else path)
+    )
     try:
         script = Source(str(path), path.read_bytes())
     except FileNotFoundError:
@@ -95,8 +98,7 @@ def _function(function: Callable[..., Any], args: Any, base: Program) -> tuple[P
     if not isinstance(args, tuple | list):
         raise BadInput(f"args must be a list of the function's arguments, not {args!r:.80}.")
     parts = {f"its argument {number}": value for number, value in enumerate(args, start=1)}
-    code = pickling.pack(
-        (function, tuple(args)), name, {**parts, **pickling.variables(function)}, function
-    )
-    warm = not _IMPORT_SETTINGS.search(code.function or b"")
+    parts.update(pickling.variables(function))
+    code = pickling.pack((function, tuple(args)), name, parts, function, limit=frames.MAX_BYTES)
+    warm = is_function_forkable(function) and not _IMPORT_SETTINGS.search(code.function or b"")
     return replace(base, kind="function", target=name, warm=warm), code

@@ -31,6 +31,7 @@ _TYPES = {
     **dict.fromkeys(_SPLIT, float),
     **LOAD_COLUMNS,
 }
+_OWN = "user:"  # marks a reported column, until all pages are known
 _log = logging.getLogger("clustersession")
 
 
@@ -90,6 +91,7 @@ async def metrics(connection: Connection) -> "pd.DataFrame":
 
 async def history(connection: Connection, job: int) -> "pd.DataFrame":
     table, thinned = await _whole(connection, ReadTable("reports", job), _with_reported)
+    table = table.rename(columns=_column_names(table.columns))
     table = table.sort_values("time", kind="stable", ignore_index=True)
     table[list(HISTORY)] = _typed(table, HISTORY)
     return _flagged(table, thinned, f"reports of job {job}")
@@ -126,8 +128,19 @@ def _with_reported(page: TablePage) -> "pd.DataFrame":
 
     table = _plain(page)
     reported = pd.DataFrame(json.loads(f"[{','.join(table['reported'])}]"), dtype=float)
-    reported = reported.rename(columns={name: f"reported_{name}" for name in HISTORY})
-    return pd.concat([table[list(HISTORY)], reported], axis="columns")
+    return pd.concat([table[list(HISTORY)], reported.add_prefix(_OWN)], axis="columns")
+
+
+def _column_names(columns: Iterable[str]) -> dict[str, str]:
+    """A reported name that is taken gets `reported_` before it, as often as that needs."""
+    reported = [name.removeprefix(_OWN) for name in columns if name.startswith(_OWN)]
+    taken, names = {*HISTORY, *reported}, {}
+    for name in reported:
+        column = name
+        while name in HISTORY and column in taken:
+            column = f"reported_{column}"
+        names[_OWN + name] = column
+    return names
 
 
 def _flagged(table: "pd.DataFrame", thinned: bool, what: str) -> "pd.DataFrame":

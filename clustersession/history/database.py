@@ -52,6 +52,8 @@ def open_for_writing(folder: Path) -> sqlite3.Connection:
         "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
         # A short log can be merged in little room, and what cannot be written stays in memory.
         "PRAGMA wal_autocheckpoint = 500; PRAGMA cache_spill = OFF; PRAGMA temp_store = MEMORY;"
+        # Or the pages of earlier states would keep the values of `env=`.
+        "PRAGMA secure_delete = ON;"
     )
     database.executescript(f"BEGIN; {_SCHEMA} {_missing_load_columns(database)} COMMIT;")
     return database

@@ -9,13 +9,15 @@ import os
 import secrets
 import shutil
 import socket
+import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from clustersession import __version__
+from clustersession.diagnosis.secrets import conceal
 from clustersession.host import processes
 from clustersession.host.folders import check_ours, private_folder, runtime_folder
 from clustersession.model.errors import ClusterError
@@ -24,6 +26,7 @@ from clustersession.model.specs import Capacity, SessionSpec
 from clustersession.protocol import codec, frames
 
 FORMAT = 2
+_START_BYTES = 1 << 20  # what a new session's history takes before it can set room aside
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,14 @@ class SessionFolder:
 
     def end(self, snapshot: Snapshot) -> None:
         (self.path / "final.reserved").unlink(missing_ok=True)
+        self.conceal_env()
         _write_json(self.path / "final.new", snapshot).replace(self.path / "final.json")
+
+    def conceal_env(self) -> None:
+        """Only a live session needs the values of `env=`, which may be secrets."""
+        if (record := self.record()).spec.env:
+            record = replace(record, spec=replace(record.spec, env=conceal(record.spec.env)))
+            _write_json(self.path / "session.new", record).replace(self.path / "session.json")
 
     def service_token(self) -> str:
         """A secret for the runtimes' services to authenticate with."""
@@ -176,21 +186,36 @@ def create(
     spec: SessionSpec, capacity: Capacity | None, after: SessionFolder | None
 ) -> SessionFolder | None:
     """The next session of that name, or None if another process has just made it."""
-    parent = private_folder(private_folder(home() / "sessions") / spec.name)
     record = SessionRecord(
         FORMAT, secrets.token_hex(5), time.time(), spec, capacity, __version__, frames.VERSION
     )
-    draft = private_folder(parent / f"new-{record.id}")
-    _write_json(draft / "session.json", record)
-    path = parent / str(int(after.path.name) + 1 if after else 1)
+    parent = home() / "sessions" / spec.name
+    draft, path = (
+        parent / f"new-{record.id}",
+        parent / str(int(after.path.name) + 1 if after else 1),
+    )
     try:
+        for folder in (parent.parent, parent, draft):
+            private_folder(folder)
+        _check_room(draft)
+        _write_json(draft / "session.json", record)
         draft.rename(path)
-    except OSError:
-        shutil.rmtree(draft)
-        if not path.exists():
-            raise
-        return None
+    except OSError as error:
+        shutil.rmtree(draft, ignore_errors=True)
+        if path.exists():
+            return None
+        raise ClusterError(
+            f"Cannot keep a session in {home()}: {error.strerror}. `clustersession prune` removes "
+            "old sessions, and CLUSTERSESSION_HOME names another folder."
+        ) from None
     return SessionFolder(path)
+
+
+def _check_room(folder: Path) -> None:
+    """By writing, since a quota does not show in the disk's free space."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        file.write(os.urandom(_START_BYTES))
+        file.flush()
 
 
 def host(state: Path, record: SessionRecord) -> SessionFolder:

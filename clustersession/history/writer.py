@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from clustersession.diagnosis.secrets import conceal
 from clustersession.history import database, logfiles
 from clustersession.history.journal import Journal
 from clustersession.history.logfiles import LogFiles
@@ -23,7 +24,7 @@ from clustersession.model.sizes import size_in_words
 from clustersession.model.snapshot import JobView, TimelineEvent
 from clustersession.model.specs import JobSpec
 from clustersession.model.trends import Point
-from clustersession.protocol import codec
+from clustersession.protocol import codec, frames
 
 StorageError = (OSError, sqlite3.OperationalError)
 MOST_EVENTS = 100_000
@@ -62,8 +63,9 @@ class Writer:
         self.journal.change("REPLACE INTO state VALUES (0, ?)", (frame,), key="state")
 
     def add_job(self, job: int, spec: JobSpec) -> None:
+        program = replace(spec.program, env=conceal(spec.program.env))
         # Without the options, no runtime's class is part of the stored format.
-        row = (job, codec.to_json(replace(spec, options=None), []))
+        row = (job, codec.to_json(replace(spec, program=program, options=None), []))
         self.journal.change("REPLACE INTO jobs VALUES (?, ?, NULL)", row)
 
     def archive_job(self, view: JobView) -> None:
@@ -168,6 +170,9 @@ class Writer:
             self._logs.drop_before(self._number("SELECT MIN(id) FROM chunks"))
 
     def close(self) -> None:
+        """At the session's end. The values of `env=` are no longer needed, and may be secrets."""
+        if state := self.state():
+            self.save_state(frames.pack(_without_env(frames.unpack(Any, state))))
         self._logs.close()
         self.journal.close()
         database.close_for_good(self.database)
@@ -219,3 +224,9 @@ class Writer:
 
     def _number(self, query: str, *values: int) -> int:
         return self.database.execute(query, values).fetchone()[0] or 0
+
+
+def _without_env(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: {} if key == "env" else _without_env(value) for key, value in data.items()}
+    return [_without_env(item) for item in data] if isinstance(data, list) else data

@@ -16,6 +16,7 @@ PathLike = str | os.PathLike[str]
 MOST_NODES = 10_000
 MOST_RANKS_PER_NODE = 1024
 MOST_RANKS = 1 << 17
+_MOST_EXEC_BYTES = 128 << 10  # Linux's limit for one argument or variable, with its final NUL
 
 
 def whole_number(value: Any, what: str, least: int, most: int | None = None) -> int:
@@ -62,7 +63,10 @@ def words(values: Any, what: str) -> tuple[str, ...]:
     """An argv. Numbers and paths are welcome, and one string is not, since no shell splits it."""
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         raise BadInput(f"{what} must be a list, such as ['--epochs', '3'], not {values!r}.")
-    return tuple(_text(value, what) for value in values)
+    texts = tuple(_text(value, what) for value in values)
+    for text in texts:
+        _check_length(text, f"A word of {what}")
+    return texts
 
 
 def environment(env: object) -> dict[str, str]:
@@ -74,7 +78,10 @@ def environment(env: object) -> dict[str, str]:
         if not isinstance(name, str) or not name or "=" in name or "\0" in name:
             shown = re.sub(r"(?s)=.+", "=...", name) if isinstance(name, str) else name
             raise BadInput(f"{shown!r} cannot be the name of an environment variable.")
-    return {name: _variable(name, value) for name, value in env.items()}
+    variables = {name: _variable(name, value) for name, value in env.items()}
+    for name, value in variables.items():
+        _check_length(f"{name}={value}", f"env[{name!r:.60}]")
+    return variables
 
 
 def program_on_path(name: PathLike, what: str, path: str | None = None) -> str:
@@ -117,8 +124,16 @@ def signal_name(value: object) -> str:
 def pattern(text: str | re.Pattern[str]) -> re.Pattern[str]:
     try:
         return re.compile(text)
-    except (re.error, TypeError) as error:
-        raise BadInput(f"{text!r} is not a regular expression: {error}.") from None
+    except (re.error, TypeError, OverflowError, RecursionError) as error:
+        raise BadInput(f"{text!r:.200} is not a regular expression: {error}.") from None
+
+
+def _check_length(text: str, what: str) -> None:
+    if (size := len(text.encode(errors="replace"))) >= _MOST_EXEC_BYTES:
+        raise BadInput(
+            f"{what} has {size:,} bytes, and Linux starts no program with one of 128 KiB or more. "
+            "Put the text in a file."
+        )
 
 
 def _variable(name: str, value: object) -> str:

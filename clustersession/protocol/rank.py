@@ -13,6 +13,7 @@ SOCKET = "agent.sock"
 LAUNCH = "launch"
 KEY = "key"  # in the node's folder, above its workers'
 REPORTS = "reports"
+MOST_REPORT_BYTES = 1 << 20  # the agent cuts a longer line
 DUMP = "stack-"  # and a pid
 DUMP_SIGNAL = signal.SIGURG  # which does nothing to a process without a handler
 FOLDER_VARIABLE = "CLUSTERSESSION_WORKER"

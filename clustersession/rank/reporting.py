@@ -38,8 +38,14 @@ class Reporter:
             "split": self.split and vars(self.split),
         }
         self.split = None
+        line = json.dumps(row).encode() + b"\n"
+        if len(line) > rank.MOST_REPORT_BYTES:
+            raise BadInput(
+                f"A report can take 1 MiB, and this one's {len(values):,} names and values take "
+                f"{len(line):,} bytes. Report fewer, or in several calls."
+            )
         with log_and_ignore(BrokenPipeError):
-            os.write(self._pipe, json.dumps(row).encode() + b"\n")
+            os.write(self._pipe, line)
 
 
 _reporters: dict[str, Reporter] = {}

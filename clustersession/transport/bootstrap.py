@@ -8,6 +8,7 @@ It installs the bundle if it is not cached, and then does one task:
     serve  run a module of the bundle on the standard streams
 """
 
+import errno
 import json
 import os
 import socket
@@ -212,4 +213,12 @@ def exit_with_agent_log(log: int | None) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        sys.exit(
+            f"its temporary folder is full ({error.strerror}). "
+            "Name another with env={'CLUSTERSESSION_TMP': FOLDER}"
+        )

@@ -4,6 +4,7 @@ import asyncio
 import math
 import os
 import re
+import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ _GPUS = re.compile(r"\bgpu(?::[^:(,\s]+|:\(null\)){0,3}?:(\d{1,9})(?=[(,\s]|$)")
 _OUTER = ("SLURM_", "SRUN_", "SQUEUE_", "SINFO_", "SCANCEL_", "PMI")
 _OUTER_EXACTLY = ("CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ROCR_VISIBLE_DEVICES", "TMPDIR")
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+_FOR_SCRIPT = ("PATH", "LD_LIBRARY_PATH", "HOME", "USER", "SLURM_CONF", "SLURM_CONF_SERVER")
 # Each agent is a step. A job that has had none at four looks in a row was abandoned, and ends.
 LOOK_SECONDS = 900
 _BATCH_SCRIPT = (
@@ -89,7 +91,13 @@ async def submit(name: str, nodes: int, flags: Sequence[str]) -> str:
     """Returns the cluster that took the job, or nothing for the default one."""
     argv = ["sbatch", "--parsable", *flags, f"--job-name={name}", f"--nodes={nodes}"]
     script = _BATCH_SCRIPT.format(seconds=LOOK_SECONDS)
-    status, output, stderr = await _run([*argv, f"--wrap={script}"])
+    # Slurm stores a job's environment. Agents get the whole of ours from srun, which stores none.
+    with tempfile.NamedTemporaryFile(prefix="clustersession-") as exported:
+        needed = (f"{name}={os.environ[name]}\0" for name in _FOR_SCRIPT if name in os.environ)
+        exported.write(os.fsencode("".join(needed)))
+        exported.flush()
+        argv += [f"--export-file={exported.name}", f"--wrap={script}"]
+        status, output, stderr = await _run(argv)
     if status == 0 and (found := _JOB_ID.findall(output.replace("\r", ""))):
         cluster: str = found[-1][1] or found[-1][3]
         return cluster

@@ -10,7 +10,7 @@ from typing import Any
 from clustersession.agent.forking import ForkServers, can_fork
 from clustersession.agent.pipes import PipeReader
 from clustersession.agent.process_tracker import ProcessTracker, ProcessTree
-from clustersession.host.interfaces import INTERFACE_VARIABLES
+from clustersession.host.interfaces import interface_variables
 from clustersession.model import debug
 from clustersession.model.orders import NO_JOB, Label, WorkerOrder
 from clustersession.model.records import result_blob
@@ -23,7 +23,7 @@ class Launcher:
         self, tracker: ProcessTracker, pipes: PipeReader, folder: str, threads: int, warm: bool
     ) -> None:
         self._tracker, self._folder = tracker, folder
-        self._env = {"PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **os.environ}
+        self._env = {"PYTHONUNBUFFERED": "1", **os.environ}
         self.debug = False  # whether new ranks write their debug log to stderr
         self._bundle, _, self._python_path = self._env["PYTHONPATH"].partition(os.pathsep)
         server_env = {"OMP_NUM_THREADS": str(threads), **self._env}
@@ -55,12 +55,15 @@ class Launcher:
         program = order.program
         self.describe(order, folder)
         job_env = self._job_env(program)
+        defaults = {
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",  # as under torchrun
+            **interface_variables(order.interface),
+        }
+        ours = [name for name in defaults if name not in {**self._env, **job_env}]
         env = {
             "OMP_NUM_THREADS": str(order.threads),
-            **dict.fromkeys(INTERFACE_VARIABLES, order.interface),
-            rank.OURS_VARIABLE: " ".join(
-                name for name in INTERFACE_VARIABLES if name not in {**self._env, **job_env}
-            ),
+            **defaults,
+            rank.OURS_VARIABLE: " ".join(ours),
             **self._env,
             **job_env,
             **order.env,

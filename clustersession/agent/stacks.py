@@ -48,7 +48,13 @@ class Inspector:
             return replace(stack, absence="It does not answer: it is stopped, or in the kernel.")
         said = answer.result()
         own = _own(said.frames)
-        return replace(stack, frames=own, collectives=said.collectives, handling=said.handling)
+        return replace(
+            stack,
+            frames=own,
+            collectives=said.collectives,
+            handling=said.handling,
+            nccl_groups=said.nccl_groups,
+        )
 
     def crash(self, pid: int) -> str:
         """Where it was at a fatal signal."""

@@ -23,16 +23,16 @@ def with_problems(reports: Sequence[NodeReport]) -> tuple[NodeReport, ...]:
     packages = sorted({name for r in reports if r.environment for name in r.environment.packages})
     traits = {r.node: _traits(r, r.environment, packages) for r in reports if r.environment}
     usual = [Counter(column).most_common(1)[0] for column in zip(*traits.values(), strict=True)]
-    judged = []
+    checked = []
     for report in reports:
         odd = [
             f"has {own}, and {counted(count, 'other node')} {most}."
             for own, (most, count) in zip(traits.get(report.node, ()), usual, strict=False)
-            if own != most and own != "no torch"
+            if own != most and own != "no torch"  # `_faults` reports that
         ]
         problems = (f"{report.node} ({report.host}) {it}" for it in (*_faults(report), *odd))
-        judged.append(replace(report, problems=tuple(problems)))
-    return tuple(judged)
+        checked.append(replace(report, problems=tuple(problems)))
+    return tuple(checked)
 
 
 def _traits(report: NodeReport, seen: NodeEnvironment, packages: list[str]) -> list[str]:

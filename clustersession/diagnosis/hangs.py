@@ -6,13 +6,14 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 
 from clustersession.diagnosis import stacks as merging
+from clustersession.diagnosis.collectives import find_fault
 from clustersession.model.snapshot import Diagnosis
 from clustersession.model.stacks import Stack
 from clustersession.model.words import length_in_words
 
 LEAST_SECONDS = 15.0
-_PACES = 3  # times the longest pause that the job has got over
-_LOOKS = 3  # in one period of patience
+_PAUSE_FACTOR = 3  # patience is this many times the longest pause that the job has recovered from
+_SAMPLES = 3  # how often stacks are taken in one period of patience
 _REMEMBERED, _REPEATS = 64, 3
 _CLOCK = re.compile(r"\d+[-/]\d+[-/]\d+|\d+:\d\d(:\d\d)?([.,]\d+)?|\b\d{10}(\.\d+)?\b")
 _FIGURE = re.compile(r"[\d.]+")
@@ -25,7 +26,7 @@ _WORK = re.compile(r"\b(step|epoch|iter\w*|batch|shard|sample|loss)\b\W*\d|\d%",
 
 
 class HangWatch:
-    """Of one attempt. A new line, a report, a collective or a new place in a stack is progress."""
+    """Watches one attempt. Progress is a new line, report, collective or place in a stack."""
 
     def __init__(self, now: float, timeout: float | None = None) -> None:
         self._timeout = timeout or math.inf
@@ -36,7 +37,7 @@ class HangWatch:
         self._repeats: Counter[tuple[int, str]] = Counter()
         self._repeated = ""
         self._places: set[object] = set()
-        self._counts: list[int | None] | None = None
+        self._counts: list[tuple[int | None, int]] | None = None
         self._blocked: set[int] = set()  # what these ranks print comes from another thread
         self._background: set[str] = set()
 
@@ -48,7 +49,7 @@ class HangWatch:
         self._looked_at, self._counts, self._places, self._blocked = now, None, set(), set()
 
     def heard(self, rank: int, lines: Sequence[str], now: float) -> None:
-        """The last few of one process, in this second."""
+        """Take in the last few lines that one process printed in this second."""
         said = "\n".join(lines)
         is_waiting = _WAITING.search(said) and not _WORK.search(said)
         for line in lines:
@@ -68,14 +69,19 @@ class HangWatch:
                 self._repeated = line[:200].strip()
 
     def wants_stacks(self, now: float) -> bool:
-        """Seldom while lines come, which may all be those of a thread that keeps time."""
+        """Ask now and then even while lines come, since a timer thread may print them all."""
         period = min(self._patience, self._timeout, 180)
-        is_quiet = self.quiet_for(now) >= period / _LOOKS
-        return now - self._looked_at >= (period / _LOOKS if is_quiet else period)
+        is_quiet = self.quiet_for(now) >= period / _SAMPLES
+        return now - self._looked_at >= (period / _SAMPLES if is_quiet else period)
 
     def saw(self, stacks: Sequence[Stack], busy: set[int], now: float) -> Diagnosis | None:
         """`busy` are the ranks that use a CPU or a GPU."""
-        counts = [stack.collectives for stack in sorted(stacks, key=lambda stack: stack.rank)]
+        # A rank that waits in NCCL spins, so both its CPU and its GPU only look busy.
+        busy = busy - {stack.rank for stack in stacks if stack.pending}
+        counts = [
+            (stack.collectives, sum(group.completed for group in stack.nccl_groups))
+            for stack in sorted(stacks, key=lambda stack: stack.rank)
+        ]
         places = {(stack.rank, stack.role, stack.own_frame) for stack in stacks}
         before, self._counts, self._looked_at = self._counts, counts, now
         if before not in (None, counts):
@@ -89,13 +95,13 @@ class HangWatch:
         quiet = self.quiet_for(now)
         if before is None or not stacks:
             return None
-        if quiet >= min(self._timeout, self._patience * self._doubt(stacks, busy)):
+        if quiet >= min(self._timeout, self._patience * self._patience_factor(stacks, busy)):
             return self._diagnosis(stacks, busy, quiet)
         return None
 
     @property
     def _patience(self) -> float:
-        return max(LEAST_SECONDS, _PACES * max(self._pauses, default=0))
+        return max(LEAST_SECONDS, _PAUSE_FACTOR * max(self._pauses, default=0))
 
     def _progress(self, now: float) -> None:
         if self._has_begun and (pause := now - self._since) > LEAST_SECONDS / 2:
@@ -103,9 +109,9 @@ class HangWatch:
         self._since, self._has_begun, self._repeated = now, True, ""
         self._repeats.clear()
 
-    def _doubt(self, stacks: Sequence[Stack], busy: set[int]) -> float:
-        """How many periods of patience such a picture gets."""
-        odd = merging.odd_one(stacks, busy)
+    def _patience_factor(self, stacks: Sequence[Stack], busy: set[int]) -> float:
+        """How many periods of patience to wait before calling these stacks a hang."""
+        odd = merging.find_outlier(stacks, busy)
         # A backward pass that uses the CPU is at work, unless a peer is seen not to be in one.
         waits = any(s.waits_in and (s.waits_in != "backward" or odd or not busy) for s in stacks)
         is_still = len(self._places) <= len(stacks)
@@ -118,15 +124,20 @@ class HangWatch:
         return math.inf if busy else 4
 
     def _diagnosis(self, stacks: Sequence[Stack], busy: set[int], quiet: float) -> Diagnosis:
-        odd = merging.odd_one(stacks, busy)
+        odd = merging.find_outlier(stacks, busy)
         summary = f"No progress for {length_in_words(quiet)}"
         if any(stack.frames for stack in stacks):
             summary += f": {merging.in_words(stacks)}"
+        fault = find_fault(stacks)
+        if fault:
+            summary += f". In NCCL, {fault.description}"
         if self._repeated:
             summary += f". It only repeats {self._repeated!r}"
         if odd and odd.handling:
             summary += f", while it handles {odd.handling.rstrip('.')}"
             advice = "Keep collectives out of `finally` and `except`: the others never come there."
+        elif fault and fault.is_mismatch:
+            advice = "All ranks must call the same collectives, in the same order and sizes."
         elif all(stack.waits_in for stack in stacks):
             advice = "See that all ranks call the same collectives, and can reach each other."
         elif odd:

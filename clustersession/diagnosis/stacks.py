@@ -3,10 +3,11 @@
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
+from clustersession.diagnosis.collectives import find_fault
 from clustersession.model.stacks import Frame, Stack
 from clustersession.model.words import counted, ranks_in_words
 
-_NAMED = 4  # groups in a sentence, and roles in a heading
+_MOST_NAMED = 4  # groups in a sentence, or roles in a heading
 
 
 class StackGroup(NamedTuple):
@@ -25,11 +26,11 @@ class StackGroup(NamedTuple):
         roles = list(dict.fromkeys(stack.role for stack in self.members if stack.role))
         if not roles:
             return ranks_in_words(self.ranks)
-        return ", ".join(roles) if len(roles) <= _NAMED else f"{len(self.members)} processes"
+        return ", ".join(roles) if len(roles) <= _MOST_NAMED else f"{len(self.members)} processes"
 
     def __str__(self) -> str:
         nodes = list(dict.fromkeys(stack.node for stack in self.members))
-        where = ", ".join(nodes) if len(nodes) <= _NAMED else counted(len(nodes), "node")
+        where = ", ".join(nodes) if len(nodes) <= _MOST_NAMED else counted(len(nodes), "node")
         lines = [f'  File "{f.file}", line {f.line}, in {f.function}' for f in self.frames]
         return "\n".join([f"{self.who} on {where}:", *(lines or [f"  {self.members[0].absence}"])])
 
@@ -51,15 +52,17 @@ def merge(stacks: Sequence[Stack]) -> Stacks:
 
 
 def places(stacks: Sequence[Stack]) -> list[StackGroup]:
-    """By the line of the user's that they are at."""
+    """The ranks, grouped by the line of the user's code that they are at."""
     return _grouped((stack, (stack.waits_in, stack.own_frame)) for stack in stacks)
 
 
-def odd_one(stacks: Sequence[Stack], busy: Collection[int] = ()) -> Stack | None:
-    """Of those that the others wait for, the first; None where nothing sets any apart."""
+def find_outlier(stacks: Sequence[Stack], busy: Collection[int] = ()) -> Stack | None:
+    """The first rank that the others wait for, or None if no rank stands out."""
     known = [stack for stack in stacks if stack.frames and stack.role != "driver"]
     if raising := [stack for stack in known if stack.handling and stack.waits_in]:
         return raising[0]
+    if fault := find_fault(stacks):
+        return fault.culprit
     free = [stack for stack in known if not stack.waits_in]
     if 0 < len(free) < len(known):
         return free[0]
@@ -81,9 +84,11 @@ def odd_one(stacks: Sequence[Stack], busy: Collection[int] = ()) -> Stack | None
 
 def in_words(stacks: Sequence[Stack]) -> str:
     """Such as: 3 ranks wait in all_reduce; rank 2 is at data.py:41."""
-    groups, odd = places(stacks), odd_one(stacks)
+    groups, odd = places(stacks), find_outlier(stacks)
     groups.sort(key=lambda group: odd in group.members)
-    return "; ".join(_place_in_words(g, odd in g.members, len(stacks)) for g in groups[-_NAMED:])
+    return "; ".join(
+        _place_in_words(g, odd in g.members, len(stacks)) for g in groups[-_MOST_NAMED:]
+    )
 
 
 def _place_in_words(group: StackGroup, is_odd: bool, total: int) -> str:
@@ -93,7 +98,8 @@ def _place_in_words(group: StackGroup, is_odd: bool, total: int) -> str:
     if not first.frames:
         return f"{who} {'shows' if count == 1 else 'show'} no stack"
     if first.waits_in:
-        return f"{who} wait{'s' * (count == 1)} in {first.waits_in} at {first.own_frame}"
+        verb = "waits" if count == 1 else "wait"
+        return f"{who} {verb} in {first.waits_in} at {first.own_frame}"
     return f"{who} {'is' if count == 1 else 'are'} at {first.own_frame}"
 
 

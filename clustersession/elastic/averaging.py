@@ -1,4 +1,4 @@
-"""DDP's own collectives on CPUs, done here so that a broken group cannot hold a rank for ever."""
+"""DDP's collectives, done here so that a broken group cannot hold a rank for ever."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,13 +7,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from clustersession.elastic import waiting
+from clustersession.elastic import nccl, waiting
 from clustersession.elastic.stopwatch import Stopwatch
 from clustersession.elastic.supervision import check_group
 
 
 class Averager:
-    """The state of a communication hook."""
+    """The communication hook that averages gradients over gloo."""
 
     def __init__(self, stopwatch: Stopwatch) -> None:
         self._stopwatch, self._size = stopwatch, dist.get_world_size()
@@ -37,12 +37,18 @@ class Averager:
 
 
 def broadcast_buffers(buffers: Sequence[torch.Tensor], source: int) -> None:
-    alike: dict[torch.dtype, list[torch.Tensor]] = {}
+    """The buffers change only once the whole broadcast has arrived."""
+    by_kind: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
     for buffer in buffers:
-        alike.setdefault(buffer.dtype, []).append(buffer.data)
-    joined = [torch.cat([buffer.reshape(-1) for buffer in each]) for each in alike.values()]
-    works = [dist.broadcast(each.view(torch.uint8), source, async_op=True) for each in joined]
+        by_kind.setdefault((buffer.device, buffer.dtype), []).append(buffer.data)
+    joined = [torch.cat([buffer.reshape(-1) for buffer in each]) for each in by_kind.values()]
+    works = []
+    for whole in joined:
+        if nccl.serves(whole.device):
+            dist.broadcast(whole.view(torch.uint8), source)  # see `checked_collectives`
+        else:
+            works.append(dist.broadcast(whole.view(torch.uint8), source, async_op=True))
     waiting.for_collectives(works, check_group)
-    for each, whole in zip(alike.values(), joined, strict=True):
+    for each, whole in zip(by_kind.values(), joined, strict=True):
         for buffer, part in zip(each, whole.split([b.numel() for b in each]), strict=True):
             buffer.copy_(part.view_as(buffer))

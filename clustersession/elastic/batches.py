@@ -11,7 +11,8 @@ from clustersession.model.errors import BadInput
 
 def to_device(batch: Any, device: torch.device) -> Any:
     if isinstance(batch, torch.Tensor):
-        return batch.to(device, non_blocking=True)
+        # The GPU orders a copy before what uses it. On the host, nothing would wait for it.
+        return batch.to(device, non_blocking=device.type != "cpu")
     return _map(batch, lambda part: to_device(part, device))
 
 

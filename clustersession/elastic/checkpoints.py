@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 import torch
 
-from clustersession.elastic.state import Parts, TrainingState, first_difference
+from clustersession.elastic.state import PackedState, TrainingState, first_difference
 from clustersession.host.folders import is_planted
 from clustersession.model.checkpoint_names import KEPT, PATTERN, CheckpointName, read_name
 from clustersession.model.debug import log_and_ignore
@@ -51,7 +51,7 @@ class Checkpoints:
         self._saved_at = time.monotonic()
         self._saved: tuple[int, int, int] | None = None
         self._writer: threading.Thread | None = None
-        self._heeded: float | None = None
+        self._last_deadline: float | None = None
         start = os.path.realpath(os.environ.get("PWD", "/"))  # whatever the script has changed to
         inside = folder.resolve().is_relative_to(start)
         self.place = str(folder.resolve().relative_to(start) if inside else folder)
@@ -69,9 +69,9 @@ class Checkpoints:
         _claims.pop((self.job, self.folder.resolve()), None)
         self._saved = None
 
-    def is_due(self, step: int, last_call: float | None) -> bool:
-        if last_call not in (None, self._heeded) and time.time() >= (last_call or 0):
-            self._heeded = last_call
+    def is_due(self, step: int, deadline: float | None) -> bool:
+        if deadline not in (None, self._last_deadline) and time.time() >= (deadline or 0):
+            self._last_deadline = deadline
             return True
         if self._every_steps:
             return step > 0 and step % self._every_steps == 0
@@ -88,7 +88,7 @@ class Checkpoints:
         path = self._path(CheckpointName(position.step, position.edits, attempt, self.job))
         if not path.exists():
             header = {"format": FORMAT, "job": self.job, "outline": state.outline(), "data": data}
-            job = (path, header, state.take_apart(copy=True), position.step)
+            job = (path, header, state.snapshot(), position.step)
             self._writer = threading.Thread(target=self._write, args=job, name="checkpoint")
             self._writer.start()
 
@@ -133,18 +133,18 @@ class Checkpoints:
         state.restore(content)
 
     def _files(self) -> list[CheckpointName]:
-        """Newest first. To load one is to run its code, so none that a stranger has left."""
+        """Newest first. Loading one runs its code, so files that another user left are skipped."""
         names = (read_name(path.name) for path in self.folder.glob(PATTERN) if not is_planted(path))
         return sorted(filter(None, names), reverse=True)
 
     def _path(self, file: CheckpointName) -> Path:
         return self.folder / str(file)
 
-    def _write(self, path: Path, header: dict[str, Any], parts: Parts, step: int) -> None:
+    def _write(self, path: Path, header: dict[str, Any], packed: PackedState, step: int) -> None:
         draft = path.with_name(f".{path.name}.{secrets.token_hex(3)}.part")
         try:
             with draft.open("wb") as file:
-                torch.save({**header, **parts.assemble()}, file)
+                torch.save({**header, **packed.unpack()}, file)
                 file.flush()
                 os.fsync(file.fileno())
             draft.rename(path)

@@ -17,7 +17,7 @@ from clustersession.rank.channel import pickled, pickled_value
 
 Outcome = tuple[bytes, str]  # the pickled value or output, and any traceback
 _SETTINGS = (bool, int, float, str, FunctionType)
-_STAYED = "<lent to edits>"
+_KEPT_NAMES = "<names kept for edits>"
 _POLL_SECONDS = 0.05
 
 
@@ -40,14 +40,14 @@ def run_edit(
                 displays.show_ending(None if evaluation.is_silenced(edit.code) else value)
                 _warn_of([name for name, old in settings.items() if names.get(name) is not old])
         return pickled(shown), ""
-    except (Exception, SystemExit, _Interrupt) as error:
+    except (Exception, SystemExit, _EditInterrupt) as error:
         if isinstance(error, Exception) and is_lost_peer(error):
             raise
         return pickled(shown), evaluation.describe(error)
 
 
-class _Interrupt(KeyboardInterrupt):
-    """Of the edit alone."""
+class _EditInterrupt(KeyboardInterrupt):
+    """Interrupts the edit, and not the training."""
 
 
 @contextlib.contextmanager
@@ -55,14 +55,14 @@ def _interruptible(edit: int) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    over, main = threading.Event(), threading.get_ident()
+    done, main = threading.Event(), threading.get_ident()
 
     def interrupt(*_: object) -> None:
-        if not over.is_set():
-            raise _Interrupt
+        if not done.is_set():
+            raise _EditInterrupt
 
     def watch() -> None:
-        while not over.wait(_POLL_SECONDS):
+        while not done.wait(_POLL_SECONDS):
             if supervisor().loop_order.interrupted_edit == edit:
                 signal.pthread_kill(main, signal.SIGURG)  # which by default does nothing
                 return
@@ -72,7 +72,7 @@ def _interruptible(edit: int) -> Iterator[None]:
     try:
         yield
     finally:
-        over.set()
+        done.set()
         signal.signal(signal.SIGURG, before)
 
 
@@ -83,20 +83,20 @@ def _variables(frame: FrameType, defaults: dict[str, Any], source: str) -> Itera
     These stay, for any function that the source leaves behind, unless they hide a global.
     """
     names, named = frame.f_globals, set(re.findall(r"\w+", source))
-    stayed: dict[str, int] = names.setdefault(_STAYED, {})
-    real = {name: value for name, value in names.items() if stayed.get(name) != id(value)}
+    kept: dict[str, int] = names.setdefault(_KEPT_NAMES, {})
+    real = {name: value for name, value in names.items() if kept.get(name) != id(value)}
     own = {} if frame.f_locals is names else dict(frame.f_locals)
     lacking = {name: value for name, value in defaults.items() if name not in real}
-    lent = {name: value for name, value in {**lacking, **own}.items() if name in named}
-    names.update(lent)
+    added = {name: value for name, value in {**lacking, **own}.items() if name in named}
+    names.update(added)
     try:
         yield names
     finally:
         changed = {
-            name: names[name] for name in lent if names.get(name, lent[name]) is not lent[name]
+            name: names[name] for name in added if names.get(name, added[name]) is not added[name]
         }
-        names.update((name, real[name]) for name in lent if name in real)
-        stayed.update((name, id(lent[name])) for name in lent if name not in real)
+        names.update((name, real[name]) for name in added if name in real)
+        kept.update((name, id(added[name])) for name in added if name not in real)
         _assign(frame, changed)
 
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from clustersession.elastic import sockets, torch_private, waiting
+from clustersession.elastic import checked_collectives, nccl, sockets, torch_private, waiting
 from clustersession.model.orders import Seat
 from clustersession.protocol import codec
 from clustersession.rank import signatures
@@ -22,31 +22,41 @@ _TRANSPORT_ERROR = re.compile(r"gloo[/\\](transport|common)|Gloo connect|NCCL (e
 _MESH_SECONDS = 5.0
 
 
-class Interrupted(RuntimeError):
-    """The attempt lost a member."""
+class AttemptAborted(RuntimeError):
+    """The attempt lost a rank, so its process group is of no further use."""
 
 
 def is_transport_error(error: BaseException) -> bool:
-    if isinstance(error, dist.DistError | Interrupted):
+    if isinstance(error, dist.DistError | AttemptAborted):
         return True
     return isinstance(error, RuntimeError) and bool(_TRANSPORT_ERROR.search(str(error)))
 
 
 class Group:
+    """Its `control` group carries our own messages, always over gloo. On CPUs that is the default
+    group. Beside NCCL it is a second one, so that a vote cannot pair with a script's collective.
+    """
+
     def __init__(
-        self, seat: Seat, open_store: Callable[["Group"], dist.Store], patience: timedelta
+        self, seat: Seat, open_store: Callable[["Group"], dist.Store], timeout: timedelta
     ) -> None:
         self.seat = seat
-        self.severed = self.connected = False
+        self.aborted = self.connected = False
         self.closed = threading.Event()
-        self._open_store, self._patience = open_store, patience
+        self.device = torch.device("cpu")
+        self.control: Any = None
+        self.communicators: nccl.Communicators | None = None
+        self._open_store, self._timeout = open_store, timeout
         self._store: dist.Store | None = None
-        self._before = sockets.open_sockets()
+        self._sockets_before = sockets.open_sockets()
         self._sockets: sockets.Sockets | None = None
         self._excepthook = sys.excepthook
-        self._nccl = False
         self._round = 0
         self._asked = False
+
+    @property
+    def uses_nccl(self) -> bool:
+        return self.communicators is not None
 
     @property
     def store(self) -> dist.Store:
@@ -58,32 +68,46 @@ class Group:
         """Every rank's value. It goes through the store, so it needs no process group."""
         self._round, self._asked = self._round + 1, False
         keys = [f"exchange/{self._round}/{rank}" for rank in range(self.seat.world_size)]
-        # It can hold an edit's code.
-        places = [f"{key} of attempt {self.seat.attempt} at port {self.seat.port}" for key in keys]
-        own: Any = signatures.signed(codec.to_line(value), places[self.seat.rank])
+        # The values are signed, since a directive can hold an edit's code.
+        purposes = [
+            f"{key} of attempt {self.seat.attempt} at port {self.seat.port}" for key in keys
+        ]
+        own: Any = signatures.signed(codec.to_line(value), purposes[self.seat.rank])
         self.store.set(keys[self.seat.rank], own)
-        texts = map(signatures.verified, self.store.multi_get(keys), places)
+        texts = map(signatures.verified, self.store.multi_get(keys), purposes)
         return [codec.decode(type(value), json.loads(text)) for text in texts]
 
     def connect(self, device: torch.device) -> None:
         """Call it after an exchange. A death in gloo's own start cannot be interrupted, so that
         start comes only when all ranks are known to be there, and has a short deadline.
         """
-        self._nccl = device.type == "cuda"
-        if self._nccl:
+        uses_nccl, self.device = nccl.serves(device), device
+        if device.type == "cuda":
             torch.cuda.set_device(device)
+        deadline = timedelta(seconds=_MESH_SECONDS + self.seat.world_size / 10)
+        self.communicators = nccl.Communicators(device) if uses_nccl else None
         dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if self._nccl else "gloo",
+            nccl.BACKEND if uses_nccl else "gloo",
             store=self.store,
             rank=self.seat.rank,
             world_size=self.seat.world_size,
-            timeout=timedelta(seconds=_MESH_SECONDS + self.seat.world_size / 10),
+            timeout=deadline,
         )
-        self._sockets = sockets.open_sockets() - self._before
-        torch_private.set_timeout(self._patience)
-        self.store.set_timeout(self._patience)
+        world: Any = dist.group.WORLD
+        self.control = dist.new_group(backend="gloo", timeout=deadline) if uses_nccl else world
+        self._sockets = sockets.open_sockets() - self._sockets_before
+        for group in {world, self.control}:
+            torch_private.set_timeout(group, self._timeout)
+        self.store.set_timeout(self._timeout)
         self.connected = True
         self.check()
+        if self.communicators:
+            self.communicators.create(world, self.check)
+
+    def check_collectives(self) -> None:
+        """Have this thread's collectives on the default group raise if they were aborted."""
+        if self.uses_nccl and dist.group.WORLD is not None:
+            checked_collectives.start(dist.group.WORLD, self.confirm)
 
     def meets_at(self, step: int) -> bool:
         """Ask for all ranks to meet, and say whether they do so at this boundary.
@@ -98,45 +122,75 @@ class Group:
                 self.store.set(place, str(step + 1))
         return self.store.check([place]) and int(self.store.get(place)) <= step
 
-    def all_arrive(self, place: str, seconds: float) -> bool:
+    def all_arrive(self, place: str, seconds: float, store: dist.Store | None = None) -> bool:
+        """Whether all ranks get to this place in time. Another thread brings its own `store`."""
         deadline, key = time.monotonic() + seconds, f"{place}/{self._round}"
-        arrived = self.store.add(key, 1)
+        store = store or self.store
+        arrived = store.add(key, 1)
         while arrived < self.seat.world_size and time.monotonic() < deadline:
             time.sleep(0.002)
-            arrived = self.store.add(key, 0)
+            arrived = store.add(key, 0)
         return arrived == self.seat.world_size
 
     def barrier(self) -> None:
-        self.add_up(torch.zeros(1, device="cpu"))  # where returning means finished
+        """Returns once every rank is here, and has no collective in flight."""
+        if self.uses_nccl:
+            self.confirm()
+        else:
+            self.add_up(torch.zeros(1, device="cpu"))
+
+    def confirm(self) -> None:
+        """Raise unless every collective so far was whole. All ranks must call it together.
+
+        Gloo raises by itself. With NCCL, a rank that was not aborted can still have received an
+        aborted neighbour's partial sums. So the ranks vote: each waits for its GPU, and enters a
+        barrier only if it has not begun to abort by then.
+        """
+        if self.uses_nccl:
+            self.finish_collectives()
+            waiting.for_collectives([self.control.barrier()], self.check, self.control)
+
+    def finish_collectives(self) -> None:
+        """Wait for this rank's GPU, and raise if one of its own collectives was aborted."""
+        if self.communicators:
+            nccl.synchronize(self.device)
+            self.check()
+            if self.communicators.have_failed():
+                raise AttemptAborted(f"NCCL reported an error in attempt {self.seat.attempt}.")
 
     def add_up(self, on_cpu: torch.Tensor) -> None:
-        waiting.for_collectives([dist.all_reduce(on_cpu, async_op=True)], self.check)
+        work = dist.all_reduce(on_cpu, group=self.control, async_op=True)
+        waiting.for_collectives([work], self.check, self.control)
 
     def check(self) -> None:
-        if self.severed:
-            raise Interrupted(f"Attempt {self.seat.attempt} lost a member.")
+        if self.aborted:
+            raise AttemptAborted(f"Attempt {self.seat.attempt} lost a rank.")
 
     def explains(self, error: BaseException | None) -> bool:
         """Whether this is a failure of communication, and not of the script."""
         if error is None:
             return False
-        if is_transport_error(error) or (self.severed and isinstance(error, RuntimeError)):
+        if is_transport_error(error) or (self.aborted and isinstance(error, RuntimeError)):
             return True
         return self.explains(error.__cause__)
 
-    def sever(self, peers: Collection[str] | None = None) -> None:
+    def abort(self, peers: Collection[str] | None = None) -> None:
         """Make every wait on this group fail, here and on its other ranks. Safe from any thread."""
-        first, self.severed = not self.severed, True
+        self.aborted = True  # before the abort itself, which `confirm` relies on
         if self._sockets is not None:
             sockets.cut(self._sockets, peers)
         else:
-            sockets.cut(sockets.open_sockets() - self._before, peers)
-        if self._nccl and first:
-            torch_private.abort_nccl()
+            sockets.cut(sockets.open_sockets() - self._sockets_before, peers)
+        if self.communicators and not self.closed.is_set():
+            self.communicators.abort()
 
-    def close(self) -> None:
+    def close(self, orderly: bool = False) -> None:
+        """An `orderly` end lets NCCL finish its sends, but waits for ever if a peer has died."""
+        checked_collectives.stop()
+        if self.communicators and (self.aborted or not orderly):
+            self.communicators.close()
         torch_private.forget_groups()
-        self._store, self.connected = None, False
+        self._store, self.control, self.connected = None, None, False
         if getattr(sys.excepthook, "__module__", "").startswith("torch.distributed"):
             sys.excepthook = self._excepthook  # or each attempt would add another "[rank0]:"
         self.closed.set()

@@ -37,7 +37,7 @@ class _Shares(Dataset[Any]):
             return (self.collate or default_collate)(samples)
 
 
-class Feed:
+class BatchLoader:
     """Reads ahead on the assumption that the ranks stay as they are, and starts over if not."""
 
     def __init__(

@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from clustersession.elastic import batches
 from clustersession.elastic.checkpoints import Checkpoints, Every, Resume
 from clustersession.elastic.edits import Outcome, run_edit
-from clustersession.elastic.loading import Feed
-from clustersession.elastic.member import Member
+from clustersession.elastic.loading import BatchLoader
+from clustersession.elastic.recovery import RecoveryManager
 from clustersession.elastic.replica import Replica
 from clustersession.elastic.schedule import Schedule
 from clustersession.elastic.state import TrainingState
@@ -75,10 +75,10 @@ class Loop:
                 resume,
                 lambda steps: supervisor().announce(saved=steps),
             )
-        self._member = Member(self._state, replica, checkpoints, self._run_edit)
+        self._manager = RecoveryManager(self._state, replica, checkpoints, self._run_edit)
         self._periodic: list[tuple[int, Callable[[], object]]] = []
         self._for_leader: list[Callable[[], object]] = []
-        self._led = 0  # how many of those have run in this process
+        self._leader_calls = 0  # how many of those have run in this process
         self._passes: weakref.WeakSet[Generator[Step, None, None]] = weakref.WeakSet()
         self._step: Step | None = None
         self._caller: FrameType | None = None
@@ -126,8 +126,8 @@ class Loop:
         if schedule.steps_per_epoch == 0:
             raise BadInput(f"A dataset of {len(dataset)} samples gives no batch of {batch_size}.")
         steps = whole_number(epochs, "epochs", 0) * schedule.steps_per_epoch
-        feed = Feed(dataset, schedule, steps, collate_fn, loader_options)
-        return self._begin(self._run(schedule, steps, feed, True, sys._getframe(1)))
+        loader = BatchLoader(dataset, schedule, steps, collate_fn, loader_options)
+        return self._begin(self._run(schedule, steps, loader, True, sys._getframe(1)))
 
     def steps(self, n: int, batch_size: int | None = None, seed: int = 0) -> Iterator[Step]:
         """Steps without a dataset. With a `batch_size`, `step.indices` is this rank's part of
@@ -145,12 +145,12 @@ class Loop:
         if a rank was lost before all had finished it.
         """
         self._periodic.append(
-            (whole_number(n, "every()'s number of steps", 1), _plain(fn, "every"))
+            (whole_number(n, "every()'s number of steps", 1), _without_arguments(fn, "every"))
         )
 
     def on_leader(self, fn: Callable[[], object]) -> None:
         """Call `fn()` once in any process that is, or becomes, rank 0. It must not communicate."""
-        self._for_leader.append(_plain(fn, "on_leader"))
+        self._for_leader.append(_without_arguments(fn, "on_leader"))
 
     def stop(self) -> None:
         """End the loop on all ranks after this step. One rank's call is enough."""
@@ -167,35 +167,40 @@ class Loop:
         for steps in list(self._passes):  # a variable, such as a progress bar, may still hold one
             if inspect.getgeneratorstate(steps) == inspect.GEN_SUSPENDED:
                 steps.close()
-        self._member.retire()
+        self._manager.retire()
 
     def _run(
-        self, schedule: Schedule, steps: int, feed: Feed | None, sized: bool, caller: FrameType
+        self,
+        schedule: Schedule,
+        steps: int,
+        loader: BatchLoader | None,
+        sized: bool,
+        caller: FrameType,
     ) -> Generator[Step, None, None]:
         if self._caller is not None:
             raise BadInput("This loop is already running; finish one pass before the next.")
-        member = self._member
-        member.enter({f"the {name}": str(value) for name, value in vars(schedule).items()})
-        supervisor().on_dismissal.add(self._retire)
+        manager = self._manager
+        manager.enter({f"the {name}": str(value) for name, value in vars(schedule).items()})
+        supervisor().on_job_end.add(self._retire)
         self._caller = caller
         guards = [
             o.register_step_pre_hook(self._refuse_direct_step) for o in self._state.optimizers
         ]
         try:
             while self._reach_step(steps):
-                position, seat = self._state.position, member.group.seat
-                member.replica.stopwatch.begin()
-                batch = feed and feed.batch(
+                position, seat = self._state.position, manager.group.seat
+                manager.replica.stopwatch.begin()
+                batch = loader and loader.batch(
                     position.step - position.start, seat.rank, seat.world_size
                 )
-                if member.replica.device.type != "cpu":
-                    batch = batches.to_device(batch, member.replica.device)
-                self._step = step = Step(member, schedule, batch, sized)
-                member.replica.stopwatch.loaded(member.replica.parameters)
+                if manager.replica.device.type != "cpu":
+                    batch = batches.to_device(batch, manager.replica.device)
+                self._step = step = Step(manager, schedule, batch, sized)
+                manager.replica.stopwatch.loaded(manager.replica.parameters)
                 yield step
                 self._step = None
                 if step.committed and (to := reporter()):
-                    to.split = member.replica.stopwatch.end()
+                    to.split = manager.replica.stopwatch.end()
                 if not step.committed and not step._failed:
                     raise BadInput(
                         f"Step {step.index} ended without step.update(), inside `with step:`. "
@@ -203,45 +208,45 @@ class Loop:
                     )
         finally:
             self._step = self._caller = None
-            member.replica.stopwatch.unhook()
+            manager.replica.stopwatch.unhook()
             for guard in guards:
                 guard.remove()
-            if feed:
-                feed.close()
-            member.leave_pass()
+            if loader:
+                loader.close()
+            manager.leave_pass()
 
     def _reach_step(self, steps: int) -> bool:
         """Get through all that lies between two steps. Returns False at the agreed end."""
-        member = self._member
+        manager = self._manager
         while True:
             try:
-                if not member.joined:
-                    if not member.join():
+                if not manager.joined:
+                    if not manager.join():
                         return False
                     supervisor().announce(total_steps=self._state.position.start + steps)
-                self._lead()
+                self._run_for_leader()
                 self._run_periodic()
-                member.save_if_due()
-                member.at_boundary()
-                if member.joined:
+                manager.save_if_due()
+                manager.at_boundary()
+                if manager.joined:
                     position = self._state.position
                     if not position.stopped and position.step - position.start < steps:
-                        member.replica.follow_freezing()
+                        manager.replica.follow_freezing()
                         return True
-                    member.finish()
+                    manager.finish()
                     return False
             except Exception as error:
-                if not member.is_lost_peer(error):
+                if not manager.is_lost_peer(error):
                     raise
-                member.recover_from(error)
+                manager.recover_from(error)
 
-    def _lead(self) -> None:
-        while self._led < len(self._for_leader) and self._member.group.seat.rank == 0:
-            self._led += 1
-            self._for_leader[self._led - 1]()
+    def _run_for_leader(self) -> None:
+        while self._leader_calls < len(self._for_leader) and self._manager.group.seat.rank == 0:
+            self._leader_calls += 1
+            self._for_leader[self._leader_calls - 1]()
 
     def _run_periodic(self) -> None:
-        position, replica = self._state.position, self._member.replica
+        position, replica = self._state.position, self._manager.replica
         if position.evaluated == position.step:
             return
         if due := [fn for n, fn in self._periodic if position.step % n == 0]:
@@ -250,7 +255,8 @@ class Loop:
             try:
                 for fn in due:
                     fn()
-            finally:  # one that is cut short would leave the model in eval mode
+                self._manager.group.confirm()
+            finally:  # a function that is cut short would leave the model in eval mode
                 for module, training in modes:
                     module.training = training
                 replica.clear_gradients()
@@ -261,7 +267,7 @@ class Loop:
         assert self._caller is not None
         names = {n: getattr(self._state, n) for n in ("model", "optimizer", "scheduler", "scaler")}
         names.update(loop=self, rank=self.rank, world_size=self.world_size)
-        return run_edit(edit, self._caller, names, self._member.is_lost_peer)
+        return run_edit(edit, self._caller, names, self._manager.is_lost_peer)
 
     def _refuse_direct_step(self, *_: object) -> None:
         if self._step is None or not self._step._updating:
@@ -293,7 +299,7 @@ def _check_parts(model: object, optimizer: object, options: dict[str, Any]) -> N
         raise BadInput(f"{min(refused)!r} is not an option of DDP that the loop can pass on.")
 
 
-def _plain(fn: Callable[[], object], method: str) -> Callable[[], object]:
+def _without_arguments(fn: Callable[[], object], method: str) -> Callable[[], object]:
     try:
         inspect.signature(fn).bind()
     except TypeError:

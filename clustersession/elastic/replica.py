@@ -1,4 +1,4 @@
-"""This rank's copy of the model: its DDP wrapper, its gradients' weight, and their undoing."""
+"""This rank's copy of the model: its DDP wrapper, the weight of its gradients, and rollback."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from clustersession.elastic import torch_private
+from clustersession.elastic import checked_collectives, nccl, torch_private
 from clustersession.elastic.averaging import Averager, broadcast_buffers
 from clustersession.elastic.stopwatch import Stopwatch
 from clustersession.model.errors import BadInput
@@ -35,16 +35,20 @@ class ElasticDDP(DistributedDataParallel):
         self.bound = self.synchronising = self.retired = False
         self.require_backward_grad_sync = True
 
+    @property
+    def _uses_nccl(self) -> bool:
+        return nccl.serves(torch.device(self.device_type))
+
     def bind(self) -> None:
         own = {name: vars(self)[name] for name in self._unbound}  # hooks and mode among them
         # Our own transfer has already made the ranks equal.
-        torch_private.build_unsynchronised(self, self.module, self._options)
+        DistributedDataParallel.__init__(self, self.module, init_sync=False, **self._options)
         vars(self).update(own)
         self.bound = True
         if self._hook:
             super().register_comm_hook(*self._hook)
         # The averager waits at the last bucket, which that option may skip.
-        elif self.device_type == "cpu" and not self._options.get("skip_all_reduce_unused_params"):
+        elif not self._uses_nccl and not self._options.get("skip_all_reduce_unused_params"):
             super().register_comm_hook(Averager(self.stopwatch), Averager.average)
 
     def unbind(self) -> None:
@@ -76,10 +80,11 @@ class ElasticDDP(DistributedDataParallel):
     def _distributed_broadcast_coalesced(
         self, tensors: list[torch.Tensor], buffer_size: int, authoritative_rank: int = 0
     ) -> None:
-        if self.device_type == "cpu":
-            broadcast_buffers(tensors, authoritative_rank)
-        else:
+        if self._uses_nccl and not checked_collectives.is_active():
+            # Inside a step, which restores the buffers if it fails.
             dist._broadcast_coalesced(self.process_group, tensors, buffer_size, authoritative_rank)
+        else:
+            broadcast_buffers(tensors, authoritative_rank)
 
 
 class Replica:
@@ -89,11 +94,11 @@ class Replica:
         self._scale = 1.0
         self._hooks: list[RemovableHandle] = []
         self._buffers: list[tuple[nn.Module, str, torch.Tensor, torch.Tensor]] = []
-        self._survey()
+        self._scan_module()
 
     def bind(self) -> None:
         self.unbind()
-        self._survey()
+        self._scan_module()
         self.ddp.bind()
 
     def follow_freezing(self) -> None:
@@ -137,8 +142,8 @@ class Replica:
         for parameter in self.parameters:
             parameter.grad = None
 
-    def confirm_whole(self) -> bool:
-        """Whether there are gradients. Raises unless they are the sum over all ranks."""
+    def check_gradients(self) -> bool:
+        """Whether there are gradients. Raises unless DDP has reduced all of them."""
         if not any(parameter.grad is not None for parameter in self.parameters):
             return False
         if not self.ddp.synchronising:
@@ -147,11 +152,9 @@ class Replica:
                 "not the bare model, and run step.microbatches() to its end."
             )
         torch_private.check_reduction_finished(self.ddp)
-        if self.device.type == "cuda":  # NCCL returns before it has finished
-            torch.cuda.current_stream(self.device).synchronize()
         return True
 
-    def _survey(self) -> None:
+    def _scan_module(self) -> None:
         self.parameters = list(self.module.parameters())
         self._trainable = [parameter.requires_grad for parameter in self.parameters]
         self.device = self.parameters[0].device

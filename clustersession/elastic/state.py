@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from clustersession.elastic import nccl
 from clustersession.model.errors import BadInput
 
 
@@ -26,14 +27,14 @@ class Position:
 
 
 @dataclass
-class Parts:
+class PackedState:
     """The state, with its tensors taken out so that they can travel as tensors."""
 
     skeleton: bytes
     tensors: list[torch.Tensor]
 
-    def assemble(self) -> dict[str, Any]:
-        unpickler = _Assembler(io.BytesIO(self.skeleton))
+    def unpack(self) -> dict[str, Any]:
+        unpickler = _TensorUnpickler(io.BytesIO(self.skeleton))
         unpickler.tensors = self.tensors
         content: dict[str, Any] = unpickler.load()
         return content
@@ -77,8 +78,13 @@ class TrainingState:
                 outline[f"the {name}"] = type(getattr(self, name)).__name__
         return outline
 
-    def take_apart(self, copy: bool) -> Parts:
-        """On the CPU. Without `copy`, it is good only until the next update."""
+    def snapshot(self) -> PackedState:
+        """A copy on the host, which later updates leave alone."""
+        packed = self.pack()
+        return PackedState(packed.skeleton, [t.to("cpu", copy=True) for t in packed.tensors])
+
+    def pack(self) -> PackedState:
+        """The live tensors, where they are. It is good only until the next update."""
         content = {name: part.state_dict() for name, part in self._parts().items()}
         content["state"] = {
             k: v.state_dict() if _is_stateful(v) else v for k, v in self.extra.items()
@@ -86,10 +92,14 @@ class TrainingState:
         content["trainable"] = [parameter.requires_grad for parameter in self.model.parameters()]
         content["position"] = vars(self.position)
         try:
-            parts = _split(content)
+            if nccl.serves(self._device):
+                # The model and the optimizer place their own tensors. Nothing places these.
+                extra = _pack(content["state"]).tensors
+                content["state_on_gpu"] = [nccl.serves(tensor.device) for tensor in extra]
+            packed = _pack(content)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise BadInput(f"The loop's state cannot be sent or saved: {error}.") from None
-        return Parts(parts.skeleton, [t.detach().to("cpu", copy=copy) for t in parts.tensors])
+        return PackedState(packed.skeleton, [tensor.detach() for tensor in packed.tensors])
 
     def restore(self, content: dict[str, Any]) -> None:
         self.held = False
@@ -99,9 +109,26 @@ class TrainingState:
             self.model.parameters(), content.get("trainable", ()), strict=False
         ):
             parameter.requires_grad_(flag)
-        for key, value in content["state"].items():
+        for key, value in self._placed_extra(content).items():
             self.extra[key] = _restored(self.extra.get(key), value)
         self.position, self.held = Position(**content["position"]), True
+
+    @property
+    def _device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    def _placed_extra(self, content: dict[str, Any]) -> dict[str, Any]:
+        """The script's own state, with what was on a GPU moved to this rank's."""
+        on_gpu = content.get("state_on_gpu", ())
+        if not any(on_gpu):
+            extra: dict[str, Any] = content["state"]
+            return extra
+        packed = _pack(content["state"])
+        tensors = [
+            tensor.to(self._device) if was_on_gpu else tensor
+            for tensor, was_on_gpu in zip(packed.tensors, on_gpu, strict=True)
+        ]
+        return PackedState(packed.skeleton, tensors).unpack()
 
     def _parts(self) -> dict[str, Any]:
         names = ("model", "optimizer", "scheduler", "scaler")
@@ -137,6 +164,8 @@ def _restored(current: Any, value: Any) -> Any:
         return current
     match current, value:
         case torch.Tensor(), torch.Tensor():
+            if current.is_cpu and not value.is_cpu:  # it has moved to the GPU since the start
+                return value
             if (current.shape, current.dtype) != (value.shape, value.dtype):
                 return value.to(current.device)
             current.detach().copy_(value)
@@ -156,17 +185,17 @@ def _restored(current: Any, value: Any) -> Any:
     return current
 
 
-class _Assembler(pickle.Unpickler):
+class _TensorUnpickler(pickle.Unpickler):
     tensors: list[torch.Tensor]
 
     def persistent_load(self, pid: int) -> torch.Tensor:
         return self.tensors[pid]
 
 
-def _split(content: object) -> Parts:
+def _pack(content: object) -> PackedState:
     tensors: list[torch.Tensor] = []
 
-    class Splitter(pickle.Pickler):
+    class TensorPickler(pickle.Pickler):
         def persistent_id(self, value: object) -> int | None:
             if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
                 return None
@@ -174,5 +203,5 @@ def _split(content: object) -> Parts:
             return len(tensors) - 1
 
     skeleton = io.BytesIO()
-    Splitter(skeleton).dump(content)
-    return Parts(skeleton.getvalue(), tensors)
+    TensorPickler(skeleton).dump(content)
+    return PackedState(skeleton.getvalue(), tensors)

@@ -7,8 +7,8 @@ from typing import Any, SupportsFloat
 
 import torch
 
-from clustersession.elastic import batches
-from clustersession.elastic.member import Member
+from clustersession.elastic import batches, checked_collectives
+from clustersession.elastic.recovery import RecoveryManager
 from clustersession.elastic.schedule import Schedule, derive_seed
 from clustersession.model.errors import BadInput
 from clustersession.rank.reporting import numbers, reporter
@@ -31,15 +31,17 @@ class Step:
     committed: bool
     """Whether `update` has taken effect."""
 
-    def __init__(self, member: Member, schedule: Schedule, batch: Any, sized: bool) -> None:
-        position, seat = member.state.position, member.group.seat
+    def __init__(
+        self, manager: RecoveryManager, schedule: Schedule, batch: Any, sized: bool
+    ) -> None:
+        position, seat = manager.state.position, manager.group.seat
         number = position.step - position.start
         self.index, self.rank, self.world_size = position.step, seat.rank, seat.world_size
         self.epoch = schedule.epoch(number) if batch is not None else 0
         self.indices = schedule.share(number, seat.rank, seat.world_size) if sized else []
         self.batch = torch.tensor(self.indices or [0]) if batch is None and sized else batch
         self.committed = False
-        self._member, self._schedule = member, schedule
+        self._manager, self._schedule = manager, schedule
         self._share = len(self.indices) if sized else 1
         self._rows = self._share or 1
         self._whole: float = schedule.size(number) if sized else seat.world_size
@@ -58,23 +60,27 @@ class Step:
         if self._inside or self.committed or self._failed:
             raise BadInput(f"Step {self.index} has already been used; take the loop's next one.")
         self._inside = True
-        self._member.replica.begin_step()
+        checked_collectives.suspend()  # `update` confirms them all at once
+        self._manager.replica.begin_step()
         self._scale(self._share)
         return self
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> bool:
-        member, self._inside = self._member, False
-        member.replica.stopwatch.unhook()
+        manager, self._inside = self._manager, False
+        manager.replica.stopwatch.unhook()
         if self.committed:
             self._send()
-        if error is None or self._updating or not member.is_lost_peer(error):
+        checked_collectives.resume()
+        if error is None or self._updating:
+            return False
+        if not manager.is_lost_peer(error) and (self.committed or not manager.follows_abort(error)):
             return False
         if not self.committed:
             self._failed = True
-            member.replica.roll_back()
-        member.recover_from(error)
+            manager.replica.roll_back()
+        manager.recover_from(error)
         return True
 
     def microbatches(self, size: int) -> Iterator[Any]:
@@ -91,7 +97,7 @@ class Step:
         self._splitting = True
         for first in range(0, self._rows, size):
             last = min(first + size, self._rows)
-            self._member.replica.ddp.require_backward_grad_sync = last == self._rows
+            self._manager.replica.ddp.require_backward_grad_sync = last == self._rows
             self._weighed = False
             self._scale(last - first if self._share else 0)
             yield batches.rows(self.batch, self._rows, slice(first, last))
@@ -106,7 +112,7 @@ class Step:
         weight = float(n)
         if not math.isfinite(weight) or weight < 0:
             raise BadInput(f"A weight must be a finite number, 0 or more, not {weight}.")
-        if self._weighed or (not self._weights and self._member.replica.gradients()):
+        if self._weighed or (not self._weights and self._manager.replica.gradients()):
             raise BadInput("Call step.weight() once for each backward pass, and before it.")
         self._weighed = True
         self._weights.append(weight if self._share else 0.0)
@@ -119,15 +125,16 @@ class Step:
         or call `fn` in their place, and clear the gradients. `fn` must not communicate.
         """
         self._check_open("update")
-        member, state = self._member, self._member.state
+        manager, state = self._manager, self._manager.state
         self._await_whole_gradients()
+        checked_collectives.resume()
         self._updating = True
         if clip is not None:
             for optimizer in state.optimizers if state.scaler else ():
                 state.scaler.unscale_(optimizer)
-            torch.nn.utils.clip_grad_norm_(member.replica.parameters, clip)
+            torch.nn.utils.clip_grad_norm_(manager.replica.parameters, clip)
         (fn or self._default_update)()
-        member.replica.clear_gradients()
+        manager.replica.clear_gradients()
         state.position.step += 1
         state.position.stopped |= self._stop
         self._updating, self.committed = False, True
@@ -140,28 +147,32 @@ class Step:
 
     def _await_whole_gradients(self) -> None:
         self._settle_weights()  # update() may come inside the last microbatch
-        if not self._member.replica.confirm_whole():
-            with self._member.replica.stopwatch.waiting():
-                self._member.group.barrier()  # every step has a collective, to keep ranks in step
-        self._member.group.check()
+        replica, group = self._manager.replica, self._manager.group
+        has_gradients = replica.check_gradients()
+        with replica.stopwatch.waiting():
+            if has_gradients:
+                group.confirm()
+            else:
+                group.barrier()  # every step has a collective, to keep the ranks in step
+        group.check()
 
     def _settle_weights(self) -> None:
-        """As soon as all are known, so that the script finds the true gradients, to clip or log."""
-        replica, splitting, self._splitting = self._member.replica, self._splitting, False
+        """Rescale once all weights are known, so that the script clips or logs true gradients."""
+        replica, splitting, self._splitting = self._manager.replica, self._splitting, False
         if splitting and self._weights:
-            replica.confirm_whole()
+            replica.check_gradients()
             total = self._total_weight()
             for gradient in replica.gradients() if total else ():
                 gradient.mul_(self._whole / total)
 
     def _total_weight(self) -> float:
         total = torch.tensor([sum(self._weights)], dtype=torch.float64, device="cpu")
-        with self._member.replica.stopwatch.waiting():
-            self._member.group.add_up(total)
+        with self._manager.replica.stopwatch.waiting():
+            self._manager.group.add_up(total)
         return total.item()
 
     def _default_update(self) -> None:
-        state = self._member.state
+        state = self._manager.state
         if state.scaler:
             state.scaler.step(state.optimizer)
             state.scaler.update()
@@ -172,7 +183,7 @@ class Step:
 
     def _scale(self, weight: float) -> None:
         # DDP divides the sum by the number of ranks.
-        self._member.replica.scale_gradients(weight * self.world_size / self._whole)
+        self._manager.replica.scale_gradients(weight * self.world_size / self._whole)
 
     def _check_open(self, method: str) -> None:
         if self.committed:

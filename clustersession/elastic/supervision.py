@@ -1,4 +1,4 @@
-"""Who gives this process its seats: a session's agent, or else torchrun's variables."""
+"""Tells this process its place in each attempt: from a session's agent, or torchrun's variables."""
 
 import atexit
 import os
@@ -16,7 +16,9 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from clustersession.elastic.group import Group, Interrupted
+from clustersession.elastic import nccl
+from clustersession.elastic.group import AttemptAborted, Group
+from clustersession.host.interfaces import interface_variables
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.orders import LoopOrder, Seat
 from clustersession.model.status import LoopStatus
@@ -28,7 +30,8 @@ from clustersession.rank.stores import host_store, wait_for_store
 
 STUCK_SECONDS = 10.0
 _STORE_SECONDS = 3600.0  # rank 0 may still be loading its data
-_PATIENCE = timedelta(days=20)  # with a busy peer; a dead one is the controller's to notice
+_PEER_TIMEOUT = timedelta(days=20)  # a peer may just be busy; the controller notices a dead one
+_REGROUP_POLL_SECONDS = 0.2
 _COMMUNICATING = ("torch.distributed", "torch.nn.parallel", "torch.cuda", "clustersession.elastic")
 
 
@@ -40,16 +43,16 @@ class Supervisor:
         self.status = LoopStatus("waiting")
         self.group: Group | None = None
         self.models: list[weakref.ref[nn.Module]] = []  # of each loop that it has entered
-        self.on_dismissal: set[Callable[[], None]] = set()
+        self.on_job_end: set[Callable[[], None]] = set()
         self._store: dist.Store | None = None
-        atexit.register(self.close_group)
+        atexit.register(self._close_at_exit)
 
     @property
     def passes(self) -> int:
         return len(self.models)
 
     def for_training(self) -> "Supervisor":
-        """The one that a loop runs under, from now on."""
+        """The supervisor that a loop runs under from now on."""
         return self
 
     def job_identity(self) -> str:
@@ -67,7 +70,7 @@ class Supervisor:
             self.announce(warning=message)
 
     def wait(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
-        """For the loop_order to change so that the condition holds."""
+        """Wait for new orders from the agent to make the condition true."""
         return bool(condition())
 
     def take_seat(self, seconds: float) -> Group | None:
@@ -84,10 +87,20 @@ class Supervisor:
         self.group = Group(seat, lambda _: store, timedelta(minutes=30))
         return self.group
 
-    def call_regroup(self, group: Group) -> None:
+    def request_regroup(self, group: Group) -> None:
         """Get the other ranks out of their step, and into the next attempt."""
         group.store.set("regroup", "")
-        group.sever()
+        if group.uses_nccl:
+            while not group.aborted:  # until `_abort_on_request` has acted
+                time.sleep(0.01)
+        else:
+            group.abort()
+
+    def watch(self, group: Group) -> None:
+        """Called once the group is connected. Gloo passes an abort on, but NCCL does not."""
+        if group.uses_nccl:
+            args = (group, group.store)
+            threading.Thread(target=self._abort_on_request, args=args, daemon=True).start()
 
     def can_regroup(self, group: Group) -> bool:
         try:
@@ -95,24 +108,38 @@ class Supervisor:
         except dist.DistError:
             return False
 
-    def sever(self, group: Group) -> None:
-        group.sever()
+    def abort(self, group: Group) -> None:
+        group.abort()
 
     def close_group(self) -> None:
         group, self.group = self.group, None
         if group:
             group.close()
 
+    def _abort_on_request(self, group: Group, store: dist.Store) -> None:
+        with log_and_ignore(dist.DistError):  # the launcher ends a job whose store has gone
+            while not store.check(["regroup"]):
+                if group.closed.wait(_REGROUP_POLL_SECONDS):
+                    return
+            # All abort together, since torch's watchdog ends a rank that sees a peer go first.
+            group.all_arrive("regroup", 5 * _REGROUP_POLL_SECONDS, store)
+            group.abort()
+
+    def _close_at_exit(self) -> None:
+        group, self.group = self.group, None
+        if group:
+            group.close(orderly=not hasattr(sys, "last_value"))  # set by an uncaught exception
+
 
 class SessionSupervisor(Supervisor):
+    """Inside a session: the agent offers seats, and says which attempts are broken."""
+
     def __init__(self) -> None:
         super().__init__()
-        # We abort a broken communicator ourselves; torch's watchdog would end the process.
-        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
-        os.environ.setdefault("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0")
+        nccl.configure()
         self._agent = channel.connect()
         self._changed = threading.Condition()
-        self._trainer = threading.get_ident()
+        self._training_thread = threading.get_ident()
         self._listener = threading.Thread(target=self._listen, name="clustersession", daemon=True)
         self._listener.start()
 
@@ -131,20 +158,23 @@ class SessionSupervisor(Supervisor):
             seat = self._offered_seat()
             if seat is None or self.loop_order.leave:
                 return None
-            self.group, self._trainer = open_group(seat), threading.get_ident()
+            self.group, self._training_thread = open_group(seat), threading.get_ident()
         adopt_seat(seat, self.loop_order.interface)
         return self.group
 
-    def call_regroup(self, group: Group) -> None:
+    def request_regroup(self, group: Group) -> None:
         self.announce(phase="stopping")
-        self.wait(lambda: group.severed)
+        self.wait(lambda: group.aborted)
+
+    def watch(self, group: Group) -> None:
+        """The agent's orders already say when to abort."""
 
     def can_regroup(self, group: Group) -> bool:
         return True
 
-    def sever(self, group: Group) -> None:
+    def abort(self, group: Group) -> None:
         # Until it is connected, a new socket may as well be one of the script's own.
-        group.sever(None if group.connected else self.loop_order.addresses or None)
+        group.abort(None if group.connected else self.loop_order.addresses or None)
 
     def close_group(self) -> None:
         with self._changed:  # so that no socket of the next group is taken for one of this
@@ -152,17 +182,17 @@ class SessionSupervisor(Supervisor):
         if group:
             group.close()
 
-    def sever_present_group(self) -> None:
+    def abort_current_group(self) -> None:
         with self._changed:
             if self.group:
-                self.sever(self.group)
+                self.abort(self.group)
 
-    def dismiss(self) -> None:
+    def end_job(self) -> None:
         """The job is over, and the process lives on."""
-        for retire in self.on_dismissal:
+        for retire in self.on_job_end:
             retire()
         self.close_group()
-        atexit.unregister(self.close_group)
+        atexit.unregister(self._close_at_exit)
         with self._agent, log_and_ignore(OSError):
             self._agent.shutdown(socket.SHUT_WR)
             self._listener.join()  # so that the agent has heard all before the job's end
@@ -178,7 +208,7 @@ class SessionSupervisor(Supervisor):
         return None
 
     def _listen(self) -> None:
-        freeing: Group | None = None
+        interrupted: Group | None = None
         with self._agent.makefile("rb") as messages:
             while True:
                 try:
@@ -187,17 +217,23 @@ class SessionSupervisor(Supervisor):
                     return
                 with self._changed:
                     self.loop_order, group = loop_order, self.group
-                    if group and group is not freeing and group.seat.attempt in loop_order.broken:
-                        freeing = group
-                        threading.Thread(target=self._free, args=(group,), daemon=True).start()
+                    if (
+                        group
+                        and group is not interrupted
+                        and group.seat.attempt in loop_order.broken
+                    ):
+                        interrupted = group
+                        threading.Thread(
+                            target=self._interrupt_training, args=(group,), daemon=True
+                        ).start()
                     self._changed.notify_all()
 
-    def _free(self, group: Group) -> None:
+    def _interrupt_training(self, group: Group) -> None:
         """Get the training thread out of a broken group, or say that it cannot be done."""
         since, place, cpu = time.monotonic(), None, time.process_time()
-        threading.Thread(target=self._keep_severing, args=(group,), daemon=True).start()
+        threading.Thread(target=self._keep_aborting, args=(group,), daemon=True).start()
         while not group.closed.wait(0.5):
-            frame = sys._current_frames().get(self._trainer)
+            frame = sys._current_frames().get(self._training_thread)
             if frame is None:
                 return
             module = frame.f_globals.get("__name__", "")
@@ -212,26 +248,27 @@ class SessionSupervisor(Supervisor):
                 self.announce(phase="stuck")
                 return
 
-    def _keep_severing(self, group: Group) -> None:
+    def _keep_aborting(self, group: Group) -> None:
         """More than once, since a group that is still forming opens new sockets."""
         while True:
             with self._changed:
                 if self.group is not group:
                     return
-                self.sever(group)
+                self.abort(group)
                 self._changed.notify_all()
             if group.connected or group.closed.wait(0.02):
                 return
 
 
 def open_group(seat: Seat) -> Group:
-    return Group(seat, _open_store, _PATIENCE)
+    return Group(seat, _open_store, _PEER_TIMEOUT)
 
 
 def adopt_seat(seat: Seat, interface: str) -> None:
     os.environ.update(RANK=str(seat.rank), WORLD_SIZE=str(seat.world_size))
     os.environ.update(MASTER_ADDR=seat.address, MASTER_PORT=str(seat.port))
-    os.environ.update(dict.fromkeys(os.environ[OURS_VARIABLE].split(), interface))
+    ours = os.environ[OURS_VARIABLE].split()
+    os.environ.update({k: v for k, v in interface_variables(interface).items() if k in ours})
     if to := reporter():
         to.attempt, to.rank, to.world_size = seat.attempt, seat.rank, seat.world_size
 
@@ -239,9 +276,9 @@ def adopt_seat(seat: Seat, interface: str) -> None:
 def _open_store(group: Group) -> dist.Store:
     seat = group.seat
     if seat.rank != 0 and not wait_for_store(
-        seat.address, seat.port, _STORE_SECONDS, lambda: group.severed
+        seat.address, seat.port, _STORE_SECONDS, lambda: group.aborted
     ):
-        raise Interrupted(f"Rank 0's store at {seat.address}:{seat.port} did not open.")
+        raise AttemptAborted(f"Rank 0's store at {seat.address}:{seat.port} did not open.")
     timeout = timedelta(seconds=2)  # it retries for this long if rank 0 has died just now
     if seat.rank != 0:
         store = dist.TCPStore(seat.address, seat.port, timeout=timeout, wait_for_workers=False)
@@ -249,24 +286,24 @@ def _open_store(group: Group) -> dist.Store:
         try:
             store = host_store(seat.address, seat.port, timeout=timeout)
         except OSError as error:
-            raise Interrupted(f"Rank 0's store cannot open: {error}.") from None
-    store.set_timeout(_PATIENCE)
+            raise AttemptAborted(f"Rank 0's store cannot open: {error}.") from None
+    store.set_timeout(_PEER_TIMEOUT)
     return store
 
 
-_appointed: list[Supervisor] = []
+_current: list[Supervisor] = []
 
 
-def appoint(successor: Supervisor) -> None:
-    _appointed[:] = [successor]
+def set_supervisor(replacement: Supervisor) -> None:
+    _current[:] = [replacement]
 
 
 def supervisor() -> Supervisor:
-    if not _appointed:
+    if not _current:
         # Under Ray or MPI the seats are theirs to give, as torchrun's are.
         is_ddp = channel.worker_folder() and "TORCHELASTIC_ERROR_FILE" in os.environ
-        appoint(SessionSupervisor() if is_ddp else Supervisor())
-    return _appointed[0]
+        set_supervisor(SessionSupervisor() if is_ddp else Supervisor())
+    return _current[0]
 
 
 def check_group() -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -12,29 +11,10 @@ import torch.distributed as dist
 from torch.autograd import Variable
 from torch.distributed import distributed_c10d as c10d
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.parallel import distributed as ddp
 
 from clustersession.model import versions
-from clustersession.model.debug import log_and_ignore
 
 versions.require("torch", torch.__version__, "cells and the elastic loop")
-_HAS_INIT_SYNC = "init_sync" in inspect.signature(DistributedDataParallel).parameters  # from 2.7
-_INIT_SYNC = ("_verify_param_shape_across_processes", "_sync_module_states")
-
-
-def build_unsynchronised(
-    model: DistributedDataParallel, module: torch.nn.Module, options: dict[str, Any]
-) -> None:
-    """Run DDP's constructor without its comparing and copying of the ranks' weights."""
-    if _HAS_INIT_SYNC:
-        DistributedDataParallel.__init__(model, module, init_sync=False, **options)
-        return
-    real = {name: vars(ddp)[name] for name in _INIT_SYNC}
-    vars(ddp).update(dict.fromkeys(real, lambda *_, **__: None))
-    try:
-        DistributedDataParallel.__init__(model, module, **options)
-    finally:
-        vars(ddp).update(real)
 
 
 def detach_reducer(model: DistributedDataParallel) -> None:
@@ -73,15 +53,22 @@ def operation_counter(group: Any) -> Callable[[], int]:
     return lambda: sum([count() for count in counters])
 
 
-def around_new_groups(watch: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+def around_new_groups(
+    around: Callable[[], contextlib.AbstractContextManager[None]],
+    after: Callable[[dist.ProcessGroup], None],
+) -> None:
+    """Create every process group inside `around()`, and pass it to `after` on its members."""
     create = c10d._new_process_group_helper
 
     @functools.wraps(create)
-    def watched(*args: Any, **keywords: Any) -> Any:
-        with watch():
-            return create(*args, **keywords)
+    def create_and_tell(*args: Any, **keywords: Any) -> Any:
+        with around():
+            group, store = create(*args, **keywords)
+        if isinstance(group, dist.ProcessGroup):
+            after(group)
+        return group, store
 
-    c10d._new_process_group_helper = watched
+    c10d._new_process_group_helper = create_and_tell
 
 
 def check_reduction_finished(model: DistributedDataParallel) -> None:
@@ -94,25 +81,48 @@ def after_backward(call: Callable[[], None]) -> None:
     Variable._execution_engine.queue_callback(call)
 
 
-def set_timeout(timeout: timedelta) -> None:
-    c10d._set_pg_timeout(timeout)
+def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
+    c10d._set_pg_timeout(timeout, group)
 
 
 def forget_groups() -> None:
     """Group names come from a counter, which a failed start leaves ahead of a fresh process's."""
     if dist.is_initialized():
-        # In torch 2.6, a group that dies with its backend holds the interpreter's lock while it
-        # joins gloo's threads, which may need that lock. A backend that dies alone lets go of it.
-        backends = [_backends(group) for group in c10d._world.pg_names]
+        # A backend's destructor joins threads that may need the interpreter's lock. It releases
+        # that lock only when Python drops the last reference, so we hold one until the end.
+        backends = [_backends(group) for group in c10d._world.pg_map]
         dist.destroy_process_group()
         backends.clear()
     c10d._world.group_count = 0
 
 
-def abort_nccl() -> None:
-    """Frees a thread that waits on the GPU for a collective. Call it from another."""
-    with log_and_ignore(RuntimeError, ValueError, AssertionError):
-        c10d._abort_process_group()
+def skip_shutdown(group: dist.ProcessGroup) -> None:
+    """Have `forget_groups` drop this group without the orderly shutdown of its backends."""
+    del c10d._world.pg_names[group]
+
+
+def nccl_backend(group: Any) -> Any:
+    """None for a group that does not use NCCL."""
+    cuda = torch.device("cuda")
+    if not dist.is_nccl_available() or cuda not in group._device_types:
+        return None
+    backend = group._get_backend(cuda)
+    backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
+    return backend if isinstance(backend, dist.ProcessGroupNCCL) else None
+
+
+def nccl_backends() -> dict[dist.ProcessGroup, Any]:
+    """Of every group that uses NCCL. It only reads the registry, so any thread may call it."""
+    found = {group: nccl_backend(group) for group in list(c10d._world.pg_names)}
+    return {group: backend for group, backend in found.items() if backend is not None}
+
+
+def has_failed(backend: Any) -> bool:
+    return bool(backend.get_error() != torch._C._distributed_c10d.ErrorType.SUCCESS)
+
+
+def count_collectives(backend: Any) -> int:
+    return int(backend._get_sequence_number_for_group())
 
 
 def forget_unscaling(scaler: Any) -> None:

@@ -1,86 +1,157 @@
-"""Sends the state from one rank to those that lack it. No pickle is loaded without its seal."""
+"""Sends the state from one rank to those that lack it. Every pickle is signed and verified."""
 
+import logging
 import pickle
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from clustersession.elastic import waiting
-from clustersession.elastic.state import Parts, TrainingState
-from clustersession.elastic.supervision import check_group
+from clustersession.elastic import checked_collectives, nccl, waiting
+from clustersession.elastic.group import Group
+from clustersession.elastic.state import PackedState, TrainingState
 from clustersession.rank import signatures
 
-_PLACE = "transfer"
+_PURPOSE = "transfer"
+_CHUNK_BYTES = 32 << 20
+
+logger = logging.getLogger(__name__)
 
 
-def hand_over(state: TrainingState, source: int, receivers: Sequence[int]) -> None:
-    """A receiver keeps its own state until the whole of the new one has arrived."""
-    rank = dist.get_rank()
-    if rank == source and receivers:
-        parts = state.take_apart(copy=False)
-        header = _header((parts.skeleton, [(t.shape, t.dtype) for t in parts.tensors]))
-        _move([*header, *(t.contiguous() for t in parts.tensors)], source, receivers)
-    elif rank in receivers:
-        skeleton, layouts = _receive(source, receivers)
-        tensors = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in layouts]
-        _move(tensors, source, receivers)
-        state.restore(Parts(skeleton, tensors).assemble())
+class _Layout(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+    over_nccl: bool
 
 
-def broadcast(value: object, source: int) -> Any:
-    receivers = [rank for rank in range(dist.get_world_size()) if rank != source]
-    if dist.get_rank() != source:
-        return _receive(source, receivers)
-    _move(_header(value), source, receivers)
+def send_state(group: Group, state: TrainingState, source: int, receivers: Sequence[int]) -> None:
+    """All ranks call this. A receiver keeps its own state until all of the new one has arrived."""
+    rank = group.seat.rank
+    # An NCCL broadcast needs every rank. Sends would need new communicators, made on the spot.
+    participants = _others(group, source) if group.uses_nccl else receivers
+    if not receivers or (rank != source and rank not in participants):
+        return
+    tensors: list[torch.Tensor] = []
+    if rank == source:
+        packed = state.pack()
+        tensors = [tensor.contiguous() for tensor in packed.tensors]
+        layouts = [
+            _Layout(t.shape, t.dtype, group.uses_nccl and nccl.serves(t.device)) for t in tensors
+        ]
+        _move(group, _message((packed.skeleton, layouts)), source, participants)
+    else:
+        skeleton, layouts = _receive(group, source, participants)
+        if rank in receivers:
+            tensors = _allocate(layouts, group.device)
+    if tensors:
+        on_host = [t.cpu() for t, it in zip(tensors, layouts, strict=True) if not it.over_nccl]
+        _move(group, on_host, source, receivers)
+    if group.uses_nccl:
+        _broadcast_over_nccl(group, layouts, tensors, source)
+    if rank in receivers:
+        state.restore(PackedState(skeleton, tensors).unpack())
+
+
+def broadcast(group: Group, value: object, source: int) -> Any:
+    receivers = _others(group, source)
+    if group.seat.rank != source:
+        return _receive(group, source, receivers)
+    _move(group, _message(value), source, receivers)
     return value
 
 
-def gather(value: object) -> list[Any]:
+def gather(group: Group, value: object) -> list[Any]:
     """Every rank's value on rank 0, and nothing on the others."""
-    size, own = _header(value)
-    sizes = [torch.zeros_like(size) for _ in range(dist.get_world_size())]
-    dist.all_gather(sizes, size)
-    room = max(map(int, sizes))
-    blobs = [bytearray(room) for _ in sizes] if dist.get_rank() == 0 else []
-    padded = torch.cat([own, own.new_zeros(room - len(own))])
-    dist.gather(padded, [_tensor(blob) for blob in blobs] or None)
-    return [_load(blob[: int(size)]) for blob, size in zip(blobs, sizes, strict=False)]
+    size, own = _message(value)
+    sizes = [torch.zeros_like(size) for _ in range(group.seat.world_size)]
+    dist.all_gather(sizes, size, group=group.control)
+    longest = max(map(int, sizes))
+    buffers = [bytearray(longest) for _ in sizes] if group.seat.rank == 0 else []
+    padded = torch.cat([own, own.new_zeros(longest - len(own))])
+    dist.gather(padded, [_as_tensor(buffer) for buffer in buffers] or None, group=group.control)
+    return [_load(buffer[: int(size)]) for buffer, size in zip(buffers, sizes, strict=False)]
 
 
-def _header(value: object) -> list[torch.Tensor]:
-    blob = bytearray(signatures.signed(pickle.dumps(value), _PLACE))
-    return [torch.tensor([len(blob)], device="cpu"), _tensor(blob)]
+def _others(group: Group, source: int) -> list[int]:
+    return [rank for rank in range(group.seat.world_size) if rank != source]
 
 
-def _receive(source: int, receivers: Sequence[int]) -> Any:
+def _allocate(layouts: Sequence[_Layout], device: torch.device) -> list[torch.Tensor]:
+    """Room for the new state beside the old: on the GPU if it fits there, else on the host."""
+    try:
+        tensors = [
+            torch.empty(it.shape, dtype=it.dtype, device=device if it.over_nccl else "cpu")
+            for it in layouts
+        ]
+    except torch.OutOfMemoryError:
+        logger.debug("The GPU has no room for a second copy of the state, so the host holds it.")
+        tensors = [torch.empty(it.shape, dtype=it.dtype, device="cpu") for it in layouts]
+    return tensors
+
+
+def _broadcast_over_nccl(
+    group: Group, layouts: Sequence[_Layout], tensors: Sequence[torch.Tensor], source: int
+) -> None:
+    """A rank without `tensors` takes part, and drops what it gets."""
+    with checked_collectives.suspended():
+        for index, layout in enumerate(layouts):
+            if not layout.over_nccl:
+                continue
+            size = layout.shape.numel() * layout.dtype.itemsize
+            for start in range(0, size, _CHUNK_BYTES):
+                end = min(start + _CHUNK_BYTES, size)
+                chunk = _as_bytes(tensors[index])[start:end] if tensors else None
+                _broadcast_chunk(group, chunk, end - start, source)
+    group.confirm()
+
+
+def _broadcast_chunk(group: Group, chunk: torch.Tensor | None, size: int, source: int) -> None:
+    if chunk is not None and (chunk.device == group.device or group.seat.rank == source):
+        dist.broadcast(chunk.to(group.device), source)
+        return
+    scratch = torch.empty(size, dtype=torch.uint8, device=group.device)
+    dist.broadcast(scratch, source)
+    if chunk is not None:
+        chunk.copy_(scratch)
+
+
+def _message(value: object) -> list[torch.Tensor]:
+    """The size of the value's signed pickle, and that pickle."""
+    data = bytearray(signatures.signed(pickle.dumps(value), _PURPOSE))
+    return [torch.tensor([len(data)], device="cpu"), _as_tensor(data)]
+
+
+def _receive(group: Group, source: int, receivers: Sequence[int]) -> Any:
     size = torch.zeros(1, dtype=torch.int64, device="cpu")
-    _move([size], source, receivers)
-    blob = bytearray(int(size))
-    _move([_tensor(blob)], source, receivers)
-    return _load(blob)
+    _move(group, [size], source, receivers)
+    data = bytearray(int(size))
+    _move(group, [_as_tensor(data)], source, receivers)
+    return _load(data)
 
 
-def _load(blob: bytearray) -> Any:
-    return pickle.loads(signatures.verified(blob, _PLACE))
+def _load(data: bytearray) -> Any:
+    return pickle.loads(signatures.verified(data, _PURPOSE))
 
 
-def _tensor(blob: bytearray) -> torch.Tensor:
-    return torch.frombuffer(blob, dtype=torch.uint8)
+def _as_tensor(data: bytearray) -> torch.Tensor:
+    return torch.frombuffer(data, dtype=torch.uint8)
 
 
-def _move(tensors: Sequence[torch.Tensor], source: int, receivers: Sequence[int]) -> None:
-    # As bytes, since gloo does not know every type.
-    pieces = [tensor.reshape(-1).view(torch.uint8) for tensor in tensors if tensor.numel()]
-    if len(receivers) == dist.get_world_size() - 1 > 2:
-        works = [dist.broadcast(piece, source, async_op=True) for piece in pieces]
-    elif dist.get_rank() == source:
-        works = [dist.isend(piece, receiver) for piece in pieces for receiver in receivers]
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Neither gloo nor NCCL knows every type of element."""
+    return tensor.reshape(-1).view(torch.uint8)
+
+
+def _move(
+    group: Group, tensors: Sequence[torch.Tensor], source: int, receivers: Sequence[int]
+) -> None:
+    """Send tensors on the host from the source into those of the receivers."""
+    pieces, control = [_as_bytes(tensor) for tensor in tensors if tensor.numel()], group.control
+    if len(receivers) == group.seat.world_size - 1 > 2:
+        works = [dist.broadcast(piece, source, control, async_op=True) for piece in pieces]
+    elif group.seat.rank == source:
+        works = [dist.isend(piece, rank, control) for piece in pieces for rank in receivers]
     else:
-        works = [dist.irecv(piece, source) for piece in pieces]
-    if any(piece.is_cuda for piece in pieces):
-        for work in filter(None, works):
-            work.wait()
-    else:
-        waiting.for_any(works, check_group)
+        works = [dist.irecv(piece, source, control) for piece in pieces]
+    waiting.for_any(works, group.check, control)

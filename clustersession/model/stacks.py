@@ -8,7 +8,10 @@ _LIBRARY = re.compile(
     r"|/clustersession/(elastic|rank|runtimes)/"
 )
 _COMMUNICATING = re.compile(r"/torch/(distributed|nn/parallel)/|/clustersession/elastic/group")
-_IN_TORCHS_PLACE = re.compile(r"/clustersession/elastic/(waiting|averaging|replica)")
+# These stand in for parts of torch, so the frame that called them says what the rank waits in.
+_OUR_WRAPPERS = re.compile(
+    r"/clustersession/elastic/(waiting|averaging|replica|nccl|checked_collectives)"
+)
 _INNER = re.compile(r"_.*|wrapper|inner|decorate_context")
 
 
@@ -23,15 +26,43 @@ class Frame:
 
 
 @dataclass(frozen=True)
+class Collective:
+    number: int  # within its process group, and the same on all of its ranks
+    kind: str
+    inputs: str  # their types and shapes
+
+
+@dataclass(frozen=True)
+class GroupProgress:
+    """How far one rank has got in one NCCL process group."""
+
+    name: str
+    enqueued: int
+    completed: int
+    nearby: tuple[Collective, ...]  # the last few that completed, and the first few after them
+
+    @property
+    def pending(self) -> Collective | None:
+        """The collective that the GPU is in."""
+        return next((each for each in self.nearby if each.number > self.completed), None)
+
+
+@dataclass(frozen=True)
 class Stack:
     rank: int
     role: str = ""
     frames: tuple[Frame, ...] = ()  # the outermost first
-    collectives: int | None = None  # that it has begun
-    handling: str = ""  # the exception that it is on its way out with
+    collectives: int | None = None  # how many it has begun
+    handling: str = ""  # the exception that it is handling
     absence: str = ""  # why there are no frames
     node: str = ""
     pid: int = 0
+    nccl_groups: tuple[GroupProgress, ...] = ()
+
+    @property
+    def pending(self) -> Collective | None:
+        """The NCCL collective that it has begun and not finished, if any."""
+        return next((group.pending for group in self.nccl_groups if group.pending), None)
 
     @property
     def own_frame(self) -> Frame | None:
@@ -42,7 +73,9 @@ class Stack:
     @property
     def waits_in(self) -> str:
         """The collective that it is in, if any."""
-        inward = [frame for frame in self.frames[::-1] if not _IN_TORCHS_PLACE.search(frame.file)]
+        if self.pending:
+            return self.pending.kind
+        inward = [frame for frame in self.frames[::-1] if not _OUR_WRAPPERS.search(frame.file)]
         if inward and "/torch/autograd/" in inward[0].file:
             return "backward"
         if not inward or not _COMMUNICATING.search(inward[0].file):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from clustersession.model.records import Blob
 from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.specs import Program
-from clustersession.model.stacks import Frame
+from clustersession.model.stacks import Frame, GroupProgress
 from clustersession.model.status import LoopStatus
 
 SOCKET = "agent.sock"
@@ -17,7 +17,7 @@ MOST_REPORT_BYTES = 1 << 20  # the agent cuts a longer line
 DUMP = "stack-"  # and a pid
 DUMP_SIGNAL = signal.SIGURG  # which does nothing to a process without a handler
 FOLDER_VARIABLE = "CLUSTERSESSION_WORKER"
-OURS_VARIABLE = "CLUSTERSESSION_CHOSEN"  # names the interface variables that the user left to us
+OURS_VARIABLE = "CLUSTERSESSION_CHOSEN"  # names the variables that we set and the user did not
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class StackSample:
     frames: tuple[Frame, ...]
     collectives: int | None
     handling: str
+    nccl_groups: tuple[GroupProgress, ...]
 
 
 FromWorker = Raised | Blob | LoopStatus | Inspectable | StackSample | RuntimeData

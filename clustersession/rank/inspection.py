@@ -1,4 +1,4 @@
-"""Lets the agent see where this rank is, with no right to trace it."""
+"""Lets the agent see where this rank is, without the right to trace it."""
 
 import _thread
 import faulthandler
@@ -12,14 +12,14 @@ from typing import Any
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.stacks import Frame
 from clustersession.protocol import frames, rank
-from clustersession.rank import channel
+from clustersession.rank import channel, flight_recorder
 
 _DEEPEST = 200
-tasks = types.SimpleNamespace(begun=0)  # in a worker of Ray's, where they count as collectives do
+tasks = types.SimpleNamespace(begun=0)  # a Ray worker's tasks count as progress, like collectives
 
 
 def open_up(folder: str) -> None:
-    """A thread answers. While C code holds the interpreter's lock, a signal's handler does."""
+    """Answer from a thread, or from a signal handler while C code holds the interpreter's lock."""
     with log_and_ignore(OSError):
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
         dump = os.open(f"{folder}/{rank.DUMP}{os.getpid()}", flags, 0o600)
@@ -37,9 +37,10 @@ def _answer(agent: socket.socket, main: int) -> None:
             walk = traceback.walk_stack(sys._current_frames().get(main))
             stack = [Frame(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in walk]
             inward = tuple(stack[:_DEEPEST][::-1])
-            agent.sendall(
-                frames.pack(rank.StackSample(os.getpid(), inward, _collectives(), _handling(main)))
+            sample = rank.StackSample(
+                os.getpid(), inward, _collectives(), _handling(main), flight_recorder.read()
             )
+            agent.sendall(frames.pack(sample))
 
 
 def _handling(thread: int) -> str:

@@ -1,5 +1,6 @@
-"""Torch's store and gloo let anybody in. So what ranks would run or unpickle carries a seal, made
-with a key that only the session's nodes have.
+"""Signs what ranks would run or unpickle, with a key that only the session's nodes have.
+
+Torch's store and gloo accept a connection from anybody.
 """
 
 import functools
@@ -14,25 +15,25 @@ from clustersession.rank import channel
 _SIGNATURE_BYTES = 32
 
 
-def signed(data: bytes, place: str) -> bytes:
-    """`place` says what it is for, so that it cannot be used for something else."""
-    return _signature(data, place) + data
+def signed(data: bytes, purpose: str) -> bytes:
+    """The signature covers the `purpose`, so that a message cannot be replayed for another."""
+    return _signature(data, purpose) + data
 
 
-def verified(blob: bytes | bytearray, place: str) -> bytes:
-    data = bytes(memoryview(blob)[_SIGNATURE_BYTES:])
-    if not hmac.compare_digest(blob[:_SIGNATURE_BYTES], _signature(data, place)):
+def verified(message: bytes | bytearray, purpose: str) -> bytes:
+    data = bytes(memoryview(message)[_SIGNATURE_BYTES:])
+    if not hmac.compare_digest(message[:_SIGNATURE_BYTES], _signature(data, purpose)):
         raise ClusterError(
-            f"A message between the ranks ({place}) lacks this session's seal, and was not used. "
-            "It was damaged, or another program has written to their ports."
+            f"A message between the ranks ({purpose}) lacks this session's signature, and was not "
+            "used. It was damaged, or another program has written to their ports."
         )
     return data
 
 
-def _signature(data: bytes, place: str) -> bytes:
-    seal = hmac.new(_key(), f"{place}\0".encode(), "sha256")
-    seal.update(data)
-    return seal.digest()
+def _signature(data: bytes, purpose: str) -> bytes:
+    signature = hmac.new(_key(), f"{purpose}\0".encode(), "sha256")
+    signature.update(data)
+    return signature.digest()
 
 
 @functools.cache

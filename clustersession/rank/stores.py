@@ -41,13 +41,13 @@ def host_store(address: str, port: int, **options: Any) -> Any:
 def keep_store_on_loopback() -> None:
     """Where all ranks are on this machine, also for the script's own `init_process_group`."""
     if os.environ.get("MASTER_ADDR") == _LOOPBACK and os.environ.get("RANK") == "0":
-        lookout = _Lookout()
-        lookout.find_spec()
-        if not lookout.done:
-            sys.meta_path.insert(0, lookout)
+        watcher = _ImportWatcher()
+        watcher.find_spec()
+        if not watcher.done:
+            sys.meta_path.insert(0, watcher)
 
 
-class _Lookout:
+class _ImportWatcher:
     """Finds no module, and only notices when torch's rendezvous has been imported."""
 
     done = False

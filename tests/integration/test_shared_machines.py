@@ -241,11 +241,11 @@ def test_a_session_listens_only_where_the_docs_say_and_its_loop_takes_no_forgery
     keyless = "from clustersession.rank import signatures as s\nif dist.get_rank(): s._key = bytes"
     with pytest.raises(cs.ClusterError):
         job.eval(keyless)
-    with pytest.raises(cs.JobFailed, match=r"\(transfer\) lacks this session's seal"):
+    with pytest.raises(cs.JobFailed, match=r"\(transfer\) lacks this session's signature"):
         job.wait(PATIENCE)
 
 
-def test_a_value_in_the_store_counts_only_with_the_seal_for_its_place():
+def test_a_value_in_the_store_counts_only_with_the_signature_for_its_place():
     import torch.distributed as dist
 
     from clustersession.elastic.group import Group
@@ -255,11 +255,11 @@ def test_a_value_in_the_store_counts_only_with_the_seal_for_its_place():
 
     store, edit = dist.HashStore(), Directive(edit=Edit(1, "print()"))
     store.set("exchange/1/0", "")
-    with pytest.raises(cs.ClusterError, match="seal"):  # but rank 1 has left its value
+    with pytest.raises(cs.ClusterError, match="signature"):  # but rank 1 has left its value
         Group(Seat(1, 1, 2, LOOPBACK, 1), lambda _: store, None).exchange(edit)
     assert exchange(store, port=1) == [Directive(), edit]
-    with pytest.raises(cs.ClusterError, match="seal"):
+    with pytest.raises(cs.ClusterError, match="signature"):
         exchange(store, port=2)
     store.set("exchange/1/1", store.get("exchange/1/1").replace(b"print", b"input"))
-    with pytest.raises(cs.ClusterError, match="seal"):
+    with pytest.raises(cs.ClusterError, match="signature"):
         exchange(store, port=1)

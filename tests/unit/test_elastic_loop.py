@@ -11,7 +11,7 @@ from torch import nn
 import clustersession as cs
 from clustersession import elastic
 from clustersession.elastic import batches
-from clustersession.elastic.loading import Feed
+from clustersession.elastic.loading import BatchLoader
 from clustersession.elastic.schedule import Schedule
 
 
@@ -58,7 +58,7 @@ class Noisy:
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2}])
 def test_a_samples_randomness_does_not_depend_on_its_rank(options):
-    feed = Feed(Noisy(), Schedule(8, 4, 0, shuffle=True), 4, None, options)
+    feed = BatchLoader(Noisy(), Schedule(8, 4, 0, shuffle=True), 4, None, options)
     before = torch.get_rng_state()
     whole = feed.batch(1, 0, 1)
     assert torch.equal(whole, torch.cat([feed.batch(1, rank, 3) for rank in range(3)]))

@@ -135,6 +135,7 @@ class CellProcess:
     def _run(self, cell: Cell, task: Task) -> bytes | None:
         def run() -> bytes | None:
             value = self._evaluate(cell)
+            self._group.finish_collectives()
             if cell.shows:
                 displays.show_ending(None if evaluation.is_silenced(cell.source) else value)
                 return None

@@ -14,26 +14,26 @@ class Training(Supervisor):
         super().__init__()
         self._become_job, self._on_seat = become_job, on_seat
         self._job: SessionSupervisor | None = None
-        supervision.appoint(self)
+        supervision.set_supervisor(self)
 
     def for_training(self) -> Supervisor:
         self._become_job()
-        self._job = _Seated(self._on_seat)
-        supervision.appoint(self._job)
+        self._job = _JobSupervisor(self._on_seat)
+        supervision.set_supervisor(self._job)
         return self._job
 
     def sever_job(self) -> None:
         if job := self._job:
-            job.sever_present_group()
+            job.abort_current_group()
 
     def end_job(self) -> None:
         job, self._job = self._job, None
         if job:
-            job.dismiss()
-            supervision.appoint(self)
+            job.end_job()
+            supervision.set_supervisor(self)
 
 
-class _Seated(SessionSupervisor):
+class _JobSupervisor(SessionSupervisor):
     def __init__(self, on_seat: Callable[[int, int], None]) -> None:
         super().__init__()
         self._on_seat = on_seat

@@ -1,4 +1,4 @@
-"""This rank as a member of successive attempts: joining, obeying, and getting over a failure."""
+"""Takes this rank from one attempt to the next: joining, following directives, and recovering."""
 
 import threading
 import traceback
@@ -9,14 +9,15 @@ from dataclasses import replace
 import torch.distributed as dist
 
 from clustersession.elastic import joining, torch_private
+from clustersession.elastic.averaging import broadcast_buffers
 from clustersession.elastic.checkpoints import Checkpoints
 from clustersession.elastic.edits import Outcome
 from clustersession.elastic.group import Group
-from clustersession.elastic.joining import Card
+from clustersession.elastic.joining import RankSummary
 from clustersession.elastic.replica import Replica, have_drifted
-from clustersession.elastic.state import Parts, TrainingState
+from clustersession.elastic.state import PackedState, TrainingState
 from clustersession.elastic.supervision import supervisor
-from clustersession.elastic.transfer import gather, hand_over
+from clustersession.elastic.transfer import gather, send_state
 from clustersession.model.errors import BadInput
 from clustersession.model.orders import Directive, Edit
 from clustersession.model.records import edit_blob
@@ -25,13 +26,14 @@ from clustersession.rank import channel
 ALONE_SECONDS = 3.0  # without a new attempt, before a survivor writes a checkpoint
 _STOP_SECONDS = 1.0  # for the other ranks to call stop() too
 _EDIT_SECONDS = 3.0  # for the other ranks to get through code that has raised on this one
+_ABORT_NEWS_SECONDS = 1.0  # for word of a neighbour's abort to follow its partial results
 _DRIFTED = (
     "The ranks' weights have drifted apart. Every rank must make the same update: skip a step, or "
     "change a rate, on all ranks or on none."
 )
 
 
-class Member:
+class RecoveryManager:
     def __init__(
         self,
         state: TrainingState,
@@ -42,12 +44,14 @@ class Member:
         self.state, self.replica, self._checkpoints = state, replica, checkpoints
         self._run_edit = run_edit
         self._supervisor = supervisor()
-        self._job = self._entered_in = ""
+        self._job = self._current_job = ""
         self._data: dict[str, str] = {}
         self._call = 0
         self._agreed: Directive | None = None  # known to all ranks, and not yet obeyed
-        self._ahead: Parts | None = None  # a checkpoint's state, from a pass that is yet to come
-        self._parted_cleanly = False
+        self._later_state: PackedState | None = (
+            None  # a checkpoint's state, from a pass that is yet to come
+        )
+        self._left_cleanly = False
         self.joined = False
 
     @property
@@ -57,66 +61,76 @@ class Member:
 
     def enter(self, data: dict[str, str]) -> None:
         """Begin one pass of the loop, over batches that `data` describes."""
-        if self._ahead:  # undo what the script has done on its way past a pass that was over
-            self.state.restore(self._ahead.assemble())
-        before, boss = self._supervisor, supervisor().for_training()
-        self._supervisor = boss
+        if self._later_state:  # undo what the script has done on its way past a pass that was over
+            self.state.restore(self._later_state.unpack())
+        before, self._supervisor = self._supervisor, supervisor().for_training()
         position = self.state.position
-        job = self._entered_in if self._entered_in and boss is before else boss.job_identity()
-        if job != self._entered_in:
+        job = self._current_job
+        if not job or self._supervisor is not before:
+            job = self._supervisor.job_identity()
+        if job != self._current_job:
             # A Loop in a cell worker can outlive its job. Passes and edits count within one.
-            self._job = self._entered_in = job
+            self._job = self._current_job = job
             position.call, position.edits, position.unsure = 0, 0, self.state.held
-        if dist.is_initialized() and boss.group is None:
+        if dist.is_initialized() and self._supervisor.group is None:
             raise BadInput("The loop makes its own process group: remove init_process_group().")
-        if boss.group and boss.group.connected and not dist.is_initialized():
-            boss.close_group()  # the script destroyed it after an earlier loop
-        boss.models.append(weakref.ref(self.state.model))
+        if (
+            self._supervisor.group
+            and self._supervisor.group.connected
+            and not dist.is_initialized()
+        ):
+            self._supervisor.close_group()  # the script destroyed it after an earlier loop
+        self._supervisor.models.append(weakref.ref(self.state.model))
         self._call, self._data, self.joined = self._call + 1, data, False
         if position.call < self._call:
             position.call, position.start, position.stopped = self._call, position.step, False
         self.replica.clear_gradients()
-        phase = "forming" if boss.group else "waiting"
-        boss.announce(phase=phase, checkpoints=self._checkpoints.place if self._checkpoints else "")
+        phase = "forming" if self._supervisor.group else "waiting"
+        self._supervisor.announce(
+            phase=phase, checkpoints=self._checkpoints.place if self._checkpoints else ""
+        )
 
     def join(self) -> bool:
         """Returns False if the others, or the checkpoint, are already past this pass."""
-        boss, state = self._supervisor, self.state
-        group = boss.group or self._take_seat()
-        cards = group.exchange(self._card())
-        while len({card.passes for card in cards}) > 1:
-            if not group.connected:
-                group.connect(self.replica.device)
-            joining.pass_on_earlier_model(cards, boss.models)
-            if boss.passes == min(card.passes for card in cards):
+        state = self.state
+        group = self._supervisor.group or self._take_seat()
+        summaries = group.exchange(self._summary())
+        while len({summary.passes for summary in summaries}) > 1:
+            self._connect(group)
+            joining.pass_on_earlier_model(group, summaries, self._supervisor.models)
+            if self._supervisor.passes == min(summary.passes for summary in summaries):
                 return False
-            cards = group.exchange(self._card())
-        joining.check_same_training(cards, group.seat.rank)
-        self._job = cards[joining.source_of(cards)].job
+            summaries = group.exchange(self._summary())
+        joining.check_same_training(summaries, group.seat.rank)
+        self._job = summaries[joining.source_of(summaries)].job
         if self._checkpoints:
             self._checkpoints.claim(self._job)
-        if not group.connected:
-            group.connect(self.replica.device)
-        if group.seat.rank == 0 and not any(card.position for card in cards):
-            must_resume = boss.loop_order.trained and not any(card.veteran for card in cards)
-            if joining.load_or_begin(state, self._checkpoints, cards[0], must_resume):
-                boss.announce(resumed=state.position.step)
-        joining.equalise(state, cards)
+        self._connect(group)
+        if group.seat.rank == 0 and not any(summary.position for summary in summaries):
+            must_resume = self._supervisor.loop_order.trained and not any(
+                summary.has_held_state for summary in summaries
+            )
+            if joining.load_or_begin(state, self._checkpoints, summaries[0], must_resume):
+                self._supervisor.announce(resumed=state.position.step)
+        joining.synchronize_state(group, state, summaries)
         self.replica.bind()
-        self._agreed = _newest([card.directive for card in cards])
+        self._agreed = _newest([summary.directive for summary in summaries])
         self.joined = True
-        boss.announce(holds=True)
-        self._ahead = None if state.position.call == self._call else state.take_apart(copy=True)
-        return self._ahead is None
+        self._supervisor.announce(holds=True)
+        self._later_state = None if state.position.call == self._call else state.snapshot()
+        return self._later_state is None
 
     def at_boundary(self) -> None:
         """Do what all ranks must do at the same step. The attempt may be over afterwards."""
-        boss, group = self._supervisor, self.group
+        group = self.group
         group.check()
         directive, self._agreed = self._agreed, None
-        news = directive is None and boss.loop_order.directive.serial > boss.status.serial
-        if news and group.meets_at(self.state.position.step):
-            directive = _newest(group.exchange(boss.loop_order.directive))
+        is_new = (
+            directive is None
+            and self._supervisor.loop_order.directive.serial > self._supervisor.status.serial
+        )
+        if is_new and group.meets_at(self.state.position.step):
+            directive = _newest(group.exchange(self._supervisor.loop_order.directive))
         while directive:
             directive = self._obey(directive)
 
@@ -130,10 +144,10 @@ class Member:
         """Returns once every rank has finished, and the last checkpoint is whole."""
         group = self.group
         if self.state.position.stopped and not group.all_arrive("stop", _STOP_SECONDS):
-            self._supervisor.call_regroup(group)  # the others are in a step that will not count
+            self._supervisor.request_regroup(group)  # the others are in a step that will not count
             group.check()
-        for buffer in self.replica.module.buffers():  # DDP equalises them only before a forward
-            dist.broadcast(buffer, 0)
+        # DDP makes the buffers equal only before a forward pass.
+        broadcast_buffers(list(self.replica.module.buffers()), 0)
         if have_drifted(self.replica.parameters):
             self._supervisor.warn(_DRIFTED)
         if group.seat.rank == 0:
@@ -148,8 +162,8 @@ class Member:
             self._supervisor.announce(phase="outside")
 
     def retire(self) -> None:
-        """Its job is over, and its process lives on."""
-        self._call, self._agreed, self._ahead, self.joined = 0, None, None, False
+        """Reset for another job. A cell worker's process outlives its jobs."""
+        self._call, self._agreed, self._later_state, self.joined = 0, None, None, False
         self.replica.unbind()
         self.replica.ddp.retired = True
         if self._checkpoints:
@@ -159,22 +173,41 @@ class Member:
         group = self._supervisor.group
         return bool(group and group.explains(error) and self._supervisor.can_regroup(group))
 
+    def follows_abort(self, error: BaseException) -> bool:
+        """Whether this error in a step may come from the partial results of an aborted collective.
+
+        They can make a script raise anything, even before this rank hears of the abort. If the
+        error is the script's own after all, it comes again when the step is redone.
+        """
+        group = self._supervisor.group
+        if not (group and group.uses_nccl and isinstance(error, Exception)):
+            return False
+        is_aborted = self._supervisor.wait(lambda: group.aborted, _ABORT_NEWS_SECONDS)
+        return is_aborted and self._supervisor.can_regroup(group)
+
     def recover_from(self, error: BaseException) -> None:
-        self._supervisor.sever(self.group)  # so that no peer is left waiting for us
+        self._supervisor.abort(self.group)  # so that no peer is left waiting for us
         text = "".join(traceback.format_exception(error, limit=-8))
         self._supervisor.announce(phase="broken", error=text)
         torch_private.forget_unscaling(self.state.scaler)
-        self._part(cleanly=False)
+        self._leave_attempt(cleanly=False)
+
+    def _connect(self, group: Group) -> None:
+        if not group.connected:
+            group.connect(self.replica.device)
+            group.check_collectives()
+            self._supervisor.watch(group)
 
     def _take_seat(self) -> Group:
-        boss = self._supervisor
         # Staggered, so that the first survivor's checkpoint spares the others theirs.
-        while not (group := boss.take_seat(ALONE_SECONDS * (1 + boss.status.rank))):
-            if boss.loop_order.leave:
-                self._leave_for_good()
+        while not (
+            group := self._supervisor.take_seat(ALONE_SECONDS * (1 + self._supervisor.status.rank))
+        ):
+            if self._supervisor.loop_order.leave:
+                self._leave_job()
             self._save_now()
         seat = group.seat
-        boss.announce(
+        self._supervisor.announce(
             phase="forming",
             attempt=seat.attempt,
             rank=seat.rank,
@@ -183,34 +216,38 @@ class Member:
         )
         return group
 
-    def _card(self) -> Card:
-        boss, state = self._supervisor, self.state
-        return Card(
-            boss.passes,
+    def _summary(self) -> RankSummary:
+        state = self.state
+        return RankSummary(
+            self._supervisor.passes,
             self._job,
             joining.digest(state),
             self._data,
             replace(state.position) if state.held else None,
-            boss.status.holds,
-            boss.loop_order.directive,
+            self._supervisor.status.holds,
+            self._supervisor.loop_order.directive,
         )
 
     def _obey(self, directive: Directive) -> Directive | None:
         """Returns the next directive to obey at this same boundary, if the loop was paused."""
-        boss, group = self._supervisor, self.group
+        group = self.group
         if directive.dissolved >= group.seat.attempt:
             group.barrier()  # rank 0's store must outlast everyone's use of it
-            boss.announce(phase="waiting")
-            self._part(cleanly=True)
+            self._supervisor.announce(phase="waiting")
+            self._leave_attempt(cleanly=True)
             return None
         if directive.edit and directive.edit.id > self.state.position.edits:
             self._edit(directive.edit)
-        boss.announce(phase="paused" if directive.paused else "training", serial=directive.serial)
+        self._supervisor.announce(
+            phase="paused" if directive.paused else "training", serial=directive.serial
+        )
         if not directive.paused:
             return None
-        boss.wait(lambda: group.severed or boss.loop_order.directive.serial > directive.serial)
+        self._supervisor.wait(
+            lambda: group.aborted or self._supervisor.loop_order.directive.serial > directive.serial
+        )
         group.check()
-        return _newest(group.exchange(boss.loop_order.directive))
+        return _newest(group.exchange(self._supervisor.loop_order.directive))
 
     def _edit(self, edit: Edit) -> None:
         seat = self.group.seat
@@ -220,21 +257,23 @@ class Member:
         self.replica.clear_gradients()
         outcomes: list[object] = [(channel.pickled(None), "")] * seat.world_size
         failed = bool(outcome[1])
-        if not self.group.all_arrive(f"edit-{edit.id}", _EDIT_SECONDS * failed) and failed:
+        all_arrived = self.group.all_arrive(f"edit-{edit.id}", _EDIT_SECONDS if failed else 0)
+        if failed and not all_arrived:
             # The others may be waiting for this rank in a collective that it never reached.
             outcomes[seat.rank] = outcome
             channel.deliver(edit_blob(channel.job_id(), edit.id), outcomes)
-            self._supervisor.call_regroup(self.group)
+            self._supervisor.request_regroup(self.group)
             self.group.check()
-        outcomes = gather(outcome)
+        self.group.confirm()
+        outcomes = gather(self.group, outcome)
         if seat.rank == 0:
             channel.deliver(edit_blob(channel.job_id(), edit.id), outcomes)
-        hand_over(self.state, 0, range(1, seat.world_size))
+        send_state(self.group, self.state, 0, range(1, seat.world_size))
         self.state.position.unsure = False
         self.replica.bind()  # the edit may have frozen or thawed parameters
 
-    def _part(self, cleanly: bool) -> None:
-        self.joined, self._parted_cleanly = False, cleanly
+    def _leave_attempt(self, cleanly: bool) -> None:
+        self.joined, self._left_cleanly = False, cleanly
         self.replica.unbind()
         self._supervisor.close_group()
 
@@ -243,14 +282,15 @@ class Member:
             self._checkpoints.save(self.state, self._supervisor.status.attempt, self._data)
             self._checkpoints.finish()
 
-    def _leave_for_good(self) -> None:
-        boss = self._supervisor
-        boss.announce(phase="saving")
-        if boss.loop_order.directive.save and (boss.status.rank == 0 or not self._parted_cleanly):
+    def _leave_job(self) -> None:
+        self._supervisor.announce(phase="saving")
+        if self._supervisor.loop_order.directive.save and (
+            self._supervisor.status.rank == 0 or not self._left_cleanly
+        ):
             self._save_now()
         if self._checkpoints:
             self._checkpoints.finish()
-        boss.announce(phase="left")
+        self._supervisor.announce(phase="left")
         # The rest of the script is for ranks that finish training. The agent ends this one.
         threading.Event().wait()
 

@@ -77,6 +77,16 @@ test-cluster:
 soak: setup
 	tests/cluster/in-bed $(BIN)/pytest --capture no tests/soak/long.py
 
+# For a machine with a GPU. It needs no .venv and no network. ONLY names some of the checks.
+.PHONY: test-gpu gpu-libraries
+test-gpu:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m tests.gpu $(ONLY)
+
+# Puts what `test-gpu` needs besides torch into the repository, to be copied along with it.
+gpu-libraries:
+	$(PYTHON) -m pip install --quiet --upgrade --constraint constraints.txt \
+		--target tests/gpu/libraries cloudpickle nvidia-ml-py pathspec psutil
+
 bench: setup .venv-torchft/installed
 	$(WITH_BROWSER) $(BIN)/python -m tests.benchmarks $(ONLY)
 	tests/cluster/in-bed $(BIN)/python -m tests.benchmarks $(ONLY)

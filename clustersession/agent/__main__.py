@@ -6,6 +6,7 @@ the agent ends, even by SIGKILL, none of the node's processes is left behind.
 
 import contextlib
 import os
+import resource
 import signal
 import sys
 import time
@@ -20,6 +21,7 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)  # ranks would inherit an ignored one
+    raise_locked_memory_limit()
     keeper = processes.look(os.getpid())
     assert keeper is not None
     roster.write_roster(folder, [keeper])
@@ -38,6 +40,12 @@ def main() -> None:
         from clustersession.agent.agent import run
 
         run(folder, listener, keeper)
+
+
+def raise_locked_memory_limit() -> None:
+    """InfiniBand and EFA need locked memory, and Slurm passes on the login shell's soft limit."""
+    _, most = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (most, most))
 
 
 def wait_for_end(agent: int) -> None:

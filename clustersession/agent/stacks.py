@@ -1,4 +1,4 @@
-"""Asks a worker's processes where they are. `worker.inspection` is the other end."""
+"""Asks a worker's processes where they are. `rank.inspection` is the other end."""
 
 import asyncio
 import itertools
@@ -15,7 +15,7 @@ from clustersession.protocol import rank
 _THREAD_SECONDS = 0.5
 _SIGNAL_SECONDS = 1.0
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)', re.MULTILINE)
-_ENTRY = re.compile(r"runpy|/clustersession/(worker|raynode)/")
+_ENTRY = re.compile(r"runpy|/clustersession/(rank|runtimes)/")
 
 
 class Inspector:

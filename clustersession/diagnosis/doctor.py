@@ -76,8 +76,12 @@ def _faults(report: NodeReport) -> Iterator[str]:
         size = size_in_words(seen.shared_memory)
         yield f"has only {size} in /dev/shm, which DataLoader workers and NCCL soon fill."
     locked = _LEAST_LOCKED_MEMORY if seen.locked_memory is None else seen.locked_memory
-    if report.gpus and report.interface.startswith("ib") and locked < _LEAST_LOCKED_MEMORY:
-        yield f"may lock only {size_in_words(locked)} of memory, too little for InfiniBand."
+    has_rdma = seen.has_rdma or report.interface.startswith("ib")
+    if report.gpus and has_rdma and locked < _LEAST_LOCKED_MEMORY:
+        yield (
+            f"may lock only {size_in_words(locked)} of memory, too little for InfiniBand or EFA. "
+            "Ask its administrator to raise the hard limit, which `ulimit -Hl` shows."
+        )
     if abs(seen.clock) > _CLOCK_SECONDS:
         way = "ahead" if seen.clock > 0 else "behind"
         yield f"has a clock that is {abs(seen.clock):.0f} s {way}, and so will its logs' times be."

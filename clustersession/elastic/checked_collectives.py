@@ -31,7 +31,8 @@ _state = _ThreadState()
 
 def start(group: dist.ProcessGroup, confirm: Callable[[], None]) -> None:
     """From now on, this thread calls `confirm` after each of its collectives on the group."""
-    _patch(type(group))
+    group_class: type = type(group)
+    _patch(group_class)
     _state.group, _state.confirm, _state.is_suspended = group, confirm, False
 
 

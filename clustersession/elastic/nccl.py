@@ -7,6 +7,7 @@ real ones. And a communicator is created at the first collective, where nothing 
 
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -38,6 +39,7 @@ SETTINGS = {
 _POLL_SECONDS = 0.02
 
 logger = logging.getLogger(__name__)
+_interfaces_used: list[str] = []
 
 
 def configure() -> None:
@@ -83,6 +85,7 @@ class Communicators:
         backend = torch_private.nccl_backend(group)
         if backend is None:
             return
+        _warn_if_interface_changed()
         tensor = torch.zeros(1, device=self._device)
 
         def first_collective() -> Any:
@@ -134,6 +137,21 @@ class Communicators:
 
     def count_collectives(self) -> int:
         return sum(map(torch_private.count_collectives, torch_private.nccl_backends().values()))
+
+
+def _warn_if_interface_changed() -> None:
+    """NCCL reads its interface once in a process, so a later choice does not reach it."""
+    interface = os.environ.get("NCCL_SOCKET_IFNAME", "").removeprefix("=")
+    if _interfaces_used and interface not in _interfaces_used:
+        print(
+            f"clustersession: The ranks now use {interface}, but this rank's NCCL stays on "
+            f"{_interfaces_used[0]}. If the job hangs, restart this node, or start the session "
+            "with network= set to an interface that all nodes have.",
+            file=sys.stderr,
+            flush=True,
+        )
+    if interface not in _interfaces_used:
+        _interfaces_used.append(interface)
 
 
 def _abort(backend: Any) -> None:

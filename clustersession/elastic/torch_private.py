@@ -85,6 +85,11 @@ def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
     c10d._set_pg_timeout(timeout, group)
 
 
+def another_connection(store: Any) -> dist.Store:
+    connection: dist.Store = store.clone()
+    return connection
+
+
 def forget_groups() -> None:
     """Group names come from a counter, which a failed start leaves ahead of a fresh process's."""
     if dist.is_initialized():

@@ -15,6 +15,7 @@ class NodeEnvironment:
     locked_memory: int | None
     clock: float  # the time there; in a report, how far it is ahead of the controller's
     logout: tuple[str, ...] = ()  # settings of logind that harm a node when its link drops
+    has_rdma: bool = False  # an InfiniBand, RoCE or EFA device
 
 
 @dataclass(frozen=True)

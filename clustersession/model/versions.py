@@ -5,7 +5,7 @@ import sys
 
 from clustersession.model.errors import ClusterError
 
-OLDEST = {"torch": "2.6", "ray": "2.61"}
+OLDEST = {"torch": "2.10", "ray": "2.61"}
 
 
 def is_too_old(package: str, version: str) -> bool:

@@ -1,5 +1,6 @@
 """python -m tests.gpu.checks NAME SECONDS: one check, on three local nodes that share a GPU."""
 
+import importlib.util
 import os
 import signal
 import statistics
@@ -225,13 +226,10 @@ def twenty_regroups(session):
 
 def commit_cost(session):
     for nodes in (1, 3):
-        ms = {
-            k: 1000 * v for k, v in session.run(programs.time_steps, nodes=nodes).wait()[0].items()
-        }
-        print(
-            f"  {nodes} rank(s): a step takes {ms['loop']:.2f} ms in the loop and {ms['ddp']:.2f} ms "
-            f"in plain DDP; the commit check by itself takes {ms['vote']:.3f} ms"
-        )
+        seconds = session.run(programs.time_steps, nodes=nodes).wait()[0]
+        loop, ddp, vote = (1000 * seconds[name] for name in ("loop", "ddp", "vote"))
+        print(f"  world size {nodes}: {loop:.2f} ms a step in the loop, {ddp:.2f} ms in plain DDP")
+        print(f"  world size {nodes}: {vote:.3f} ms for the commit check by itself")
 
 
 CHECKS = {
@@ -255,11 +253,10 @@ def describe(session):
     """What is needed to understand a failure on a machine that may be gone afterwards."""
     for job in session.jobs()[-1:]:
         print(job.stacks() if job.state == "running" else job.why())
-    print(
-        *(f"{e.time:%M:%S.%f} {e.message[:300]}" for e in session.events().tail(25).itertuples()),
-        sep="\n",
-    )
-    print(*(line[:300] for line in session.logs().text.tail(40)), sep="\n")
+    if importlib.util.find_spec("pandas"):
+        for event in session.events().tail(25).itertuples():
+            print(f"{event.time:%M:%S.%f} {event.message[:300]}")
+        print(*(line[:300] for line in session.logs().text.tail(40)), sep="\n")
 
 
 def out_of_time(*_):

@@ -25,6 +25,7 @@ CHOSEN = {
         "regrouping_leaks_no_thread_or_descriptor",
         "the_gpt_example_survives_a_kill_in_mixed_precision",
     ),
+    "elastic_nccl": ("while_the_others_regroup", "optimizer_does_not_step"),
     "cells": (
         "sends_and_receives_are_no_collectives",
         "a_collective_that_the_others_never_call_fails_the_cell",

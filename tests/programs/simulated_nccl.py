@@ -185,7 +185,7 @@ class SimulatedNccl(dist.ProcessGroup):
     def shutdown(self):
         self.backend.shutdown()
 
-    def getBackendName(self):  # noqa: N802
+    def getBackendName(self):
         return "simulated"
 
     def _set_group_name(self, name):

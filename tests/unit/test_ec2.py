@@ -424,3 +424,35 @@ def test_public_instances_admit_this_machine_wherever_it_moves(moto, connect):
         await until(lambda: "203.0.113.8/32" in admitted())
 
     asyncio.run(move())
+
+
+def interfaces(launch, field):
+    return [value for name, value in sorted(launch.items()) if name.endswith(f".{field}")]
+
+
+def test_efa_is_asked_for_at_launch_with_its_outbound_rule(moto, allocate):
+    allocate(instance_type="p4d.24xlarge", efa=True)
+    [launch], [group] = moto.asked("RunInstances"), moto.groups()
+    assert interfaces(launch, "InterfaceType") == ["efa", "efa-only", "efa-only", "efa-only"]
+    assert interfaces(launch, "NetworkCardIndex") == ["1", "2", "3"]
+    assert interfaces(launch, "AssociatePublicIpAddress") == []
+    outbound = aws.rules({"IpPermissions": group["IpPermissionsEgress"]})
+    assert ("-1", None, group["GroupId"]) in outbound
+
+
+def test_efa_stays_in_one_zone_and_needs_a_type_that_has_it(moto, allocate):
+    with pytest.raises(Hopeless, match=r"g5\.xlarge has no Elastic Fabric Adapter"):
+        allocate(efa=True)
+    assert moto.owned() == []
+    moto.hooks["RunInstances"] = lambda *_: FULL
+    with pytest.raises(Hopeless, match="no capacity"):
+        allocate(instance_type="g5.8xlarge", efa=True)
+    assert tries(moto) == [(ZONES[0], "on demand")]
+
+
+def test_with_a_public_address_efa_has_one_card_and_says_so(moto, allocate, told):
+    moto.hooks["RunInstances"] = lambda *_: FULL  # so that no public address is given out
+    with pytest.raises(Hopeless, match="no capacity"):
+        allocate(instance_type="p4d.24xlarge", efa=True, public_ip=True)
+    assert interfaces(moto.asked("RunInstances")[0], "InterfaceType") == ["efa"]
+    assert any("1 of their 4 EFA cards" in message for message in told)

@@ -39,6 +39,7 @@ class EC2:
     `image` is by default the newest Deep Learning AMI with PyTorch. `fallback` takes on-demand
     instances where there is no `spot` one. `max_cost` and `hourly_price` are in US dollars.
     `ssh_from` are the address ranges that may log in, and `launch` has more for RunInstances.
+    `efa` gives the instances an Elastic Fabric Adapter, and keeps them in one zone.
     """
 
     name: ClassVar[str] = "ec2"
@@ -144,6 +145,10 @@ class EC2:
             metavar="NAME",
         ),
     )
+    efa: bool = field(
+        default=False,
+        metadata=option("A fast network for NCCL, in one zone.", label="Elastic Fabric Adapter"),
+    )
     capacity_timeout: Duration = field(
         default=600.0, metadata=option("How long to wait for capacity.", hint="10m", metavar="TIME")
     )
@@ -202,7 +207,7 @@ class EC2:
         return EC2Provider(request, desk)
 
     def _check_switches(self) -> None:
-        switches = {"spot": self.spot, "fallback": self.fallback}
+        switches = {"spot": self.spot, "fallback": self.fallback, "efa": self.efa}
         if self.public_ip is not None:
             switches["public_ip"] = self.public_ip
         for name, value in switches.items():

@@ -35,6 +35,8 @@ class Firewall:
         self.groups = [await self._make_group()]
         peers = {"IpProtocol": "-1", "UserIdGroupPairs": [{"GroupId": self.groups[0]}]}
         await self._allow(peers)
+        if self._request.efa:  # Its traffic is not IP, so the default outbound rule misses it.
+            await self._allow(peers, "egress")
         await self._admit(ranges)
 
     async def admit_current_address(self) -> None:
@@ -67,10 +69,12 @@ class Firewall:
             await self._allow({**_SSH, "IpRanges": [{"CidrIp": each}]})
             self._admitted.append(each)
 
-    async def _allow(self, rule: dict[str, Any]) -> None:
+    async def _allow(self, rule: dict[str, Any], direction: str = "ingress") -> None:
         try:
             await self._api.call(
-                "authorize_security_group_ingress", GroupId=self.groups[0], IpPermissions=[rule]
+                f"authorize_security_group_{direction}",
+                GroupId=self.groups[0],
+                IpPermissions=[rule],
             )
         except AwsError as error:
             if error.code == "InvalidGroup.NotFound":

@@ -34,6 +34,7 @@ class SharedResources:
     subnets: list[lookup.Subnet]
     firewall: Firewall
     keys: Keys
+    efa_cards: int
 
 
 @dataclass(frozen=True)
@@ -120,10 +121,25 @@ class InstanceLauncher:
             await lookup.check_account(api, self._access.vpc)
         image = await lookup.find_image(api, request, self._access.image or request.image)
         subnets = await lookup.find_subnets(api, request)
+        efa_cards = 0
+        if request.efa:
+            subnets = subnets[:1]  # EFA's traffic cannot leave a zone.
+            efa_cards = await self._count_efa_cards(subnets[0])
         keys = await self._access.prepare(image.id, image.user, subnets[0].vpc)
         firewall = Firewall(api, request, subnets)
         await firewall.build()
-        return SharedResources(image, subnets, firewall, keys)
+        return SharedResources(image, subnets, firewall, keys, efa_cards)
+
+    async def _count_efa_cards(self, subnet: lookup.Subnet) -> int:
+        cards = await lookup.count_efa_cards(self._api, self._request.instance_type)
+        if cards == 1 or not subnet.public:
+            return cards
+        self._desk.note(
+            "efa_limited",
+            f"The instances use 1 of their {cards} EFA cards, since AWS gives no public address "
+            "to an instance with several. For all of them, use a private subnet.",
+        )
+        return 1
 
     async def _look_up_price(self, spot_zone: str | None) -> float | None:
         api, kind = self._api, self._request.instance_type
@@ -170,13 +186,6 @@ class InstanceLauncher:
         self, shared: SharedResources, node: str, spot: bool, subnet: lookup.Subnet, user_data: str
     ) -> dict[str, Any]:
         request = self._request
-        interface = {
-            "DeviceIndex": 0,
-            "SubnetId": subnet.id,
-            "Groups": shared.firewall.groups,
-            "AssociatePublicIpAddress": subnet.public,
-            "DeleteOnTermination": True,
-        }
         tagged = ["instance", "volume", "network-interface"]
         if spot:
             tagged.append("spot-instances-request")
@@ -186,7 +195,7 @@ class InstanceLauncher:
             "MinCount": 1,
             "MaxCount": 1,
             "ClientToken": f"{request.id}-{node}-{secrets.token_hex(8)}",
-            "NetworkInterfaces": [interface],
+            "NetworkInterfaces": _network_interfaces(shared, subnet),
             "BlockDeviceMappings": shared.image.disks,
             "MetadataOptions": {"HttpEndpoint": "enabled", "HttpTokens": "required"},
             "InstanceInitiatedShutdownBehavior": "terminate",
@@ -199,3 +208,18 @@ class InstanceLauncher:
             key = "Arn" if request.role.startswith("arn:") else "Name"
             arguments["IamInstanceProfile"] = {key: request.role}
         return {**arguments, **request.launch}
+
+
+def _network_interfaces(shared: SharedResources, subnet: lookup.Subnet) -> list[dict[str, Any]]:
+    common = {"SubnetId": subnet.id, "Groups": shared.firewall.groups, "DeleteOnTermination": True}
+    first = {**common, "DeviceIndex": 0}
+    if shared.efa_cards:
+        first["InterfaceType"] = "efa"
+    if shared.efa_cards <= 1:  # AWS refuses this argument beside a second interface.
+        first["AssociatePublicIpAddress"] = subnet.public
+    # These get no IP address, so the node still has one interface for its other traffic.
+    others = [
+        {**common, "DeviceIndex": 1, "NetworkCardIndex": card, "InterfaceType": "efa-only"}
+        for card in range(1, shared.efa_cards)
+    ]
+    return [first, *others]

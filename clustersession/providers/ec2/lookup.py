@@ -99,6 +99,19 @@ async def find_subnets(api: AwsApi, request: EC2Request) -> list[Subnet]:
     return sorted(usable, key=lambda subnet: zones.index(subnet.zone))
 
 
+async def count_efa_cards(api: AwsApi, instance_type: str) -> int:
+    """How many of the type's network cards take an Elastic Fabric Adapter."""
+    where = {"instance-type": [instance_type]}
+    [kind] = await api.find("describe_instance_types", "InstanceTypes", where)
+    network = kind.get("NetworkInfo", {})
+    if not network.get("EfaSupported"):
+        raise Hopeless(
+            f"{instance_type} has no Elastic Fabric Adapter. Choose a type that has one, such as "
+            "g5.8xlarge, or leave out efa="
+        )
+    return int(network.get("EfaInfo", {}).get("MaximumEfaInterfaces", 1))
+
+
 async def check_account(api: AwsApi, vpc: str) -> None:
     """A later controller may have other credentials, and to those every instance seems gone."""
     if not await api.find("describe_vpcs", "Vpcs", {"vpc-id": [vpc]}):

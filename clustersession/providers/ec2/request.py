@@ -34,6 +34,7 @@ class EC2Request:
     user: str | None
     role: str | None
     aws_profile: str | None
+    efa: bool
     capacity_timeout: float
     boot_timeout: float
     tags: dict[str, str]

@@ -33,6 +33,7 @@ def examine(agent_folder: str, agent: int) -> NodeEnvironment:
         open_files=_limit(agent, resource.RLIMIT_NOFILE),
         locked_memory=_limit(agent, resource.RLIMIT_MEMLOCK),
         logout=logout_hazards(Path("/")) if "XDG_SESSION_ID" in os.environ else (),
+        has_rdma=any(Path("/sys/class/infiniband").glob("*")),
         clock=time.time(),
     )
 

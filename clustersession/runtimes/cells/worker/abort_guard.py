@@ -10,7 +10,7 @@ import threading
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from clustersession.elastic import nccl
+from clustersession.elastic import nccl, torch_private
 from clustersession.elastic.group import AttemptAborted, Group
 from clustersession.model.debug import log_and_ignore
 
@@ -23,7 +23,7 @@ class AbortGuard:
         assert group.communicators is not None
         self._group, self._communicators = group, group.communicators
         # The group's own connection may be in use by the cell, and an abort cuts it.
-        self._store = group.store.clone()
+        self._store = torch_private.another_connection(group.store)
         self._confirmed = self._communicators.count_collectives()
         self._announcing = threading.Lock()
         self._is_announced = False

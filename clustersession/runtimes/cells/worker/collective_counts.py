@@ -25,7 +25,7 @@ class CollectiveCounts:
             )
 
     def collectives(self) -> dict[str, int]:
-        """Any thread may ask. While the counts cannot be told apart, there are none."""
+        """Any thread may ask. Empty during a send or a receive, which would be counted too."""
         groups, before = torch_private.groups_by_name(), self._inside
         counts = {n: self._operations(n, group) - self._pairwise[n] for n, group in groups.items()}
         return {} if before or self._inside else counts

@@ -20,11 +20,13 @@ _OLD_GRAPH = (
 )
 _released: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 _unchecked: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
-_armed: weakref.WeakKeyDictionary[nn.Module, list[RemovableHandle]] = weakref.WeakKeyDictionary()
+_warning_hooks: weakref.WeakKeyDictionary[nn.Module, list[RemovableHandle]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def release_all() -> None:
-    """Before the group ends. Its reducers' hooks would fire in any later backward pass."""
+    """Call it before the group ends. Its reducers' hooks would fire in any later backward pass."""
     for found in gc.get_objects():
         kind = type(found)
         if not issubclass(kind, DistributedDataParallel) or issubclass(kind, ElasticDDP):
@@ -61,21 +63,21 @@ def _guard(model: DistributedDataParallel, _: object) -> None:
 
 
 def _warn_of_old_graphs(module: nn.Module) -> None:
-    """Until its next forward pass. The module's own hook is a plain function, to be pickled."""
+    """Warn of any backward pass before the next forward pass. The module can still be pickled."""
 
     def warn(_: object) -> None:
-        if (armed := owner()) and armed in _armed:
-            _disarm(armed)
+        if (live := owner()) and live in _warning_hooks:
+            _remove_warning(live)
             print(_OLD_GRAPH, file=sys.stderr)
 
-    _disarm(module)
+    _remove_warning(module)
     owner = weakref.ref(module)
     hooks = [
         p.register_hook(unserializable_hook(warn)) for p in module.parameters() if p.requires_grad
     ]
-    _armed[module] = [*hooks, module.register_forward_pre_hook(_disarm)]
+    _warning_hooks[module] = [*hooks, module.register_forward_pre_hook(_remove_warning)]
 
 
-def _disarm(module: nn.Module, *_: object) -> None:
-    for hook in _armed.pop(module, ()):
+def _remove_warning(module: nn.Module, *_: object) -> None:
+    for hook in _warning_hooks.pop(module, ()):
         hook.remove()

@@ -7,9 +7,9 @@ import traceback
 from clustersession.elastic.group import is_transport_error
 from clustersession.rank import evaluation
 from clustersession.runtimes.cells.messages import Finished
-from clustersession.runtimes.cells.worker.interrupts import Task
+from clustersession.runtimes.cells.worker.interrupts import InterruptibleTask
 
-NO_TALKING = (
+SETUP_COMMUNICATES = (
     "A --setup cell may not communicate, since each new rank replays it alone. "
     "Move this to an ordinary cell."
 )
@@ -25,13 +25,13 @@ _HINTS = {
 }
 
 
-class Verdict(Exception):
-    """Its text is the whole error."""
+class CellError(Exception):
+    """An error that is shown as its text alone, with no traceback of ours."""
 
 
-def finished_by(error: BaseException, task: Task) -> Finished:
-    if task.verdict or isinstance(error, Verdict):
-        return Finished(cut_short(error, task.verdict) if task.verdict else str(error))
+def describe_failure(error: BaseException, task: InterruptibleTask) -> Finished:
+    if task.fault or isinstance(error, CellError):
+        return Finished(traceback_with_message(error, task.fault) if task.fault else str(error))
     stopped = isinstance(error, KeyboardInterrupt | bdb.BdbQuit | EOFError)
     echo = (task.halted and stopped) or is_transport_error(error)
     text = evaluation.describe(error)
@@ -40,11 +40,11 @@ def finished_by(error: BaseException, task: Task) -> Finished:
     return Finished(text + next((hint for sign, hint in _HINTS.items() if sign in text), ""), echo)
 
 
-def cut_short(error: BaseException, verdict: str) -> str:
-    """The cell's own lines of the traceback, with our verdict in place of the exception."""
+def traceback_with_message(error: BaseException, message: str) -> str:
+    """The cell's own lines of the traceback, with our message in place of the exception."""
     while error.__context__ and not _own_lines(error):
         error = error.__context__
-    return "".join(["Traceback (most recent call last):\n", *_own_lines(error), verdict])
+    return "".join(["Traceback (most recent call last):\n", *_own_lines(error), message])
 
 
 def passes_through_collective(error: BaseException) -> bool:

@@ -9,41 +9,42 @@ from typing import TypeVar
 T = TypeVar("T")
 SIGNAL = signal.SIGUSR2  # SIGINT's handler is often replaced, by pdb for one
 _POLL_SECONDS = 0.05
-_INSIST_SECONDS = 3.0
+_REPEAT_SECONDS = 3.0
 
 
-class Task:
+class InterruptibleTask:
     """One piece of work, which other threads can end."""
 
-    def __init__(self, sever: Callable[[], None]) -> None:
+    def __init__(self, abort: Callable[[], None]) -> None:
         self.halted = False
-        self.verdict = ""  # its error, where it was halted for a fault of its own
-        self._sever = sever
-        self._exposed = self._due = self._watched = self._over = False
+        self.fault = ""  # the error to report, if `halt_if` found one
+        self._abort_collectives = abort
+        self._interruptible = self._interrupt_due = self._watched = self._ended = False
 
-    def expose(self, work: Callable[[], T]) -> T:
-        """Only this can be interrupted, never our own bookkeeping around it."""
+    def run_interruptibly(self, work: Callable[[], T]) -> T:
+        """Only `work` can be interrupted, never our own bookkeeping around it."""
         try:
-            self._exposed = True
+            self._interruptible = True
             self.raise_if_due()
             return work()
         finally:
-            self._exposed = False
+            self._interruptible = False
 
     def end(self) -> None:
-        self._exposed, self._over = False, True
+        self._interruptible, self._ended = False, True
 
-    def halt(self, patience: float, insist: bool = False) -> None:
+    def halt(self, patience: float, repeat: bool = False) -> None:
+        """Abort its collectives now, and interrupt it after `patience` seconds."""
         self.halted = True
-        _in_background(lambda: self._halt(patience, insist))
+        _in_background(lambda: self._halt(patience, repeat))
 
     def halt_if(self, find_fault: Callable[[], str]) -> None:
         """Watch from now on, and halt it as soon as there is a fault."""
 
         def watch() -> None:
-            while not self._over and not self.halted:
+            while not self._ended and not self.halted:
                 if fault := find_fault():
-                    self.verdict = fault
+                    self.fault = fault
                     self.halt(patience=0)
                 time.sleep(_POLL_SECONDS)
 
@@ -51,20 +52,21 @@ class Task:
             self._watched = True
             _in_background(watch)
 
-    def _halt(self, patience: float, insist: bool) -> None:
+    def _halt(self, patience: float, repeat: bool) -> None:
         waited, due = 0.0, patience
-        while not self._over:
-            self._sever()  # again and again, since a group that is forming opens new sockets
+        while not self._ended:
+            self._abort_collectives()  # repeatedly, since a forming group opens new sockets
             if waited >= due:
-                self._due, due = True, waited + _INSIST_SECONDS if insist else float("inf")
-                if self._exposed:
+                self._interrupt_due = True
+                due = waited + _REPEAT_SECONDS if repeat else float("inf")
+                if self._interruptible:
                     signal.pthread_kill(threading.main_thread().ident or 0, SIGNAL)
             time.sleep(_POLL_SECONDS)
             waited += _POLL_SECONDS
 
     def raise_if_due(self) -> None:
-        if self._exposed and self._due:
-            self._due = False
+        if self._interruptible and self._interrupt_due:
+            self._interrupt_due = False
             raise KeyboardInterrupt
 
 

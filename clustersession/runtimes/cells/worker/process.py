@@ -22,12 +22,12 @@ from clustersession.runtimes.cells.messages import (
 )
 from clustersession.runtimes.cells.worker import failures
 from clustersession.runtimes.cells.worker.agent_channel import AgentChannel
-from clustersession.runtimes.cells.worker.interrupts import SIGNAL, Task
+from clustersession.runtimes.cells.worker.interrupts import SIGNAL, InterruptibleTask
 from clustersession.runtimes.cells.worker.job_context import JobContext
 from clustersession.runtimes.cells.worker.namespace import Namespace
 from clustersession.runtimes.cells.worker.process_group import CellGroup
 from clustersession.runtimes.cells.worker.prompts import RemoteInput
-from clustersession.runtimes.cells.worker.training import Training
+from clustersession.runtimes.cells.worker.training import CellSupervisor
 
 _INLINE_BYTES = 64 << 10
 
@@ -36,8 +36,8 @@ class CellProcess:
     def __init__(self) -> None:
         self._namespace, self._group = Namespace(), CellGroup()
         self._namespace.variables["device"] = self._group.device
-        self._training = Training(self._enter_loop, self._seat)
-        self._task: Task | None = None
+        self._training = CellSupervisor(self._enter_loop, self._seat)
+        self._task: InterruptibleTask | None = None
         self._assignment: int | None = None  # the last that was begun
         self._halts = self._rank = self._world_size = 0
         self._cell: Cell | None = None
@@ -81,8 +81,8 @@ class CellProcess:
             self._last = self._unfit or self._attempt(lambda task: self._run(job.cell(), task))
         self._leave_job()
 
-    def _attempt(self, work: Callable[[Task], bytes | None]) -> Finished:
-        self._task = task = Task(self._sever)
+    def _attempt(self, work: Callable[[InterruptibleTask], bytes | None]) -> Finished:
+        self._task = task = InterruptibleTask(self._abort_collectives)
         self._follow_orders()
         try:
             try:
@@ -92,12 +92,12 @@ class CellProcess:
                 self._task = None
                 self._tidy(task)
         except BaseException as error:
-            return failures.finished_by(error, task)
+            return failures.describe_failure(error, task)
         return Finished(
-            value=value, collectives=self._group.collectives(), sent=self._group.tally.sent
+            value=value, collectives=self._group.collectives(), sent=self._group.counts.sent
         )
 
-    def _tidy(self, task: Task) -> None:
+    def _tidy(self, task: InterruptibleTask) -> None:
         task.end()
         sys.settrace(None)  # a debugger's
         with log_and_ignore(Exception):  # the cell may have closed or replaced them
@@ -105,7 +105,7 @@ class CellProcess:
             sys.stderr.flush()
         self._training.end_job()
 
-    def _do(self, assignment: Assignment, task: Task) -> bytes | None:
+    def _do(self, assignment: Assignment, task: InterruptibleTask) -> bytes | None:
         match assignment.task:
             case Regroup(seat):
                 self._seat(seat.rank, seat.world_size)
@@ -130,9 +130,9 @@ class CellProcess:
                     or f"{evaluation.describe(error)}This new rank could not replay {cell.name}."
                 )
         if failure:
-            raise failures.Verdict(failure)
+            raise failures.CellError(failure)
 
-    def _run(self, cell: Cell, task: Task) -> bytes | None:
+    def _run(self, cell: Cell, task: InterruptibleTask) -> bytes | None:
         def run() -> bytes | None:
             value = self._evaluate(cell)
             self._group.finish_collectives()
@@ -142,7 +142,7 @@ class CellProcess:
             displays.show_figures()
             return None if value is None else channel.pickled_value(value)
 
-        return task.expose(run)
+        return task.run_interruptibly(run)
 
     def _evaluate(self, cell: Cell) -> Any:
         self._cell = cell
@@ -152,14 +152,16 @@ class CellProcess:
             )
         before = self._group.collectives()
         try:
-            with self._group.muted(self._rank, self._world_size):
+            with self._group.without_collectives(self._rank, self._world_size):
                 value = self._namespace.run(cell)
         except Exception as error:
             if not failures.passes_through_collective(error):
                 raise
-            raise failures.Verdict(failures.cut_short(error, failures.NO_TALKING)) from None
+            raise failures.CellError(
+                failures.traceback_with_message(error, failures.SETUP_COMMUNICATES)
+            ) from None
         if self._group.collectives() != before:
-            raise failures.Verdict(failures.NO_TALKING)
+            raise failures.CellError(failures.SETUP_COMMUNICATES)
         return value
 
     def _become_job(self) -> None:
@@ -202,9 +204,9 @@ class CellProcess:
         self._namespace.variables.update(rank=rank, world_size=world_size)
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
 
-    def _sever(self) -> None:
-        self._group.sever()
-        self._training.sever_job()
+    def _abort_collectives(self) -> None:
+        self._group.abort()
+        self._training.abort_job()
 
     def _on_signal(self, *_: object) -> None:
         if task := self._task:
@@ -221,14 +223,14 @@ class CellProcess:
             return
         if job_assignment and job_assignment.evicted and self._line.is_in_job and not task.halted:
             if self._job or job_assignment.under_way:
-                task.halt(patience=0, insist=True)
+                task.halt(patience=0, repeat=True)
         elif assignment.id == self._assignment and assignment.halts > self._halts:
             self._halts = assignment.halts
             task.halt(assignment.patience)
         elif assignment.id == self._assignment and assignment.finished_peers:
-            task.halt_if(self._stranded)
+            task.halt_if(self._find_unmatched_collective)
 
-    def _stranded(self) -> str:
+    def _find_unmatched_collective(self) -> str:
         assignment, ours = self._line.assignment, self._group.collectives() or {}
         for group, (peer, theirs) in ((assignment and assignment.finished_peers) or {}).items():
             if ours.get(group, 0) > theirs:

@@ -27,7 +27,7 @@ class CellGroup:
         self._group: Group | None = None
         self._world: dist.ProcessGroup | None = None
         self._guard: AbortGuard | None = None
-        self.tally = CollectiveCounts()
+        self.counts = CollectiveCounts()
         self._subgroups: sockets.Sockets = set()
         self._closing = threading.Lock()  # so that no socket of the next group is cut
         torch_private.around_new_groups(self._recording_sockets, self._create_communicator)
@@ -47,14 +47,14 @@ class CellGroup:
         """How many this rank has begun in each group. None if they are no longer of use."""
         if self._group is None or self._group.aborted or dist.group.WORLD is not self._world:
             return None
-        return self.tally.collectives()
+        return self.counts.collectives()
 
     def finish_collectives(self) -> None:
         """At a cell's end. Anything still queued on the GPU could be aborted later, unnoticed."""
         if guard := self._guard:
             guard.confirm()
 
-    def sever(self) -> None:
+    def abort(self) -> None:
         """Free this rank from its collectives. Safe from any thread."""
         group = self._group
         if guard := self._guard:
@@ -66,7 +66,7 @@ class CellGroup:
         if guard:
             guard.close()
         self._abort(self._group)  # a variable can keep a group alive, and it must never be used
-        self.tally.clear()
+        self.counts.clear()
         with self._closing:
             group, self._subgroups = self._group, set()
             self._group = self._world = None
@@ -75,7 +75,7 @@ class CellGroup:
             group.close()
 
     @contextlib.contextmanager
-    def muted(self, rank: int, world_size: int) -> Iterator[None]:
+    def without_collectives(self, rank: int, world_size: int) -> Iterator[None]:
         """The default group knows its rank and size, and refuses every collective."""
         real = dist.group.WORLD
         dist.group.WORLD = dist.ProcessGroup(dist.HashStore(), rank, world_size)

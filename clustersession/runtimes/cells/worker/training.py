@@ -7,8 +7,8 @@ from clustersession.elastic.group import Group
 from clustersession.elastic.supervision import SessionSupervisor, Supervisor
 
 
-class Training(Supervisor):
-    """The loop's supervisor between jobs, which makes way for a real one in each."""
+class CellSupervisor(Supervisor):
+    """The loop's supervisor between jobs, which hands over to a real one for each job."""
 
     def __init__(self, become_job: Callable[[], None], on_seat: Callable[[int, int], None]) -> None:
         super().__init__()
@@ -22,7 +22,7 @@ class Training(Supervisor):
         supervision.set_supervisor(self._job)
         return self._job
 
-    def sever_job(self) -> None:
+    def abort_job(self) -> None:
         if job := self._job:
             job.abort_current_group()
 

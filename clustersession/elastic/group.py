@@ -69,9 +69,8 @@ class Group:
         self._round, self._asked = self._round + 1, False
         keys = [f"exchange/{self._round}/{rank}" for rank in range(self.seat.world_size)]
         # The values are signed, since a directive can hold an edit's code.
-        purposes = [
-            f"{key} of attempt {self.seat.attempt} at port {self.seat.port}" for key in keys
-        ]
+        attempt = f"attempt {self.seat.attempt} at port {self.seat.port}"
+        purposes = [f"{key} of {attempt}" for key in keys]
         own: Any = signatures.signed(codec.to_line(value), purposes[self.seat.rank])
         self.store.set(keys[self.seat.rank], own)
         texts = map(signatures.verified, self.store.multi_get(keys), purposes)
@@ -189,8 +188,9 @@ class Group:
         checked_collectives.stop()
         if self.communicators and (self.aborted or not orderly):
             self.communicators.close()
+        self.control = None  # first, so that `forget_groups` drops the last reference
         torch_private.forget_groups()
-        self._store, self.control, self.connected = None, None, False
+        self._store, self.connected = None, False
         if getattr(sys.excepthook, "__module__", "").startswith("torch.distributed"):
             sys.excepthook = self._excepthook  # or each attempt would add another "[rank0]:"
         self.closed.set()

@@ -47,10 +47,9 @@ class RecoveryManager:
         self._job = self._current_job = ""
         self._data: dict[str, str] = {}
         self._call = 0
-        self._agreed: Directive | None = None  # known to all ranks, and not yet obeyed
-        self._later_state: PackedState | None = (
-            None  # a checkpoint's state, from a pass that is yet to come
-        )
+        self._agreed: Directive | None = None  # known to all ranks, and not yet followed
+        # A checkpoint's state, from a pass of the loop that the script has not reached yet.
+        self._later_state: PackedState | None = None
         self._left_cleanly = False
         self.joined = False
 
@@ -58,6 +57,11 @@ class RecoveryManager:
     def group(self) -> Group:
         assert self._supervisor.group is not None
         return self._supervisor.group
+
+    @property
+    def _directive(self) -> Directive:
+        """The newest that this rank has heard of. The others may not have heard it yet."""
+        return self._supervisor.loop_order.directive
 
     def enter(self, data: dict[str, str]) -> None:
         """Begin one pass of the loop, over batches that `data` describes."""
@@ -72,13 +76,10 @@ class RecoveryManager:
             # A Loop in a cell worker can outlive its job. Passes and edits count within one.
             self._job = self._current_job = job
             position.call, position.edits, position.unsure = 0, 0, self.state.held
-        if dist.is_initialized() and self._supervisor.group is None:
+        group = self._supervisor.group
+        if dist.is_initialized() and group is None:
             raise BadInput("The loop makes its own process group: remove init_process_group().")
-        if (
-            self._supervisor.group
-            and self._supervisor.group.connected
-            and not dist.is_initialized()
-        ):
+        if group and group.connected and not dist.is_initialized():
             self._supervisor.close_group()  # the script destroyed it after an earlier loop
         self._supervisor.models.append(weakref.ref(self.state.model))
         self._call, self._data, self.joined = self._call + 1, data, False
@@ -86,9 +87,8 @@ class RecoveryManager:
             position.call, position.start, position.stopped = self._call, position.step, False
         self.replica.clear_gradients()
         phase = "forming" if self._supervisor.group else "waiting"
-        self._supervisor.announce(
-            phase=phase, checkpoints=self._checkpoints.place if self._checkpoints else ""
-        )
+        folder = self._checkpoints.place if self._checkpoints else ""
+        self._supervisor.announce(phase=phase, checkpoints=folder)
 
     def join(self) -> bool:
         """Returns False if the others, or the checkpoint, are already past this pass."""
@@ -107,9 +107,8 @@ class RecoveryManager:
             self._checkpoints.claim(self._job)
         self._connect(group)
         if group.seat.rank == 0 and not any(summary.position for summary in summaries):
-            must_resume = self._supervisor.loop_order.trained and not any(
-                summary.has_held_state for summary in summaries
-            )
+            all_are_new = not any(summary.has_held_state for summary in summaries)
+            must_resume = self._supervisor.loop_order.trained and all_are_new
             if joining.load_or_begin(state, self._checkpoints, summaries[0], must_resume):
                 self._supervisor.announce(resumed=state.position.step)
         joining.synchronize_state(group, state, summaries)
@@ -125,19 +124,16 @@ class RecoveryManager:
         group = self.group
         group.check()
         directive, self._agreed = self._agreed, None
-        is_new = (
-            directive is None
-            and self._supervisor.loop_order.directive.serial > self._supervisor.status.serial
-        )
+        is_new = directive is None and self._directive.serial > self._supervisor.status.serial
         if is_new and group.meets_at(self.state.position.step):
-            directive = _newest(group.exchange(self._supervisor.loop_order.directive))
+            directive = _newest(group.exchange(self._directive))
         while directive:
-            directive = self._obey(directive)
+            directive = self._follow(directive)
 
     def save_if_due(self) -> None:
         seat, checkpoints = self.group.seat, self._checkpoints
-        step, last_call = self.state.position.step, self._supervisor.loop_order.save_at
-        if checkpoints and seat.rank == 0 and checkpoints.is_due(step, last_call):
+        step, deadline = self.state.position.step, self._supervisor.loop_order.save_at
+        if checkpoints and seat.rank == 0 and checkpoints.is_due(step, deadline):
             checkpoints.save(self.state, seat.attempt, self._data)
 
     def finish(self) -> None:
@@ -200,9 +196,8 @@ class RecoveryManager:
 
     def _take_seat(self) -> Group:
         # Staggered, so that the first survivor's checkpoint spares the others theirs.
-        while not (
-            group := self._supervisor.take_seat(ALONE_SECONDS * (1 + self._supervisor.status.rank))
-        ):
+        seconds = ALONE_SECONDS * (1 + self._supervisor.status.rank)
+        while not (group := self._supervisor.take_seat(seconds)):
             if self._supervisor.loop_order.leave:
                 self._leave_job()
             self._save_now()
@@ -225,11 +220,11 @@ class RecoveryManager:
             self._data,
             replace(state.position) if state.held else None,
             self._supervisor.status.holds,
-            self._supervisor.loop_order.directive,
+            self._directive,
         )
 
-    def _obey(self, directive: Directive) -> Directive | None:
-        """Returns the next directive to obey at this same boundary, if the loop was paused."""
+    def _follow(self, directive: Directive) -> Directive | None:
+        """Returns the next directive to follow at this same boundary, if the loop was paused."""
         group = self.group
         if directive.dissolved >= group.seat.attempt:
             group.barrier()  # rank 0's store must outlast everyone's use of it
@@ -238,16 +233,13 @@ class RecoveryManager:
             return None
         if directive.edit and directive.edit.id > self.state.position.edits:
             self._edit(directive.edit)
-        self._supervisor.announce(
-            phase="paused" if directive.paused else "training", serial=directive.serial
-        )
+        phase = "paused" if directive.paused else "training"
+        self._supervisor.announce(phase=phase, serial=directive.serial)
         if not directive.paused:
             return None
-        self._supervisor.wait(
-            lambda: group.aborted or self._supervisor.loop_order.directive.serial > directive.serial
-        )
+        self._supervisor.wait(lambda: group.aborted or self._directive.serial > directive.serial)
         group.check()
-        return _newest(group.exchange(self._supervisor.loop_order.directive))
+        return _newest(group.exchange(self._directive))
 
     def _edit(self, edit: Edit) -> None:
         seat = self.group.seat
@@ -284,9 +276,7 @@ class RecoveryManager:
 
     def _leave_job(self) -> None:
         self._supervisor.announce(phase="saving")
-        if self._supervisor.loop_order.directive.save and (
-            self._supervisor.status.rank == 0 or not self._left_cleanly
-        ):
+        if self._directive.save and (self._supervisor.status.rank == 0 or not self._left_cleanly):
             self._save_now()
         if self._checkpoints:
             self._checkpoints.finish()

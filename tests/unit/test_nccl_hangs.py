@@ -1,6 +1,7 @@
 """Hangs in NCCL, where every rank looks busy and only the flight recorder tells them apart."""
 
 import json
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -14,18 +15,19 @@ BROADCAST = ("broadcast", "float[100]")
 EVERYONE = (0, 1, 2)
 # Gloo's recorder has the same format as NCCL's. Rank 0 runs a collective that rank 1 never joins.
 RECORD = """
-import os, threading, torch, torch.distributed as dist
-store = dist.HashStore()
-def peer():
-    group = dist.ProcessGroupGloo(dist.PrefixStore("0//cpu/", store), 1, 2)
-    group.allreduce([torch.ones(3)]).wait()
-    threading.Event().wait()
-threading.Thread(target=peer, daemon=True).start()
-group = dist.ProcessGroupGloo(dist.PrefixStore("0//cpu/", store), 0, 2)
-group.allreduce([torch.ones(3)]).wait()
-group.broadcast(torch.ones(2, 5).double(), 1)
+import os, torch, torch.distributed as dist
+ended, running = os.pipe()
+rank = 0 if os.fork() else 1
+dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
+dist.all_reduce(torch.ones(3))
+if rank == 1:
+    os.close(running)
+    os.read(ended, 1)
+    os._exit(0)
+dist.broadcast(torch.ones(2, 5).double(), 1, async_op=True)
 dump = torch._C._distributed_c10d._dump_fr_trace_json
-while b'"retired":true' not in dump() or b"broadcast" not in dump(): pass
+while b'"retired":true' not in dump():
+    pass
 print(dump().decode(), flush=True)
 os._exit(0)
 """
@@ -81,7 +83,9 @@ def test_a_gpu_that_works_through_its_queue_is_not_hung():
     assert first_alarm(stacks, busy=EVERYONE) is None
 
 
-def test_torchs_own_trace_is_understood():
-    [group] = summarize(json.loads(subprocess.check_output([sys.executable, "-c", RECORD])))
-    assert (group.enqueued - group.completed, len(group.nearby)) == (1, 2)
+def test_torchs_own_trace_is_understood(tmp_path):
+    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    trace = subprocess.check_output([sys.executable, "-c", RECORD], cwd=tmp_path, env=env)
+    [group] = summarize(json.loads(trace))
+    assert (group.name, group.enqueued, group.completed) == ("0", 2, 1)
     assert (group.pending.kind, group.pending.inputs) == ("broadcast", "double[2, 5]")

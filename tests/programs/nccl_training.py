@@ -4,6 +4,7 @@ It uses every kind of collective that a loop makes, and `reference` gives its re
 """
 
 import contextlib
+import functools
 import os
 import random
 import signal
@@ -75,6 +76,7 @@ def flat(model):
     return torch.cat([tensor.flatten() for tensor in model.state_dict().values()]).tolist()
 
 
+@functools.cache
 def reference(steps):
     dataset, model, optimizer = build("cpu")
     for step in range(steps):
@@ -133,7 +135,7 @@ def _hear_late(seed):
 
 
 def _commit_without_a_vote():
-    """The commit logic of release 0.1: wait for the GPU, and see whether this rank was aborted."""
+    """The earlier commit logic: wait for the GPU, and see whether this rank was aborted."""
     group_class = sys.modules["clustersession.elastic.group"].Group
     vote = group_class.confirm
     group_class.barrier = vote

@@ -145,6 +145,7 @@ class Agent:
         census = self._tracker.census()
         for worker in running:
             if tree := census.get(worker.root):
+                worker.record_saves(tree)
                 for sample in worker.samples(tree, self._gpus):
                     self._uplink.spool.add(sample)
         self._gpus.refresh()
@@ -164,7 +165,11 @@ class Agent:
         self._uplink.status_changed()
 
     async def _shut_down(self) -> None:
-        for tree in self._tracker.census().values():
+        census = self._tracker.census()
+        for worker in self._workers.values():
+            if worker.root and worker.root in census:
+                worker.record_saves(census[worker.root])
+        for tree in census.values():
             trees.kill_all(tree, spare_janitors=True)
         for worker in self._workers.values():
             worker.hand_in_output()

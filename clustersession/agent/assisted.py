@@ -16,10 +16,6 @@ _ANSWER_SECONDS = 60.0
 
 
 class AssistedWorker(Worker):
-    async def _prepare(self, leftovers: contextlib.ExitStack) -> None:
-        # A new controller stages again, and until then its orders lack the job's folder here.
-        await self._until(lambda: not self.order.waits_for and not self.order.staging)
-
     def _alongside(self, leftovers: contextlib.ExitStack, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
         task.add_done_callback(self._give_up_if_crashed)

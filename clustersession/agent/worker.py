@@ -17,13 +17,14 @@ from clustersession.agent.lines import Lines
 from clustersession.agent.pipes import PipeReader
 from clustersession.agent.process_tracker import ProcessTracker, ProcessTree
 from clustersession.agent.sampling import GpuWatcher, Meter
+from clustersession.agent.saves import SaveRecord, SaveWatch
 from clustersession.agent.stacks import Inspector
 from clustersession.agent.uplink import Uplink
 from clustersession.agent.vitals import VitalsMonitor
 from clustersession.host.processes import Process
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import ProtocolError
-from clustersession.model.orders import NO_RANK, Label, LoopOrder, WorkerOrder
+from clustersession.model.orders import NO_JOB, NO_RANK, Label, LoopOrder, WorkerOrder
 from clustersession.model.records import (
     Blob,
     Output,
@@ -41,6 +42,7 @@ from clustersession.protocol.agent import ToWorker
 _TAIL_BYTES = 16 << 10
 _LINGER_SECONDS = 1.0  # for a finished rank's children, such as a `tee`
 _CANNOT_START = 127
+_SAVE_POLL_SECONDS = 0.05
 _LOGGED = {"pid", "warm", "refusal", "exit", "frozen", "gone", "loop"}
 _log = logging.getLogger(__name__)
 
@@ -79,6 +81,7 @@ class Worker:
         self._reordered = asyncio.Event()
         self._channel: asyncio.StreamWriter | None = None
         self._guided: LoopOrder | None = None
+        self._saves, self._started_at = SaveRecord(order.id), time.time()
 
     @property
     def label(self) -> Label:
@@ -128,6 +131,10 @@ class Worker:
             if self.root and (memory := self._vitals.saw(self.root.pid, load)):
                 self._context.uplink.spool.add(Pressure(self.label, memory))
             yield Sample(time.time(), self.label, load)
+
+    def record_saves(self, tree: Sequence[Process]) -> None:
+        if self.order.label.job != NO_JOB:
+            self._saves.update(self.order.program, [process.pid for process in tree])
 
     def processes(self) -> dict[int, Label]:
         """Those whose stacks count, by pid."""
@@ -191,16 +198,39 @@ class Worker:
         self.root = root
         self._update(pid=root.pid, warm=warm)
         self.started.set_result(None)
-        await either(root.exit, self._stop)
+        await self._until_stopped(root)
         if root.exit.done():
             self._exited(root.exit.result())
             patience = _LINGER_SECONDS if root.exit.result() == 0 else 0
         else:
             deadline = time.monotonic() + self._stop.result()
+            if self.order.program.folder != self.order.program.home:
+                self.record_saves(self._context.tracker.census().get(root, ()))
             root.ask_to_end(signal.Signals[self.order.signal])
             await asyncio.wait([root.exit], timeout=self._stop.result())
             patience = deadline - time.monotonic()
         await self._context.tracker.end_tree(root, max(0, patience))
+        self._saves.close(root.exit.result())
+
+    async def _until_stopped(self, root: ProcessTree) -> None:
+        reporting = asyncio.create_task(self._report_saves(root))
+        try:
+            await either(root.exit, self._stop, reporting)
+        finally:
+            reporting.cancel()
+        if reporting.done():
+            reporting.result()  # it ends only by a crash
+
+    async def _report_saves(self, root: ProcessTree) -> None:
+        while True:
+            await self._until(lambda: self.order.watch_saves)
+            watch = SaveWatch(os.path.realpath(self.order.program.folder), self._started_at)
+            while self.order.watch_saves:
+                pids = [process.pid for process in self._context.tracker.census().get(root, ())]
+                if (saving := await asyncio.to_thread(watch.is_saving, pids)) != self.status.saving:
+                    self._update(saving=saving)
+                await asyncio.sleep(_SAVE_POLL_SECONDS)
+            self._update(saving=None)
 
     def _exited(self, code: int) -> None:
         self._context.pipes.drain()

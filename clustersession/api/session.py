@@ -1,5 +1,6 @@
 """A session, for async code."""
 
+import logging
 import os
 import secrets
 import textwrap
@@ -431,7 +432,11 @@ async def wait_until_ready(connection: Connection, wait: Wait, wanted: int | Non
 
 
 async def wait_until_stopped(connection: Connection, wait: Wait) -> None:
-    await wait.until(connection, lambda s: None if s.state == "stopped" else unready_nodes(s))
+    last = await wait.until(
+        connection, lambda s: None if s.state == "stopped" else unready_nodes(s)
+    )
+    for message in last.left_behind:
+        logging.getLogger("clustersession").warning(message)
     await connection.controller_gone()
 
 

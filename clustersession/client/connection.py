@@ -57,6 +57,8 @@ class Connection:
 
     async def submit(self, command: Command, code: bytes | None = None) -> Accepted:
         accepted: Accepted = await self._ask(Submit(secrets.token_hex(8), command, code))
+        if accepted.warning:
+            _log.warning(accepted.warning)
         return accepted
 
     async def snapshot(self, watch: Watch | None = None) -> Snapshot:

@@ -11,15 +11,13 @@ from pathlib import Path
 
 from clustersession import scheduler
 from clustersession.controller.agent_connection import ConnectionContext
-from clustersession.controller.checkpoint_backup import CheckpointBackup
+from clustersession.controller.file_tasks import FileTasks
 from clustersession.controller.fleet import Fleet
 from clustersession.controller.folders import Folders
-from clustersession.controller.job_files import JobFiles
 from clustersession.controller.job_monitor import JobMonitor
 from clustersession.controller.pacer import Pacer
 from clustersession.controller.recorder import Recorder
 from clustersession.controller.runtimes import RuntimeControllers, Urgency
-from clustersession.controller.transfers import Transfers
 from clustersession.history import takeover
 from clustersession.history.sessions import Owner, SessionFolder
 from clustersession.history.writer import Writer
@@ -34,7 +32,7 @@ from clustersession.model.snapshot import Snapshot, TimelineEvent
 from clustersession.model.specs import Term
 from clustersession.protocol import frames
 from clustersession.protocol.agent import AskStacks
-from clustersession.protocol.requests import Submit
+from clustersession.protocol.requests import Accepted, Submit
 from clustersession.providers import Desk, find_provider
 from clustersession.scheduler.events import (
     Adopted,
@@ -46,9 +44,10 @@ from clustersession.scheduler.events import (
     Recalled,
     Tick,
 )
+from clustersession.scheduler.files_state import CancelTransfer, StartTransfer
 from clustersession.scheduler.orders import orders_for_nodes
 from clustersession.scheduler.state import State
-from clustersession.scheduler.turn import Allocate, Archive, Boot, Collect, Effect, Release, Turn
+from clustersession.scheduler.turn import Allocate, Archive, Boot, Effect, Release, Turn
 from clustersession.scheduler.view import snapshot_of
 from clustersession.transport.dialer import Dialer
 from clustersession.transport.serving import Questions
@@ -80,11 +79,8 @@ class Controller:
         self.questions = Questions()
         state, spec, desk = self.state, record.spec, self._desk()
         provider = find_provider(spec.provider)(**spec.settings).connect(spec, desk)
-        self.dialer = Dialer(spec, provider, desk, state.strays)
-        self.folders = folders = Folders(self.dialer, spec.remote)
-        self.transfers = Transfers(state, folders, folder.path)
-        backup = CheckpointBackup(state, folders, record.id)
-        self._job_files = JobFiles(state, folders, self.transfers, backup, self.post)
+        self.dialer = Dialer(spec, provider, desk, state.strays, state.files.left_behind)
+        self.folders = Folders(state, self.dialer, folder.path)
         context = ConnectionContext(
             owner.epoch,
             self.dialer,
@@ -94,7 +90,8 @@ class Controller:
             self.step_down,
             provider.doubt,
         )
-        self.fleet = Fleet(context, provider, self._job_files)
+        self.fleet = Fleet(context, provider, state, self.folders)
+        self._file_tasks = FileTasks(state, record.id, self.folders, self.fleet, self.post)
         self.runtimes = RuntimeControllers(self, self._die)
         self._turns: list[Turn] = []  # not stored yet
         self._effects: list[Effect] = []  # stored, and not begun yet
@@ -120,6 +117,7 @@ class Controller:
         tasks.cancel()
         self.ended.result()
         self.runtimes.close()
+        await self._file_tasks.close()
         await self.fleet.close()
 
     def post(self, event: Event, urgency: Urgency = "soon") -> None:
@@ -142,7 +140,7 @@ class Controller:
             self.accept(request)
         self.carry_out()
 
-    def accept(self, request: Submit) -> int:
+    def accept(self, request: Submit) -> Accepted:
         """Decide and store. `carry_out` must follow."""
         if self.ended.done():
             raise EOFError  # the client turns to the next controller, or to the history
@@ -154,10 +152,10 @@ class Controller:
             self._die(error)
             raise EOFError from None
 
-    def _decide(self, request: Submit) -> int:
+    def _decide(self, request: Submit) -> Accepted:
         answer = self.writer.answer_to(request.id)
         if answer is not None:
-            return answer
+            return Accepted(answer)
         if request.code is not None:
             self._keep_code(self.state.jobs_made + 1, request.code)
         turn = scheduler.on_command(self.state, request.command, time.time())
@@ -168,7 +166,7 @@ class Controller:
         with self.recorder.tolerating_full_disk():
             self.writer.save_answer(request.id, turn.answer)
         self._store()
-        return turn.answer
+        return Accepted(turn.answer, turn.warning)
 
     def carry_out(self) -> None:
         self._pacer.now()
@@ -281,8 +279,7 @@ class Controller:
             for effect in effects:
                 self._start(effect)
             orders = orders_for_nodes(self.state, self._record.id, self.service_token)
-            nodes = self.state.nodes
-            self.fleet.command({n: self._job_files.gate(nodes[n], o) for n, o in orders.items()})
+            self.fleet.command(orders)
             self._view = self._make_view()
             self.monitor.notice_failures()
             events = [effect for effect in effects if isinstance(effect, TimelineEvent)]
@@ -323,11 +320,12 @@ class Controller:
                 self.fleet.allocate(self.state.nodes[node])
             case Boot(node, boot):
                 self.fleet.boot(self.state.nodes[node], boot)
-            case Release(node):
-                self.fleet.release(self.state.nodes[node], self.state.current_job)
-            case Collect(job):
-                if record := self.state.job(job):
-                    self.fleet.collect(record)
+            case Release(node, keep_files):
+                self.fleet.release(self.state.nodes[node], keep_files)
+            case StartTransfer(number, task):
+                self._file_tasks.start(number, task)
+            case CancelTransfer(number):
+                self._file_tasks.cancel(number)
             case Archive(view):
                 self._archived.append(view)
 

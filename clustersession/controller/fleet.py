@@ -7,27 +7,32 @@ from collections.abc import Coroutine
 from typing import Any
 
 from clustersession.controller.agent_connection import AgentConnection, ConnectionContext
-from clustersession.controller.job_files import JobFiles
+from clustersession.controller.folders import Folders
+from clustersession.host.tasks import TaskOwner
 from clustersession.model.errors import ClusterError, Hopeless
 from clustersession.model.orders import NodeOrders
 from clustersession.model.specs import Allocation
 from clustersession.protocol.agent import AskStacks, ToWorker
-from clustersession.providers import Provider
-from clustersession.scheduler.events import Allocated, Fenced, Lost, Noted, Released
-from clustersession.scheduler.state import JobRecord, Node
+from clustersession.providers import KeepsDisks, Provider
+from clustersession.scheduler.events import Allocated, Fenced, Lost, Released
+from clustersession.scheduler.state import Node, State
 
 _FAREWELL_SECONDS = 2.0
 _UNDO_SECONDS = 20.0  # for a task that is cancelled to clear up
 _END_SECONDS = 60.0
 _SILENT_END_SECONDS = 3.0
+_RELEASED_END_SECONDS = 15.0
 _FENCE_SECONDS = (1.0, 30.0)
 _log = logging.getLogger(__name__)
 
 
 class Fleet:
-    def __init__(self, context: ConnectionContext, provider: Provider, job_files: JobFiles) -> None:
-        self._context, self._provider, self._job_files = context, provider, job_files
-        self._background: set[asyncio.Task[None]] = set()
+    def __init__(
+        self, context: ConnectionContext, provider: Provider, state: State, folders: Folders
+    ) -> None:
+        self._context, self._provider = context, provider
+        self._state, self._folders = state, folders
+        self._background = TaskOwner()
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._connections: dict[str, AgentConnection] = {}
 
@@ -45,16 +50,24 @@ class Fleet:
         self._connections[node.name] = connection
         self._next(node, self._converse(node, boot, connection, farewell))
 
-    def release(self, node: Node, job: JobRecord | None) -> None:
-        self._next(node, self._release(node, job, self._part_with(node.name)))
+    def release(self, node: Node, keep_files: bool) -> None:
+        self._next(node, self._release(node, keep_files, self._part_with(node.name)))
 
-    def collect(self, job: JobRecord) -> None:
-        self._in_background(self._job_files.collect(job))
+    async def end_processes(self, name: str, allocation: Allocation, keep_files: bool) -> None:
+        """Returns once they are verified gone."""
+        await _outlast(self._part_with(name))
+        await self._end(name, allocation, keep_files)
+
+    async def keep_disk(self, name: str, keep: bool) -> str:
+        """The disk's name, or nothing if the provider cannot keep one."""
+        if not isinstance(self._provider, KeepsDisks):
+            return ""
+        return await self._provider.keep_disk(name, keep)
 
     def fence_all(self) -> None:
         """The strays that an earlier controller was waiting for."""
         for name, allocation in self._context.dialer.strays.items():
-            self._in_background(self._fence(name, allocation))
+            self._background.start(self._fence(name, allocation))
 
     def dismiss(self) -> None:
         for connection in self._connections.values():
@@ -63,9 +76,8 @@ class Fleet:
     async def close(self) -> None:
         """A last try for the nodes that did not answer, and then the provider's own ending."""
         dialer = self._context.dialer
-        for task in self._background:
-            task.cancel()
-        endings = (dialer.end(name, allocation) for name, allocation in dialer.strays.items())
+        self._background.cancel()
+        endings = (self._end_stray(name, allocation) for name, allocation in dialer.strays.items())
         with contextlib.suppress(asyncio.TimeoutError):
             last_tries = asyncio.gather(*endings, return_exceptions=True)
             await asyncio.wait_for(last_tries, _SILENT_END_SECONDS)
@@ -89,11 +101,6 @@ class Fleet:
 
     def _next(self, node: Node, work: Coroutine[Any, Any, None]) -> None:
         self._tasks[node.name] = asyncio.create_task(work)
-
-    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._background.add(task)
-        task.add_done_callback(self._background.discard)
 
     def _part_with(self, name: str) -> "asyncio.Task[None] | None":
         """End the node's present task: at once, or after its agent's last words."""
@@ -124,51 +131,47 @@ class Fleet:
             self._context.post(Lost(node.name, boot, _reason(error), isinstance(error, Hopeless)))
 
     async def _release(
-        self, node: Node, job: JobRecord | None, before: "asyncio.Task[None] | None"
+        self, node: Node, keep_files: bool, before: "asyncio.Task[None] | None"
     ) -> None:
         await _outlast(before)
         dialer, clean, problems = self._context.dialer, True, []
+        self._folders.disconnect(node.name)
         try:
-            if node.allocation:
-                problems.append(await self._clear_out(node, node.allocation, job))
+            # Releasing a disposable node ends everything on it, and needs no link.
+            if node.allocation and not node.allocation.disposable:
+                await self._end(node.name, node.allocation, keep_files)
         except Hopeless:  # its allocation is over, and its processes with it
             clean = False
         except Exception as error:
             assert node.allocation is not None
-            clean = False
-            if not node.allocation.disposable:
-                dialer.strays[node.name], why = node.allocation, _reason(error)
-                problems.append(f"any process left there ends only when it answers ({why})")
-                self._in_background(self._fence(node.name, node.allocation))
-            elif job and job.spec.outputs:
-                message = f"Job {job.id}'s outputs on {node.name} are lost: {_reason(error)}."
-                self._context.post(
-                    Noted("output_stranded", message, node.name, job.id, warning=True)
-                )
-        self._job_files.forget(node)
+            clean, dialer.strays[node.name] = False, node.allocation
+            problems.append(f"any process left there ends only when it answers ({_reason(error)})")
+            self._background.start(self._fence(node.name, node.allocation))
+        if not keep_files:
+            await self._folders.forget(node.name)
         await dialer.forget(node.name)
         try:
-            problems.append(await self._provider.release(node.name, clean))
+            if refusal := await self._provider.release(node.name, clean):
+                problems.append(refusal)
         except Exception as error:
             problems.append(f"it may not be free: {_reason(error)}")
         del self._tasks[node.name]
-        problem = ", and ".join(filter(None, problems)) or None
+        problem = ", and ".join(problems) or None
         self._context.post(Released(node.name, problem, stray=node.name in dialer.strays))
 
-    async def _clear_out(
-        self, node: Node, allocation: Allocation, job: JobRecord | None
-    ) -> str | None:
-        """Its processes end first, and its files go only when what a job made is safe."""
-        dialer, job_files = self._context.dialer, self._job_files
-        patience = _SILENT_END_SECONDS if node.silent and not allocation.address else _END_SECONDS
-        if job and job_files.is_owed_by(node, job):
-            await asyncio.wait_for(dialer.end(node.name, allocation, keep_files=True), patience)
-            await job_files.empty(node, job)
-        stranded = job_files.stranded_on(node)
-        if allocation.disposable:  # releasing it ends everything, and needs no link
-            return stranded and f"{stranded} and are lost with it"
-        await asyncio.wait_for(dialer.end(node.name, allocation, bool(stranded)), patience)
-        return stranded and f"{stranded} and stay there"
+    async def _end(self, name: str, allocation: Allocation, keep_files: bool) -> None:
+        node = self._state.nodes.get(name)
+        if node is None:
+            patience = _RELEASED_END_SECONDS
+        elif node.silent and not allocation.address:
+            patience = _SILENT_END_SECONDS
+        else:
+            patience = _END_SECONDS
+        await asyncio.wait_for(self._context.dialer.end(name, allocation, keep_files), patience)
+
+    async def _end_stray(self, name: str, allocation: Allocation) -> None:
+        keep_files = name in self._state.files.left_behind
+        await self._context.dialer.end(name, allocation, keep_files)
 
     async def _fence(self, name: str, allocation: Allocation) -> None:
         """End what a node that was cut off still runs, as soon as its host is back."""
@@ -177,7 +180,7 @@ class Fleet:
             await asyncio.sleep(pause)
             pause = min(1.2 * pause, _FENCE_SECONDS[1])
             try:
-                await asyncio.wait_for(dialer.end(name, allocation), _END_SECONDS)
+                await asyncio.wait_for(self._end_stray(name, allocation), _END_SECONDS)
             except Hopeless:
                 return self._context.post(Fenced(name, answers=False))
             except (ClusterError, asyncio.TimeoutError):

@@ -1,27 +1,124 @@
-"""Where the user's folders are on each node: the very same ones, or copies."""
+"""Where the user's folders are on each node, and the links over which their files travel."""
 
+import asyncio
 import contextlib
 import os
+import shutil
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
 
-from clustersession.files.places import FarHand, Place, is_shared
-from clustersession.scheduler.state import Node
+from clustersession.files.hosts import FileError, Location, RemoteHost, is_shared
+from clustersession.files.workspace import Workspace
+from clustersession.host.tasks import TaskOwner
+from clustersession.model.errors import ClusterError
+from clustersession.model.specs import Allocation
+from clustersession.scheduler.state import State
 from clustersession.transport.dialer import Dialer
+
+_OPEN_SECONDS = 300.0  # `setup` may have to run, and a login may ask a question
+_IDLE_SECONDS = 90.0
+
+
+@dataclass
+class _IdleLink:
+    host: RemoteHost
+    timer: asyncio.TimerHandle
 
 
 class Folders:
-    def __init__(self, dialer: Dialer, remote: bool) -> None:
-        self._dialer, self._remote = dialer, remote
-        self._shared: dict[tuple[str, str], bool] = {}
+    def __init__(self, state: State, dialer: Dialer, session_folder: Path) -> None:
+        self._state, self._dialer, self._records = state, dialer, session_folder / "files"
+        self._paths: dict[tuple[str, str], str] = {}  # by node and folder
+        self._workspaces: dict[str, Workspace] = {}
+        self._idle: dict[str, _IdleLink] = {}
+        self._closing = TaskOwner()
 
-    def hand(self, node: Node) -> contextlib.AbstractAsyncContextManager[FarHand]:
-        assert node.allocation is not None
-        return self._dialer.hand(node.name, node.allocation)
+    def workspace(self, folder: str) -> Workspace:
+        if folder not in self._workspaces:
+            self._workspaces[folder] = Workspace(folder, self._records)
+        return self._workspaces[folder]
 
-    def known_shared(self, node: Node, folder: str) -> bool:
+    def known_path(self, node: str, folder: str) -> str | None:
         """A folder that only the nodes have is theirs to share."""
-        return not self._remote or self._shared.get((node.name, folder), not os.path.isdir(folder))
+        if not self._state.spec.remote:
+            return folder
+        files = self._state.files.nodes.get(node)
+        known = self._paths.get((node, folder)) or (files.paths.get(folder) if files else None)
+        return known or (None if os.path.isdir(folder) else folder)
 
-    async def place(self, node: Node, hand: FarHand, folder: str) -> Place:
-        if not self.known_shared(node, folder) and (node.name, folder) not in self._shared:
-            self._shared[node.name, folder] = await is_shared(folder, hand)
-        return Place(hand, folder if self.known_shared(node, folder) else hand.scratch + folder)
+    async def locate(self, node: str, host: RemoteHost, folder: str) -> Location:
+        """The folder itself if the node shares it, and else the place for its copy."""
+        if (path := self.known_path(node, folder)) is None:
+            is_same = await is_shared(folder, host)
+            path = folder if is_same else self._dialer.copies_folder(node) + folder
+            self._paths[node, folder] = path
+        return Location(host, path)
+
+    @contextlib.asynccontextmanager
+    async def connect(self, node: str) -> AsyncIterator[RemoteHost]:
+        """A node that has a copy is asked again within seconds, so one link to it stays open."""
+        host = await self._take_idle(node) or await self._open(node)
+        is_sound = False
+        try:
+            yield host
+            is_sound = True
+        except FileError:
+            is_sound = True
+            raise
+        finally:
+            if is_sound and host.is_reusable and self._is_worth_a_link(node):
+                timer = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self.disconnect, node)
+                self._idle[node] = _IdleLink(host, timer)
+            else:
+                await host.link.close()
+
+    def disconnect(self, node: str) -> None:
+        if idle := self._idle.pop(node, None):
+            idle.timer.cancel()
+            self._closing.start(idle.host.link.close())
+
+    async def forget(self, node: str) -> None:
+        """Its copies are gone."""
+        self.disconnect(node)
+        self._paths = {key: path for key, path in self._paths.items() if key[0] != node}
+        for workspace in list(self._workspaces.values()):
+            await workspace.forget(node)
+
+    async def close(self) -> None:
+        for node in {*self._idle, *self._state.files.left_behind}:
+            await self.forget(node)
+        await asyncio.to_thread(shutil.rmtree, self._records, ignore_errors=True)
+
+    def allocation_of(self, node: str) -> Allocation:
+        known = self._state.nodes.get(node) or self._state.files.nodes.get(node)
+        if known is None or known.allocation is None:
+            raise ClusterError(f"{node} has been released")
+        return known.allocation
+
+    async def _take_idle(self, node: str) -> RemoteHost | None:
+        if (idle := self._idle.pop(node, None)) is None:
+            return None
+        idle.timer.cancel()
+        if idle.host.is_reusable:
+            return idle.host
+        await idle.host.link.close()
+        return None
+
+    async def _open(self, node: str) -> RemoteHost:
+        opening = self._dialer.serve(node, self.allocation_of(node))
+        try:
+            return RemoteHost(await asyncio.wait_for(opening, _OPEN_SECONDS))
+        except asyncio.TimeoutError:
+            raise ClusterError("its host did not answer in time") from None
+
+    def _is_worth_a_link(self, name: str) -> bool:
+        """An SSH server allows few channels, so not where many nodes share a host."""
+        node = self._state.nodes.get(name)
+        if node is None or node.phase == "releasing" or name in self._idle:
+            return False
+        files = self._state.files.nodes.get(name)
+        paths = {f: p for (n, f), p in self._paths.items() if n == name}
+        paths.update(files.paths if files else {})
+        has_copy = any(folder != path for folder, path in paths.items())
+        return has_copy and self.allocation_of(name).neighbours <= 2

@@ -32,11 +32,11 @@ async def open_shell(state: State, folders: Folders, dialer: Dialer, request: Op
     assert node.allocation is not None
     home, job = attempts.facts_of(node).folder, state.current_job
     folder = job.spec.program.folder if job else request.folder
-    if not folders.known_shared(node, folder):
-        async with folders.hand(node) as hand:
-            folder = (await folders.place(node, hand, folder)).root
+    if (path := folders.known_path(node.name, folder)) is None:
+        async with folders.connect(node.name) as host:
+            path = (await folders.locate(node.name, host, folder)).path
     link = await dialer.serve(node.name, node.allocation)
-    link.write(frames.pack(Shell(home, folder, request.argv, request.terminal, request.size)))
+    link.write(frames.pack(Shell(home, path, request.argv, request.terminal, request.size)))
     return link
 
 
@@ -81,6 +81,6 @@ async def _report(node: Node, peers: list[Node], folders: Folders) -> NodeReport
 
 async def _environment(node: Node, folders: Folders) -> NodeEnvironment:
     facts = attempts.facts_of(node)
-    async with folders.hand(node) as hand:
-        seen: NodeEnvironment = await hand.do(Examine(facts.folder, facts.pid))
+    async with folders.connect(node.name) as host:
+        seen: NodeEnvironment = await host.call(Examine(facts.folder, facts.pid))
         return replace(seen, clock=seen.clock - time.time())

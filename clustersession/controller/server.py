@@ -5,7 +5,7 @@ import contextlib
 import logging
 from dataclasses import replace
 
-from clustersession.controller import node_access
+from clustersession.controller import node_access, transfers
 from clustersession.controller.controller import Controller
 from clustersession.history import reader
 from clustersession.history.writer import StorageError
@@ -14,7 +14,6 @@ from clustersession.model.errors import ClusterError
 from clustersession.model.runtime_data import RuntimeData
 from clustersession.protocol import frames
 from clustersession.protocol.requests import (
-    Accepted,
     Checkup,
     Discard,
     Doctor,
@@ -90,7 +89,7 @@ async def _try(controller: Controller, request: Request, shells: list[Link]) -> 
 async def _answer(controller: Controller, request: Request, shells: list[Link]) -> Reply:
     match request:
         case Submit():
-            return Accepted(controller.accept(request))
+            return controller.accept(request)
         case Watch():
             changed = controller.until(lambda: _has_news(controller, request))
             with contextlib.suppress(asyncio.TimeoutError):
@@ -110,9 +109,9 @@ async def _visit(controller: Controller, request: Visit, shells: list[Link]) -> 
     state, folders = controller.state, controller.folders
     match request:
         case Upload():
-            await controller.transfers.upload(request)
+            await transfers.upload(controller, request)
         case Download():
-            return Done(await controller.transfers.download(request))
+            return Done(await transfers.download(controller, request))
         case Doctor():
             reports = await node_access.examine(state, folders)
             for report in reports if request.record else ():

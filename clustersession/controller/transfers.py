@@ -1,68 +1,58 @@
-"""`upload` and `download`. Uploads are remembered, so that later nodes get them too."""
+"""A client's `upload` and `download`."""
 
-import asyncio
 import os
-from pathlib import Path
+import secrets
+from typing import TYPE_CHECKING
 
-from clustersession.controller.folders import Folders
-from clustersession.files.places import FarHand, FileError, copy_whole, here
+from clustersession.files.hosts import local
+from clustersession.files.transfer import copy_tree
 from clustersession.model.errors import BadInput, ClusterError
-from clustersession.protocol import frames
 from clustersession.protocol.requests import Download, Upload
+from clustersession.scheduler import files_uploads
+from clustersession.scheduler.files_state import UploadAsked, UploadWithdrawn
 from clustersession.scheduler.state import Node, State
 
+if TYPE_CHECKING:
+    from clustersession.controller.controller import Controller
 
-class Transfers:
-    def __init__(self, state: State, folders: Folders, session_folder: Path) -> None:
-        self._state, self._folders = state, folders
-        self._path = session_folder / "parcels" / "uploads"
-        stored = self._path.read_bytes() if self._path.exists() else frames.pack([])
-        self._uploads: list[Upload] = frames.unpack(list[Upload], stored)
-        self._delivered: set[tuple[str, Upload]] = set()
 
-    def owed_to(self, node: Node) -> list[Upload]:
-        return [upload for upload in self._uploads if (node.name, upload) not in self._delivered]
+async def upload(controller: "Controller", request: Upload) -> None:
+    """The scheduler sees to it, for later nodes too. This waits for those that are ready now."""
+    state = controller.state
+    names = [node.name for node in ready_nodes(state, request.node)]
+    controller.post(UploadAsked(request.source, request.target, request.folder, request.node))
+    record = state.files.uploads[-1]
 
-    async def deliver(self, node: Node, hand: FarHand, upload: Upload) -> None:
-        target = await self._folders.place(node, hand, upload.folder) / upload.target
-        if await copy_whole(here(upload.source), target) is None:
-            raise FileError(f"{upload.source}, which was uploaded earlier, is no longer there")
-        self._delivered.add((node.name, upload))
+    def lacking() -> list[str]:
+        present = (node.name for node in state.nodes.values() if node.phase != "releasing")
+        return [n for n in present if n in names and record in files_uploads.owed_to(state, n)]
 
-    async def upload(self, upload: Upload) -> None:
-        nodes = ready_nodes(self._state, upload.node)
-        # One first, so that the others find it there if they share its disk.
-        for group in (nodes[:1], nodes[1:]):
-            await asyncio.gather(*(self._upload_to(node, upload) for node in group))
-        if upload.node is None:
-            others = [
-                u for u in self._uploads if (u.folder, u.target) != (upload.folder, upload.target)
-            ]
-            self._uploads = [*others, upload]
-            self._path.with_suffix(".part").write_bytes(frames.pack(self._uploads))
-            self._path.with_suffix(".part").replace(self._path)
+    def failure() -> str | None:
+        for name in lacking():
+            if reason := files_uploads.failure(state, name, record):
+                return f"Cannot upload to {name}: {reason}."
+        return None
 
-    async def download(self, download: Download) -> str:
-        nodes = ready_nodes(self._state, download.node)
-        for node in nodes:
-            try:
-                async with self._folders.hand(node) as hand:
-                    source = (
-                        await self._folders.place(node, hand, download.folder) / download.source
-                    )
-                    if target := await copy_whole(source, here(download.target)):
-                        return os.path.normpath(target.root)
-            except ClusterError as error:
-                raise ClusterError(f"Cannot download from {node.name}: {error}.") from None
-        where = ", ".join(node.name for node in nodes) or "any node, since none is ready"
-        raise BadInput(f"There is no {download.source} on {where}.")
+    await controller.until(lambda: not lacking() or failure() is not None)
+    if message := failure():
+        controller.post(UploadWithdrawn(record.spec.id))
+        raise ClusterError(message)
+    if request.node is not None and not record.fingerprint:
+        raise ClusterError(f"Cannot upload to {request.node}: it was released meanwhile.")
 
-    async def _upload_to(self, node: Node, upload: Upload) -> None:
+
+async def download(controller: "Controller", request: Download) -> str:
+    folders, nodes = controller.folders, ready_nodes(controller.state, request.node)
+    for node in nodes:
         try:
-            async with self._folders.hand(node) as hand:
-                await self.deliver(node, hand, upload)
+            async with folders.connect(node.name) as host:
+                source = await folders.locate(node.name, host, request.folder) / request.source
+                if target := await copy_tree(source, local(request.target), secrets.token_hex(4)):
+                    return os.path.normpath(target.path)
         except ClusterError as error:
-            raise ClusterError(f"Cannot upload to {node.name}: {error}.") from None
+            raise ClusterError(f"Cannot download from {node.name}: {error}.") from None
+    where = ", ".join(node.name for node in nodes) or "any node, since none is ready"
+    raise BadInput(f"There is no {request.source} on {where}.")
 
 
 def ready_nodes(state: State, name: str | None) -> list[Node]:

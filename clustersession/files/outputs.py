@@ -1,34 +1,18 @@
-"""Brings what a job made back to the folder that it was run from."""
+"""Paths that a job writes outside its working folder."""
 
 import os
 
-from clustersession.files.places import Place, copy, here
+
+def split_outside(path: str) -> tuple[str, str]:
+    """The folder above it, and the rest, which may be a pattern."""
+    above, rest = os.path.split(os.path.normpath(path))
+    while any(sign in above for sign in "*?["):
+        above, name = os.path.split(above)
+        rest = f"{name}/{rest}"
+    return above, rest
 
 
-def is_outside(path: str) -> bool:
-    return os.path.isabs(path) or path.startswith(("~", "../"))
-
-
-def home_of(folder: str, above: str) -> Place:
+def home_of(folder: str, above: str) -> str:
     """Where a node's folder `above` is here: at the same path if we may write there."""
-    place = here(folder) / above
-    return place if os.access(os.path.expanduser(place.root), os.W_OK) else here(folder)
-
-
-async def fetch_output(
-    output: str, source: Place, stamp: str | None, folder: str, fetched: dict[str, int]
-) -> bool:
-    """Returns whether the source has made it since the `stamp` file was.
-
-    `fetched` has the age of what other hosts gave, so that the newest of each file stays.
-    """
-    above, name = os.path.split(os.path.normpath(output)) if is_outside(output) else (".", output)
-    made = await (source / above).survey(name, newer_than=stamp)
-    newer = [
-        entry
-        for entry in made
-        if entry.kind != "link" and entry.changed > fetched.get(f"{above}/{entry.path}", -1)
-    ]
-    await copy(source / above, home_of(folder, above), newer)
-    fetched.update({f"{above}/{entry.path}": entry.changed for entry in newer})
-    return bool(made)
+    path = os.path.normpath(os.path.join(folder, os.path.expanduser(above)))
+    return path if os.access(path, os.W_OK) else folder

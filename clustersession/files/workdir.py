@@ -1,70 +1,128 @@
 """What of a working folder travels to a host that does not share it."""
 
-import fnmatch
+import functools
+import os
+import re
 from collections import Counter
+from collections.abc import Container
+from dataclasses import dataclass
 from pathlib import Path
 
-from pathspec import GitIgnoreSpec
-
+from clustersession.files.credentials import is_credential_path
 from clustersession.model import checkpoint_names
 from clustersession.model.errors import BadInput
 from clustersession.model.sizes import size_in_words
 from clustersession.protocol.operations import Entry
-from clustersession.transport.remote.files import walk
+from clustersession.transport.remote.scanning import is_generated, walk
 
 MOST_FILES = 50_000
-_NEVER = (".git", ".hg", "__pycache__", ".ipynb_checkpoints", "node_modules", ".clustersession-*")
-_ENVIRONMENTS = ("pyvenv.cfg", "conda-meta")
+# The names under which `conflicts` keeps other versions of a file.
+_OTHER_VERSION = re.compile(r"\.((from|unfinished)-(node-\d+|login)|before-job-\d+)(\.\d+)?$")
 
 
-def list_workdir(folder: str, limit: int) -> tuple[Entry, ...]:
-    root, entries = Path(folder).resolve(), []
+@dataclass(frozen=True)
+class Workdir:
+    entries: dict[str, Entry]
+    credentials: list[str]  # that were left out
+    unreadable: dict[str, str]
+
+
+def list_workdir(folder: str, limit: int, results: Container[str] = ()) -> Workdir:
+    """The session's own `results` do not count toward the limit."""
+    root, found = os.path.realpath(folder), Workdir({}, [], {})
+    ignore_files = _IgnoreFiles(root)
+
+    def skip(path: str, entry: Entry) -> bool:
+        if is_generated(root, path, entry) or stays_at_home(path):
+            return True
+        if is_credential_path(path):
+            found.credentials.append(path)
+            return True
+        return ignore_files.ignore(path, entry.kind == "folder")
+
     sizes: Counter[str] = Counter()
-    total = 0
-    for entry in walk(root, ".", _Ignoring(root).skips):
-        entries.append(entry)
-        sizes[entry.path.partition("/")[0]] += entry.size
-        total += entry.size
-        if total > limit or len(entries) > MOST_FILES:
-            what = size_in_words(limit) if total > limit else f"{MOST_FILES:,} files"
-            where = sizes.most_common(1)[0][0] if total > limit else entry.path.partition("/")[0]
-            raise BadInput(
-                f"{folder} is not shared with the nodes, and is over the limit of {what} for "
-                f"copying it there (see {where}). List what they do not need in .gitignore, choose "
-                "another workdir=, or raise sync_limit=."
-            )
-    return tuple(entries)
+    total = count = 0
+    for path, entry in walk(root, ".", True, found.unreadable, skip):
+        found.entries[path] = entry
+        if path in results:
+            continue
+        top = path.partition("/")[0]
+        sizes[top] += entry.size
+        total, count = total + entry.size, count + 1
+        if total > limit:
+            raise _over_limit(folder, size_in_words(limit), sizes.most_common(1)[0][0])
+        if count > MOST_FILES:
+            raise _over_limit(folder, f"{MOST_FILES:,} files", top)
+    del found.entries["."]
+    return found
 
 
-class _Ignoring:
-    def __init__(self, root: Path) -> None:
-        self._root = root
-        self._top = next((p for p in (root, *root.parents) if (p / ".git").exists()), root)
-        self._specs: dict[Path, GitIgnoreSpec] = {}
-        if self._is_ignored(root, folder=True):  # a scratch folder inside some repository
-            self._top = root
+def stays_at_home(path: str) -> bool:
+    return is_loop_checkpoint(path) or _OTHER_VERSION.search(path) is not None
 
-    def skips(self, entry: Entry) -> bool:
-        path, folder = self._root / entry.path, entry.kind == "folder"
-        if any(fnmatch.fnmatch(path.name, name) for name in (*_NEVER, checkpoint_names.PATTERN)):
-            return True
-        if folder and any((path / sign).exists() for sign in _ENVIRONMENTS):
-            return True
-        return self._is_ignored(path, folder)
 
-    def _is_ignored(self, path: Path, folder: bool) -> bool:
+def is_loop_checkpoint(path: str) -> bool:
+    """An elastic loop's checkpoint, or its draft. They have their own way to travel."""
+    name = path.rpartition("/")[2]
+    if name.startswith(".job-") and name.endswith(".part"):
+        name = name[1:].rsplit(".", 2)[0]
+    return name.startswith("job-") and checkpoint_names.read_name(name) is not None
+
+
+def _over_limit(folder: str, limit: str, culprit: str) -> BadInput:
+    return BadInput(
+        f"{folder} is not shared with the nodes, and is over the limit of {limit} for copying it "
+        f"there (see {culprit}). List what they do not need in .gitignore, choose another "
+        "workdir=, or raise sync_limit=."
+    )
+
+
+class _Rules:
+    """One folder's ignore files. Matching is slow, so each verdict is kept."""
+
+    def __init__(self, text: str) -> None:
+        from pathspec import GitIgnoreSpec  # slow to import
+
+        self._spec = GitIgnoreSpec.from_lines(text.splitlines())
+        self._verdicts: dict[str, bool | None] = {}
+
+    def ignore(self, path: str) -> bool | None:
+        if path not in self._verdicts:
+            self._verdicts[path] = self._spec.check_file(path).include
+        return self._verdicts[path]
+
+
+_rules_from = functools.lru_cache(maxsize=256)(_Rules)
+
+
+class _IgnoreFiles:
+    def __init__(self, root: str) -> None:
+        repository = (p for p in (Path(root), *Path(root).parents) if (p / ".git").exists())
+        self._root, self._top = root, str(next(repository, root))
+        self._chains: dict[str, list[tuple[str, _Rules]]] = {}
+        if root != self._top and self._ignore(root, is_folder=True):
+            self._top, self._chains = root, {}  # a scratch folder inside some repository
+
+    def ignore(self, path: str, is_folder: bool) -> bool:
+        return self._ignore(f"{self._root}/{path}", is_folder)
+
+    def _ignore(self, path: str, is_folder: bool) -> bool:
         """As in git, the nearest file that has a say decides."""
-        for above in path.parents:
-            if not above.is_relative_to(self._top):
-                break
-            name = path.relative_to(above).as_posix() + "/" * folder
-            if (verdict := self._spec(above).check_file(name).include) is not None:
+        for folder, rules in self._chain(path.rpartition("/")[0] or "/"):
+            name = path[len(folder) :].lstrip("/")
+            if (verdict := rules.ignore(f"{name}/" if is_folder else name)) is not None:
                 return verdict
         return False
 
-    def _spec(self, folder: Path) -> GitIgnoreSpec:
-        if folder not in self._specs:
-            files = [folder / ".git/info/exclude", folder / ".gitignore"]
-            texts = [f.read_text("utf-8-sig", "surrogateescape") for f in files if f.is_file()]
-            self._specs[folder] = GitIgnoreSpec.from_lines("\n".join(texts).splitlines())
-        return self._specs[folder]
+    def _chain(self, folder: str) -> list[tuple[str, _Rules]]:
+        if folder not in self._chains:
+            files = [Path(folder, ".git/info/exclude"), Path(folder, ".gitignore")]
+            texts = [f.read_text("utf-8-sig", "surrogateescape") for f in files if _is_readable(f)]
+            own = [(folder, _rules_from("\n".join(texts)))] if texts else []
+            is_top = len(folder) <= len(self._top)
+            self._chains[folder] = own + ([] if is_top else self._chain(os.path.dirname(folder)))
+        return self._chains[folder]
+
+
+def _is_readable(file: Path) -> bool:
+    return os.path.isfile(file) and os.access(file, os.R_OK)

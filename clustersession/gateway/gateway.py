@@ -22,6 +22,7 @@ from clustersession.protocol.requests import (
     OpenShell,
     OpenTunnel,
     Question,
+    Refused,
     Reply,
     Request,
     Submit,
@@ -32,35 +33,40 @@ from clustersession.protocol.requests import (
 from clustersession.runtimes.cells.messages import RunCell
 from clustersession.transport.serving import Caller, Questions, attend, splice
 
-_Said = Reply | Ended | Question | Working
+_FromLogin = Reply | Ended | Question | Working
 _RETRY_SECONDS = 0.05
 _WATCH_SECONDS = 30.0
 
 
-class _Over(Exception):
+class _SessionOver(Exception):
     """The history is here now, and the client reads that."""
 
 
 class Gateway:
     def __init__(self, folder: SessionFolder) -> None:
         self._folder, self._questions = folder, Questions()
-        self._line = LoginLink(folder, self._questions.ask)
-        self._files = LoginFiles(folder, self._line)
+        self._link = LoginLink(folder, self._questions.ask)
+        self._files = LoginFiles(folder, self._link)
         self._ending = asyncio.Lock()
         self._ended = asyncio.Event()
 
     async def run(self) -> None:
-        """While the line is up, watch for outputs and for the end. Only a client brings it up."""
+        """While the link is up, watch for results and for the end. Only a client brings it up."""
         while not self._ended.is_set():
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._ended.wait(), _WATCH_SECONDS)
-            if self._line.is_up and not self._ended.is_set():
-                with log_and_ignore(ClusterError, _Over), contextlib.ExitStack() as channels:
-                    await self._forward(Watch(), channels)
-        await self._line.close()
+            if self._link.is_up and not self._ended.is_set():
+                with log_and_ignore(ClusterError, _SessionOver), contextlib.ExitStack() as channels:
+                    reply, _ = await self._forward(Watch(), channels)
+                    if isinstance(reply, Snapshot):
+                        await self._files.fetch_results(reply, everything=True)
+        await self._link.close()
 
     async def serve(self, source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
-        with contextlib.closing(sink), log_and_ignore(EOFError, OSError, ProtocolError, _Over):
+        with (
+            contextlib.closing(sink),
+            log_and_ignore(EOFError, OSError, ProtocolError, _SessionOver),
+        ):
             while not self._ended.is_set() and await self._serve_one(Caller(source, sink)):
                 pass
 
@@ -71,16 +77,16 @@ class Gateway:
             request = await frames.receive(Request, caller.source)
 
             async def answer() -> Reply:
-                await self._line.bring_up()
+                await self._link.bring_up()
                 reply, channel = await self._forward(await self._outward(request), channels)
-                joined = isinstance(request, OpenShell | OpenTunnel) and reply == Done()
-                shells.extend([channel] * joined)
+                if isinstance(request, OpenShell | OpenTunnel) and reply == Done():
+                    shells.append(channel)
                 if isinstance(request, Download) and isinstance(reply, Done):
                     return Done(await self._files.receive(reply.path, request.target))
                 return reply
 
             reply = await attend(caller, answer, self._questions)
-            if not self._line.was_ever_up:
+            if not self._link.was_ever_up:
                 self._give_up(getattr(reply, "message", None))
             await caller.tell(reply)
             for channel in shells:
@@ -98,15 +104,15 @@ class Gateway:
             case Upload():
                 source = await files.send(request.source)
                 return replace(
-                    request, source=source, folder=await files.far_folder(request.folder)
+                    request, source=source, folder=await files.folder_there(request.folder)
                 )
             case Download():
                 target = files.in_transit(request.source)
                 return replace(
-                    request, target=target, folder=await files.far_folder(request.folder)
+                    request, target=target, folder=await files.folder_there(request.folder)
                 )
             case OpenShell():
-                return replace(request, folder=await files.far_folder(request.folder))
+                return replace(request, folder=await files.folder_there(request.folder))
         return request
 
     async def _forward(
@@ -115,42 +121,43 @@ class Gateway:
         """Any request can be sent again, since a command carries an id."""
         while not self._ended.is_set():
             with log_and_ignore(EOFError):
-                await self._line.bring_up()
-                channel = channels.enter_context(self._line.channel())
+                await self._link.bring_up()
+                channel = channels.enter_context(self._link.channel())
                 reply = await self._exchange(channel, request)
                 if isinstance(reply, Ended):
                     await self._end()
                 else:
-                    await self._follow_up(request, reply)
-                    return reply, channel
+                    return await self._follow_up(request, reply), channel
             channels.close()
             await asyncio.sleep(_RETRY_SECONDS)
-        raise _Over
+        raise _SessionOver
 
     async def _exchange(self, channel: GatewayChannel, request: Request) -> Reply | Ended:
         channel.write(frames.pack(request))
         while True:
-            said: _Said = await frames.receive(_Said, channel.reader)
-            if isinstance(said, Question):
+            message: _FromLogin = await frames.receive(_FromLogin, channel.reader)
+            if isinstance(message, Question):
                 answer = None
                 with log_and_ignore(ClusterError):
-                    answer = await self._questions.ask(said.prompt)
+                    answer = await self._questions.ask(message.prompt)
                 channel.write(frames.pack(Answer(answer)))
-            elif not isinstance(said, Working):
-                return said
+            elif not isinstance(message, Working):
+                return message
 
-    async def _follow_up(self, request: Request, reply: Reply) -> None:
+    async def _follow_up(self, request: Request, reply: Reply) -> Reply:
         match request, reply:
-            case Submit(command=Run(spec)), Accepted(answer=job):
-                self._files.expect_outputs(job, spec, request.id)
+            case Submit(command=Run()), Accepted(answer=job):
+                self._files.job_accepted(request.id, job)
+            case Submit(command=Run()), Refused(bad_input=True):
+                self._files.job_accepted(request.id, None)
             case _, Snapshot():
-                await self._files.fetch_outputs(reply)
+                return await self._files.fetch_results(reply)
+        return reply
 
     async def _end(self) -> None:
         async with self._ending:
             if not self._ended.is_set():
-                await self._files.fetch_outputs(None)
-                await self._files.fetch_history()
+                self._folder.end(await self._files.finish())
                 self._ended.set()
 
     def _give_up(self, problem: str | None) -> None:

@@ -5,10 +5,10 @@ import contextlib
 import itertools
 from collections.abc import AsyncIterator, Iterator
 
-from clustersession.files.places import FarHand
+from clustersession.files.hosts import FileError, RemoteHost
 from clustersession.history.sessions import SessionFolder
 from clustersession.model.debug import log_and_ignore
-from clustersession.model.errors import ClusterError, Hopeless, Unreachable
+from clustersession.model.errors import BadInput, ClusterError, Hopeless, Unreachable
 from clustersession.protocol import frames
 from clustersession.protocol.gateway import Carried, Dismiss, Hosted
 from clustersession.providers import Ask, Link
@@ -60,7 +60,7 @@ class LoginLink:
 
     @contextlib.contextmanager
     def channel(self) -> Iterator[GatewayChannel]:
-        """Raises EOFError if the line is down."""
+        """Raises EOFError if the link is down."""
         if self._link is None:
             raise EOFError
         number = next(self._numbers)
@@ -72,10 +72,14 @@ class LoginLink:
             channel.write(b"")
 
     @contextlib.asynccontextmanager
-    async def hand(self) -> AsyncIterator[FarHand]:
+    async def connect(self) -> AsyncIterator[RemoteHost]:
         link = await self._run("clustersession.transport.remote.server")
         try:
-            yield FarHand(link, f"{self.hosted.folder}/transit")
+            yield RemoteHost(link)
+        except (FileError, BadInput):
+            raise
+        except ClusterError as error:
+            raise Unreachable(f"The link to the login host {self.login} broke: {error}.") from None
         finally:
             await link.close()
 
@@ -99,9 +103,9 @@ class LoginLink:
                 arrival = await shake.send(request)
                 await shake.cue()
         except ClusterError as error:
-            passing = self.was_ever_up and not isinstance(error, Hopeless)
+            may_pass = self.was_ever_up and not isinstance(error, Hopeless)
             message = f"Cannot reach the login host {self.login}: {str(error).rstrip('.')}."
-            raise (Unreachable if passing else ClusterError)(message) from None
+            raise (Unreachable if may_pass else ClusterError)(message) from None
         if not host:
             self._host_file.write_text(arrival.host)
         return shake.link

@@ -102,6 +102,7 @@ class WorkerOrder:
     interface: str = ""
     staging: bool = False  # it must not start yet, since its files are on their way
     refusal: str | None = None  # why they will not come
+    watch_saves: bool = False  # it is about to be stopped, so report whether it is saving
     waits_for: str = ""  # what its runtime holds it back for
     config: RuntimeData | None = None  # for the runtime's node side, which then runs the worker
 

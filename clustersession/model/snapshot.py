@@ -161,6 +161,7 @@ class Snapshot:
     services: tuple[ServiceView, ...] = ()
     details: dict[str, RuntimeData] = field(default_factory=dict)  # for each runtime's client side
     idle_stop_at: float | None = None  # once it has been warned of
+    left_behind: tuple[str, ...] = ()  # results that could not be fetched, and where they are
 
     @property
     def at_work(self) -> list[RankView]:

@@ -69,6 +69,7 @@ class WorkerStatus:
     returned: bool = False  # its function's result is on its way
     exit: int | None = None  # negative for a signal
     frozen: bool = False  # it was found stopped, and so we killed it
+    saving: bool | None = None  # while its order asks
     gone: bool = False  # its whole tree is verified dead
     tail: str = ""  # the end of its stderr, once it has failed
     vitals: Vitals | None = None  # likewise

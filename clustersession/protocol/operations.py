@@ -1,43 +1,52 @@
-"""Small tasks for a host, each with one answer. Paths in entries are relative to a root."""
+"""Small tasks for a host, each with one answer. Paths are relative to the task's `root`."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 from clustersession.model.checkup import NodeEnvironment
 
+# An Entry as it travels: a plain list, since a folder may have a million of them.
+Row = Any
 
-@dataclass(frozen=True)
-class Entry:
-    path: str
+
+class Entry(NamedTuple):
+    """What `stat` says of a path. While two entries of it are equal, its content is the same."""
+
     kind: Literal["file", "folder", "link"]
     size: int = 0
-    changed: int = 0  # in nanoseconds
+    mtime: int = 0  # in nanoseconds
+    ctime: int = 0
     inode: int = 0
     mode: int = 0
     target: str = ""  # of a link
 
 
-@dataclass(frozen=True)
-class Piece:
-    entry: Entry
-    offset: int
-    data: bytes
-    last: bool
+FOLDER = Entry("folder")
 
 
 @dataclass(frozen=True)
-class Look:
+class Stat:
+    """A link to a file counts as that file."""
+
     root: str
     paths: tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Survey:
-    """All that lies under these paths, which may be patterns."""
+class ListFiles:
+    """All that lies under these paths, which may be patterns. Links to files count as files."""
 
     root: str
     patterns: tuple[str, ...] = (".",)
-    newer_than: str | None = None  # a file
+
+
+@dataclass(frozen=True)
+class Scan:
+    """A folder that jobs write in: its entries, and which of its files are not whole."""
+
+    root: str
+    outputs: tuple[str, ...] = ()  # patterns, which are listed even where a scan does not go
+    only_outputs: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,29 +56,51 @@ class Digest:
 
 
 @dataclass(frozen=True)
-class Read:
-    """A few megabytes: from `offset` in the first entry, and on through the others."""
-
+class ReadChunks:
     root: str
-    entries: tuple[Entry, ...]
-    offset: int
+    chunks: list[Any]  # each is a path, an offset, a length, and the file's Row
 
 
 @dataclass(frozen=True)
-class Write:
+class OpenDrafts:
+    """Remove the folder's other drafts, and list those of these that an earlier try began."""
+
     root: str
-    pieces: tuple[Piece, ...]
-    token: str  # of this copy, for its drafts
+    names: tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Settle:
-    """End a sync: remove what the last one brought and this one did not, and leave a stamp."""
+class WriteChunks:
+    root: str  # a folder of drafts
+    chunks: list[Any]  # each is a draft's name, an offset, a length, and the file's Row
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Install:
+    """Move finished drafts to their paths, and make folders and links."""
 
     root: str
-    paths: tuple[str, ...]
-    manifest: str
-    stamp: str
+    drafts: str
+    items: list[Any]  # each is a path, its draft's name, and its Row
+    # A path that is listed here is replaced only while it still has this Row, or is absent.
+    expected: dict[str, Row] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Remove:
+    """Files that still have these Rows, or any if that is None, and folders that are empty."""
+
+    root: str
+    expected: dict[str, Row]
+
+
+@dataclass(frozen=True)
+class MarkCopy:
+    """Make the folder if need be, note that it is whole, and forget its earlier jobs' saves."""
+
+    root: str
+    forget_saves: bool
 
 
 @dataclass(frozen=True)
@@ -115,19 +146,36 @@ class Exit:
 
 
 @dataclass(frozen=True)
-class FileListing:
-    entries: tuple[Entry, ...] = ()
+class Manifest:
+    rows: dict[str, Row] = field(default_factory=dict)
+    errors: dict[str, str] = field(default_factory=dict)  # by path
+
+
+@dataclass(frozen=True)
+class Scanned:
+    rows: dict[str, Row] | None  # None if they are those of this link's last scan
+    errors: dict[str, str]
+    outputs: tuple[str, ...]  # the paths that match them
+    writing: tuple[str, ...]  # files that a process has open for writing
+    interrupted: tuple[str, ...]  # files that were open when their writer was last seen
+    recent: tuple[str, ...]  # folders that have just gained or lost a file
+    marked: bool  # the copy is whole, so a file that is missing was deleted by a job
+
+
+@dataclass(frozen=True)
+class Marked:
+    was_whole: bool
 
 
 @dataclass(frozen=True)
 class Digests:
-    digests: tuple[str, ...]
+    digests: tuple[str | None, ...]  # None for a file that cannot be read
 
 
 @dataclass(frozen=True)
-class Pieces:
-    pieces: tuple[Piece, ...]
-    finished: int  # how many of the entries
+class Chunks:
+    data: bytes  # of the chunks that could be read
+    errors: dict[int, str]  # by the chunk's index; empty for a file that has changed or gone
 
 
 @dataclass(frozen=True)
@@ -135,5 +183,7 @@ class Failure:
     message: str
 
 
-Operation = Look | Survey | Digest | Read | Write | Settle | Examine
-Result = FileListing | Digests | Pieces | NodeEnvironment | Failure
+Reading = Stat | ListFiles | Scan | Digest | ReadChunks
+Writing = OpenDrafts | WriteChunks | Install | Remove | MarkCopy
+Operation = Reading | Writing | Examine
+Result = Manifest | Scanned | Marked | Digests | Chunks | NodeEnvironment | Failure

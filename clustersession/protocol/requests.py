@@ -168,6 +168,7 @@ class Checkup:
 @dataclass(frozen=True)
 class Accepted:
     answer: int  # a new job's or edit's id, or a node's count of restarts
+    warning: str = ""
 
 
 @dataclass(frozen=True)

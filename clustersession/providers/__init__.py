@@ -6,7 +6,7 @@ import logging
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Protocol, cast
+from typing import ClassVar, Protocol, cast, runtime_checkable
 
 from clustersession.model import registry
 from clustersession.model.errors import ClusterError
@@ -70,6 +70,14 @@ class Provider(Protocol):
         """
 
     async def close(self) -> None: ...
+
+
+@runtime_checkable
+class KeepsDisks(Protocol):
+    """Optional, for a provider of disposable nodes. It is called while a node holds results."""
+
+    async def keep_disk(self, node: str, keep: bool) -> str:
+        """Set whether the node's disk outlives the node, however that ends. Returns its name."""
 
 
 class ProviderSpec(Protocol):

@@ -4,7 +4,7 @@ There is no I/O and no clock here, so any race can be replayed as a list of even
 """
 
 from clustersession.model.commands import Command
-from clustersession.scheduler import chaos, jobs, nodes
+from clustersession.scheduler import chaos, files, jobs, nodes
 from clustersession.scheduler.commands import obey
 from clustersession.scheduler.events import Event
 from clustersession.scheduler.observations import observe
@@ -39,4 +39,5 @@ def _settle(turn: Turn) -> Turn:
         service.reconcile(turn)
     jobs.reconcile(turn)
     nodes.finish_drains(turn)
+    files.reconcile(turn)
     return turn

@@ -20,7 +20,7 @@ from clustersession.model.orders import Edit
 from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.specs import JobSpec
 from clustersession.model.words import counted
-from clustersession.scheduler import attempts, nodes
+from clustersession.scheduler import attempts, files_release, nodes
 from clustersession.scheduler.policy import policy_of
 from clustersession.scheduler.state import ChaosSchedule, Drain, Elastic, JobRecord, Node, State
 from clustersession.scheduler.turn import Turn
@@ -84,6 +84,7 @@ def _scale(turn: Turn, wanted: int) -> None:
     if state.capacity and wanted > state.capacity.nodes:
         raise BadInput(f"Cannot have {counted(wanted, 'node')}: {state.capacity.reason}.")
     if wanted != state.wanted:
+        turn.changes_nodes = True
         turn.note("scale", f"Scaling from {state.wanted} to {counted(wanted, 'node')}.")
     state.wanted = wanted
     state.unreplaced = state.boot_failures = 0
@@ -98,6 +99,7 @@ def _kill(turn: Turn, name: str, replace: bool) -> None:
         turn.state.wanted -= 1
     follows = ", and will be replaced" if replace and node.staying else ""
     turn.note("kill", f"{name} was killed on request{follows}.", name)
+    files_release.note_abrupt_end(turn.state, name)
     nodes.release(turn, node, f"{name} was killed")
 
 
@@ -111,7 +113,7 @@ def _restart(turn: Turn, name: str) -> int:
         return node.boot - 1  # it has no processes yet
     if node.drain is None:
         turn.note("restart", f"{name} is restarting, on request.", name)
-        node.drain = Drain("restart", turn.now)
+        node.drain, turn.changes_nodes = Drain("restart", turn.now), True
     return node.boot
 
 

@@ -8,6 +8,7 @@ from clustersession.model.snapshot import Diagnosis
 from clustersession.model.specs import Allocation, Term
 from clustersession.model.stacks import Stack
 from clustersession.model.status import NodeStatus
+from clustersession.scheduler.files_state import FileEvent
 
 
 @dataclass(frozen=True)
@@ -108,19 +109,6 @@ class Inspected:
 
 
 @dataclass(frozen=True)
-class Secured:
-    """A checkpoint is where it will outlive its node."""
-
-    job: int
-    steps: int
-
-
-@dataclass(frozen=True)
-class Collected:
-    job: int
-
-
-@dataclass(frozen=True)
 class Tick:
     pass
 
@@ -132,5 +120,5 @@ class Adopted:
 
 NodeEvent = Allocated | Observed | Heard | Lost | Released | Noticed | Recalled
 WatchEvent = Calmed | Alarmed | Inspected
-OwnEvent = Fenced | Secured | Collected | Tick | Adopted
-Event = NodeEvent | WatchEvent | OwnEvent | Progress | Noted | RuntimeData
+OwnEvent = Fenced | Tick | Adopted
+Event = NodeEvent | WatchEvent | OwnEvent | FileEvent | Progress | Noted | RuntimeData

@@ -1,9 +1,9 @@
 """Runs the jobs one at a time, in the order of their arrival."""
 
-from clustersession.scheduler import attempts, regrouping
+from clustersession.scheduler import attempts, files, regrouping
 from clustersession.scheduler.policy import policy_of
 from clustersession.scheduler.state import JobRecord
-from clustersession.scheduler.turn import Archive, Collect, Turn
+from clustersession.scheduler.turn import Archive, Turn
 from clustersession.scheduler.view import job_view
 
 # Records such as a last step can arrive after a job has finished, so the newest few stay.
@@ -31,7 +31,7 @@ def _advance(turn: Turn) -> None:
         _wind_down(turn, current)
         _forget_stopped(turn)
         let_go = all(each.has_finished_with(state, current) for each in state.services.values())
-        if state.workers or not let_go or not _collected(turn, current):
+        if state.workers or not let_go or not files.is_collected(turn, current):
             return
         _finish(turn, current)
         turn.wake_at = turn.now  # the idle limit starts here
@@ -56,14 +56,6 @@ def _wind_down(turn: Turn, job: JobRecord) -> None:
         regrouping.save_and_leave(turn, job, job.elastic)
     else:
         attempts.stop(turn.state.active_workers(), job.spec.grace)
-
-
-def _collected(turn: Turn, job: JobRecord) -> bool:
-    has_files = job.spec.outputs or (job.elastic and job.elastic.checkpoints)
-    if job.files == "on nodes" and has_files and turn.state.spec.remote:
-        job.files = "coming"
-        turn.effects.append(Collect(job.id))
-    return job.files != "coming"
 
 
 def _forget_stopped(turn: Turn) -> None:

@@ -1,9 +1,9 @@
 """Works toward the wanted number of nodes."""
 
 from clustersession.diagnosis.first_cause import of_lost_node
-from clustersession.scheduler import attempts, expiry, hosts, network, spending
+from clustersession.scheduler import attempts, expiry, files_release, hosts, network, spending
 from clustersession.scheduler.state import Drain, Node, State, WorkerRecord
-from clustersession.scheduler.turn import Allocate, Boot, Release, Turn
+from clustersession.scheduler.turn import Allocate, Boot, Turn
 
 BOOT_SECONDS = 900.0  # setup and imports can be slow on a network file system
 BOOT_TRIES = 3
@@ -62,7 +62,8 @@ def finish_drains(turn: Turn) -> None:
             _lose_workers(turn, node, cause)
             node.boot += 1
             boot(turn, node)
-    if state.stopping and not state.nodes and not state.current_job and not state.stopped:
+    is_empty = not state.nodes and not state.current_job and files_release.is_done(state)
+    if state.stopping and is_empty and not state.stopped:
         state.stopped = True
         turn.note("stopped", "The session has stopped.")
 
@@ -76,9 +77,9 @@ def boot(turn: Turn, node: Node) -> None:
 
 
 def release(turn: Turn, node: Node, cause: str) -> None:
+    """It goes back to its provider once `files_release` finds that no results would go with it."""
     node.phase, node.drain, node.detail = "releasing", None, ""
     _lose_workers(turn, node, cause)
-    turn.effects.append(Release(node.name))
 
 
 def lose(turn: Turn, node: Node, reason: str, hopeless: bool = False) -> None:
@@ -97,6 +98,7 @@ def lose(turn: Turn, node: Node, reason: str, hopeless: bool = False) -> None:
                 w.node != node.name and w.place.kind != "helper" for w in state.active_workers()
             )
             job.diagnosis = of_lost_node(node.name, min(ranks, default=None), message, others)
+    files_release.note_abrupt_end(state, node.name)
     release(turn, node, cause)
     if was_ready and not charged:
         hosts.strike(turn, of_lost_node(node.name, None, message, 0))

@@ -3,13 +3,12 @@
 from clustersession.model.records import Progress
 from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.status import LoopStatus, NodeStatus, WorkerStatus
-from clustersession.scheduler import alarms, expiry, nodes, spending
+from clustersession.scheduler import alarms, expiry, files_outcomes, files_release, nodes, spending
 from clustersession.scheduler.events import (
     Adopted,
     Alarmed,
     Allocated,
     Calmed,
-    Collected,
     Event,
     Fenced,
     Heard,
@@ -21,21 +20,21 @@ from clustersession.scheduler.events import (
     Observed,
     Recalled,
     Released,
-    Secured,
     Tick,
 )
+from clustersession.scheduler.files_state import FileEvent
 from clustersession.scheduler.policy import policy_of
 from clustersession.scheduler.state import Elastic, JobRecord, Node, WorkerRecord
-from clustersession.scheduler.turn import Allocate, Boot, Release, Turn
+from clustersession.scheduler.turn import Allocate, Boot, Turn
 
 
 def observe(turn: Turn, event: Event) -> None:
     match event:
         case Adopted():
             _adopt(turn)
-        case Progress() | Secured() | Collected():
+        case Progress():
             if job := turn.state.job(event.job):
-                _about_job(turn, job, event)
+                _progress(turn, job, event)
         case Noted():
             _noted(turn, event)
         case Released(name) if name in turn.state.nodes:
@@ -46,20 +45,12 @@ def observe(turn: Turn, event: Event) -> None:
             policy_of(event.runtime).observe(turn, event)
         case Calmed() | Alarmed() | Inspected():
             alarms.observe(turn, event)
+        case _ if isinstance(event, FileEvent):
+            files_outcomes.observe(turn, event)
         case _ if not isinstance(event, Tick):
             node = turn.state.nodes.get(event.node)
             if node and node.phase != "releasing":
                 _about_node(turn, node, event)
-
-
-def _about_job(turn: Turn, job: JobRecord, event: Progress | Secured | Collected) -> None:
-    match event:
-        case Progress():
-            _progress(turn, job, event)
-        case Secured(steps=steps):
-            _saved(turn, job, steps)
-        case Collected():
-            job.files = "home"
 
 
 def _fenced(turn: Turn, event: Fenced) -> None:
@@ -73,6 +64,7 @@ def _released(turn: Turn, node: Node, event: Released) -> None:
     if event.stray and node.allocation:
         turn.state.strays[node.name] = node.allocation
     spending.settle(turn, node)
+    files_release.forget(turn.state, node.name)
     message = f"{node.name} is released{f', but {problem}' if problem else ''}."
     turn.note("release_failed" if problem else "node_released", message, node.name)
     if problem and turn.state.stopping and node.allocation and node.allocation.disposable:
@@ -132,7 +124,7 @@ def _loop_status(
     if now.saved is not None and now.saved != (before and before.saved):
         elastic.written[worker.node] = now.saved
         if not turn.state.spec.remote:
-            _saved(turn, job, now.saved)
+            files_outcomes.note_saved(turn, job, now.saved)
     if now.warning and now.warning != (before and before.warning):
         _noted(turn, Noted("warning", now.warning, job=job.id, warning=True))
     if now.resumed is not None and now.rank == 0 and now.resumed != (before and before.resumed):
@@ -145,12 +137,6 @@ def _noted(turn: Turn, noted: Noted) -> None:
     turn.note(noted.kind, noted.message, noted.node, noted.job)
     if noted.warning and (job := turn.state.job(noted.job or 0)):
         job.warning = noted.message
-
-
-def _saved(turn: Turn, job: JobRecord, steps: int) -> None:
-    if job.elastic and steps != job.elastic.saved:
-        job.elastic.saved, job.elastic.saved_at = steps, turn.now
-        turn.note("checkpoint", f"Job {job.id} saved a checkpoint of {steps} steps.", job=job.id)
 
 
 def _progress(turn: Turn, job: JobRecord, progress: Progress) -> None:
@@ -183,13 +169,10 @@ def _went_back(turn: Turn, job: JobRecord, step: int) -> None:
 
 def _adopt(turn: Turn) -> None:
     turn.note("adopted", "The controller had died; a new one has taken over the session.")
-    if (job := turn.state.current_job) and job.files == "coming":
-        job.files = "on nodes"
+    files_outcomes.adopt(turn)
     for node in turn.state.nodes.values():
         node.silent, node.since, node.reach = False, turn.now, {}
         if node.phase == "requested":
             turn.effects.append(Allocate(node.name))
-        elif node.phase == "releasing":
-            turn.effects.append(Release(node.name))
-        else:
+        elif node.phase != "releasing":
             turn.effects.append(Boot(node.name, node.boot))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from clustersession.model.checkpoint_names import run_id
 from clustersession.model.orders import Label, LoopOrder, NodeOrders, Peer, WorkerOrder
-from clustersession.scheduler import attempts, expiry, network, spending
+from clustersession.scheduler import attempts, expiry, files, network, spending
 from clustersession.scheduler.policy import PlacedWorker, Plan, PlanContext, policy_of
 from clustersession.scheduler.state import JobRecord, Node, State, WorkerRecord
 
@@ -34,7 +34,7 @@ def orders_for_nodes(state: State, session_id: str, token: str = "") -> dict[str
     context = OrderContext(session_id, token, listed, spending.runs_out_at(state))
     workers: dict[str, list[WorkerOrder]] = {name: [] for name in up}
     for node, order in _worker_orders(state, context):
-        workers[node].append(order)
+        workers[node].append(files.with_files(state, node, order))
     return {
         name: NodeOrders(
             tuple(sorted(orders, key=lambda order: order.id)),
@@ -91,6 +91,7 @@ def worker_order(
         loop_order,
         job.spec.signal,
         interface,
+        watch_saves=job.awaits_saves_since is not None and job.elastic is None,
         waits_for=plan.waits_for,
         config=plan.config,
     )

@@ -2,7 +2,7 @@
 
 from clustersession.diagnosis.first_cause import first_cause, is_plain_to_see, last_resort
 from clustersession.model.snapshot import Diagnosis
-from clustersession.scheduler import attempts
+from clustersession.scheduler import attempts, planned_restarts
 from clustersession.scheduler.orders import plans
 from clustersession.scheduler.policy import Policy
 from clustersession.scheduler.state import JobRecord, Node, State, WorkerRecord
@@ -17,7 +17,13 @@ class RestartingPolicy(Policy):
 
     def advance(self, turn: Turn, job: JobRecord) -> None:
         state, workers = turn.state, turn.state.active_workers()
-        if workers and review(self, turn, job, workers) and _should_move(state, job, workers):
+        is_well = bool(workers) and review(self, turn, job, workers)
+        if is_well and turn.changes_nodes:
+            planned_restarts.announce(turn, job, workers)
+        if not (is_well and _should_move(state, job, workers)):
+            job.awaits_saves_since = None
+        elif planned_restarts.saves_are_finished(turn, job, workers):
+            job.awaits_saves_since = None
             attempts.disturb(turn, job, "its nodes changed")
             attempts.stop(workers, job.spec.grace)
         if job.outcome is None and workers:

@@ -65,6 +65,10 @@ class Service(RuntimeData, ABC):
     def needs(self, state: "State", node: "Node") -> bool:
         """Whether a planned restart or release of the node should wait a while for its work."""
 
+    def works_for(self, job: "JobRecord") -> bool:
+        """Whether its workers run that job's code, so that their nodes need the job's files."""
+        return False
+
     def has_finished_with(self, state: "State", job: "JobRecord") -> bool:
         """A job ends only when every service has passed on the output that it has for the job."""
         return True

@@ -10,6 +10,7 @@ from clustersession.model.snapshot import Diagnosis
 from clustersession.model.specs import Allocation, Capacity, JobSpec, SessionSpec, Term
 from clustersession.model.stacks import Stack
 from clustersession.model.status import Facts, Interface, LoopStatus, WorkerStatus
+from clustersession.scheduler.files_state import Files
 from clustersession.scheduler.service import Service
 
 Outcome = Literal["succeeded", "failed", "cancelled"]
@@ -137,6 +138,7 @@ class JobRecord:
     diagnosis: Diagnosis | None = None
     alarm: Diagnosis | None = None
     disturbance: Disturbance | None = None
+    awaits_saves_since: float | None = None  # before a planned restart
     restarts: Restarts = field(default_factory=Restarts)
     step: int | None = None
     step_attempt: int = 0
@@ -144,7 +146,6 @@ class JobRecord:
     values: dict[str, float] = field(default_factory=dict)
     elastic: Elastic | None = None
     results: tuple[str | None, ...] = ()
-    files: Literal["on nodes", "coming", "home"] = "on nodes"  # its outputs and last checkpoint
 
 
 @dataclass
@@ -164,6 +165,7 @@ class State:
     jobs_archived: int = 0  # the oldest jobs, which have finished and are only in the history
     workers: dict[int, WorkerRecord] = field(default_factory=dict)  # all of the current job
     services: dict[str, Service] = field(default_factory=dict)  # by runtime
+    files: Files = field(default_factory=Files)
     chaos: ChaosSchedule | None = None
     nodes_made: int = 0
     workers_made: int = 0

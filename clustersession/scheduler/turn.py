@@ -6,6 +6,7 @@ Workers are not among the effects: each node's orders follow from the state (see
 from dataclasses import dataclass, field
 
 from clustersession.model.snapshot import JobView, TimelineEvent
+from clustersession.scheduler.files_state import CancelTransfer, StartTransfer
 from clustersession.scheduler.state import State
 
 
@@ -25,13 +26,7 @@ class Boot:
 @dataclass(frozen=True)
 class Release:
     node: str
-
-
-@dataclass(frozen=True)
-class Collect:
-    """Fetch an ended job's outputs and last checkpoint from its nodes."""
-
-    job: int
+    keep_files: bool = False  # they hold results that could not be fetched
 
 
 @dataclass(frozen=True)
@@ -41,7 +36,7 @@ class Archive:
     job: JobView
 
 
-Effect = Allocate | Boot | Release | Collect | Archive | TimelineEvent
+Effect = Allocate | Boot | Release | StartTransfer | CancelTransfer | Archive | TimelineEvent
 
 
 @dataclass
@@ -51,6 +46,8 @@ class Turn:
     effects: list[Effect] = field(default_factory=list)
     wake_at: float | None = None  # when to send a Tick
     answer: int = 0
+    changes_nodes: bool = False  # a user has just asked for that
+    warning: str = ""  # for that user
 
     def note(
         self, kind: str, message: str, node: str | None = None, job: int | None = None

@@ -38,6 +38,7 @@ def snapshot_of(state: State) -> Snapshot:
         wanted_ranks=attempts.wanted_ranks(state, current),
         cost=spending.cost_of(state),
         idle_stop_at=_idle_stop_at(state),
+        left_behind=tuple(state.files.left_behind.values()),
     )
 
 

@@ -33,6 +33,7 @@ def main() -> None:
         "cached": os.path.exists(os.path.join(bundle, "clustersession", "__init__.py")),
         "host": socket.gethostname(),
         "base": base,
+        "copies": private_base("/var/tmp") if needs_a_disk(request) else base,
         "interpreter": sys.executable,
         "env": {name: os.environ[name] for name in _FOR_PYTHON if name in os.environ},
     }
@@ -56,7 +57,7 @@ def attend(base: str, bundle: str, request: dict[str, Any]) -> None:
     folder, keeper = os.path.join(base, name), None
     if "config" in request and not os.path.exists(folder):
         for stray in request["strays"]:
-            end(base, stray, spare=None, keep_files=False)
+            end(base, stray, spare=None, keep_files=True)  # they may be results
         end(base, request["node"], spare=name, keep_files=True)
         keeper = start(bundle, folder, request["config"], request["key"])
     if request["task"] == "link":
@@ -68,6 +69,14 @@ def attend(base: str, bundle: str, request: dict[str, Any]) -> None:
 
 def answer(marker: str, word: str) -> None:
     os.write(1, f"{marker} {word}\n".encode())
+
+
+def needs_a_disk(request: dict[str, Any]) -> bool:
+    """Some cloud images keep /tmp in memory."""
+    if not request.get("on_disk") or request["tmp"] or os.environ.get("CLUSTERSESSION_TMP"):
+        return False
+    with open("/proc/mounts") as mounts:
+        return any(line.split()[1:3] == ["/tmp", "tmpfs"] for line in mounts)
 
 
 def private_base(chosen: str | None) -> str:

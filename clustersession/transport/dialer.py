@@ -1,15 +1,13 @@
 """Opens links to a session's nodes."""
 
 import asyncio
-import contextlib
 import secrets
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from clustersession.files.places import FarHand
 from clustersession.host.folders import open_privately
 from clustersession.model.errors import Hopeless
 from clustersession.model.orders import AgentConfig
@@ -25,13 +23,18 @@ _RETRY_SECONDS = 1.0
 
 class Dialer:
     def __init__(
-        self, spec: SessionSpec, provider: Provider, desk: Desk, strays: Mapping[str, Allocation]
+        self,
+        spec: SessionSpec,
+        provider: Provider,
+        desk: Desk,
+        strays: Mapping[str, Allocation],
+        with_files: Iterable[str],
     ) -> None:
         self._spec, self._provider, self._desk = spec, provider, desk
         self._key = _ranks_key(desk.folder)
         self._arrivals: dict[str, opening.Arrival] = {}
         self._holders: dict[str, Link] = {}
-        self._touched = {*desk.held, *strays}  # nodes that may have processes
+        self._touched = {*desk.held, *strays, *with_files}  # nodes that may have anything of ours
         self.strays = dict(strays)  # released nodes that may still have processes
 
     async def link(self, node: str, allocation: Allocation, boot: int, start: bool) -> Link:
@@ -64,13 +67,9 @@ class Dialer:
         request = {"task": "serve", "module": "clustersession.transport.remote.server"}
         return await self._open(node, allocation, request)
 
-    @contextlib.asynccontextmanager
-    async def hand(self, node: str, allocation: Allocation) -> AsyncIterator[FarHand]:
-        link = await self.serve(node, allocation)
-        try:
-            yield FarHand(link, f"{self._arrivals[node].base}/work-{self._name(node)}")
-        finally:
-            await link.close()
+    def copies_folder(self, node: str) -> str:
+        """Where its copies of folders go, which is known once a link to it has been opened."""
+        return f"{self._arrivals[node].copies}/work-{self._name(node)}"
 
     async def _start(self, node: str, allocation: Allocation, boot: int) -> Link:
         spec, give_up = self._spec, time.monotonic() + _CONTAINER_SECONDS
@@ -118,6 +117,7 @@ class Dialer:
         if allocation.setup and not spec.python_given:
             spec = replace(spec, setup=f"{allocation.setup}\n{spec.setup or ''}")
         request = {**request, "node": self._name(node), "tmp": spec.env.get("CLUSTERSESSION_TMP")}
+        request["on_disk"] = allocation.disposable  # so that results outlive it with its disk
         async with closed_on_failure(await self._provider.open(allocation)) as shake:
             await shake.run_opening(opening.for_node(spec, shake.marker, known))
             self._touched.add(node)

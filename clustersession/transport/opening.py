@@ -33,6 +33,7 @@ class Arrival:
     cached: bool
     host: str
     base: str
+    copies: str  # where copies of working folders go
     interpreter: str
     env: dict[str, str]  # what that interpreter may need in order to start
 

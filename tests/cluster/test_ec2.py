@@ -1,7 +1,6 @@
 """EC2 from end to end: moto's API, and a real host behind each instance."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -14,18 +13,18 @@ import pytest
 import clustersession as cs
 from tests import aws
 from tests.aws import rules, tags
-from tests.cluster.bed import FOLDER, bed, host_of, provider
+from tests.cluster.bed import FOLDER, PRIVATE, bed, host_of, provider
 from tests.integration.helpers import (
     FOREVER,
     PATIENCE,
-    controller_pid,
     finish_with_the_plain_weights,
+    kill_controller,
     messages,
     printed,
     ranks_when,
     train_on,
 )
-from tests.isolation import is_running, until
+from tests.isolation import until
 from tests.programs.training import train
 
 COMMAND = [sys.executable, "-m", "clustersession"]
@@ -48,11 +47,6 @@ def await_node(session, node, state, detail=""):
         return node in rows.index and rows.state[node] == state and detail in rows.detail[node]
 
     until(is_there)
-
-
-def kill_controller(session):
-    os.kill(pid := controller_pid(session), signal.SIGKILL)
-    until(lambda: not is_running(pid))
 
 
 def hold_launches(cloud):
@@ -175,7 +169,9 @@ def test_each_state_says_what_is_happening_and_can_be_killed(cloud):
     ranks_when(s, 1)
     bed("cut", cloud.hosts[host_of(s, "node-3")])
     kill("node-3")
-    assert "outputs on node-3 are lost" in messages(s, "output_stranded")[0]
+    [volume] = cloud.ec2.describe_volumes()["Volumes"]
+    assert f"its disk {volume['VolumeId']}, which is kept" in messages(s, "output_stranded")[0]
+    cloud.ec2.delete_volume(VolumeId=volume["VolumeId"])
     assert messages(s, "release_failed") == messages(s, "node_failed") == []
 
 
@@ -312,6 +308,29 @@ def test_at_max_cost_the_job_checkpoints_and_the_session_stops(cloud, unshared):
     assert list((unshared / "saved").iterdir())
     assert f"of {job.step + 1} steps" in messages(s, "checkpoint")[-1]
     assert not cloud.running()
+
+
+def test_a_disk_outlives_its_instance_only_while_it_holds_results(cloud, unshared):
+    def kept_disks():
+        [instance] = cloud.ec2.describe_instances()["Reservations"][0]["Instances"]
+        disks = (mapping["Ebs"] for mapping in instance["BlockDeviceMappings"])
+        return [disk["VolumeId"] for disk in disks if not disk["DeleteOnTermination"]]
+
+    s = start(session={"env": {"CLUSTERSESSION_TMP": PRIVATE}})
+    job = s.run(["sh", "-c", "echo 1 > first; exec sleep 600"])
+    until(lambda: kept_disks() and Path("first").exists())
+    job.cancel()
+    until(lambda: not kept_disks())
+    s.run(FOREVER)
+    [volume], instance = until(kept_disks), host_of(s, "node-0")
+    kill_controller(s)  # the laptop is closed, and the instance ends itself
+    cloud.shut_down(instance)
+    until(lambda: messages(s, "output_stranded"))
+    assert f"its disk {volume}, which is kept" in cli("status")[1]
+    s.stop()
+    [listed] = [each for each in json.loads(cli("gc", "--json")[1]) if each["kind"] == "volume"]
+    assert (listed["id"], "the disk of node-0" in listed["detail"]) == (volume, True)
+    assert cli("gc", "--yes")[0] == 0
 
 
 def test_an_idle_session_warns_and_stops(cloud):

@@ -17,7 +17,8 @@ either_way = pytest.mark.parametrize("login", [None, "n1"])
 
 
 def start(login=None, **options):
-    return cs.start(cs.SSH("n[2-4]", login=login), **{"nodes": 2, "warm": False, **options})
+    defaults = {"nodes": 2, "warm": False, "env": {"CLUSTERSESSION_TMP": PRIVATE}}
+    return cs.start(cs.SSH("n[2-4]", login=login), **{**defaults, **options})
 
 
 def lines_of(session, *argv):
@@ -29,7 +30,7 @@ def lines_of(session, *argv):
 @pytest.fixture(autouse=True)
 def _no_copy_is_left():
     yield
-    assert list(Path("/tmp/clustersession-0").glob("work-*")) == []
+    assert output("ssh", "n2", f"find {PRIVATE} -name 'work-*'") == ""
 
 
 @either_way
@@ -101,17 +102,6 @@ def test_outputs_are_fetched_from_a_killed_node_and_at_the_jobs_end(login):
         ]
 
 
-def test_outputs_that_cannot_be_fetched_stay_on_the_node():
-    with start(nodes=1) as s:
-        job = s.run(["sh", "-c", "echo 1 > model; echo made; exec sleep 600"], outputs=["model"])
-        job.wait_for(log="made", timeout=PATIENCE)
-        os.mkdir("model")
-    [message] = messages(s, "output_stranded")
-    kept = Path(message.partition("They are in ")[2].split()[0])
-    assert (kept / "model").read_text() == "1\n"
-    output("rm", "-r", *Path("/tmp/clustersession-0").glob("work-*"))
-
-
 @pytest.mark.parametrize("folder", ["checkpoints", PRIVATE / "checkpoints"])
 def test_a_checkpoint_outlives_every_node(folder):
     with start(nodes=1, warm=True) as s:
@@ -120,6 +110,7 @@ def test_a_checkpoint_outlives_every_node(folder):
         bed("crash", host_of(s, "node-0"))
         s.kill("node-0", replace=True)
         until(lambda: messages(s, "resumed"))
+        bed("boot", "n2")
         train_on(job)
         job.pause()
         [steps] = job.eval("loop.steps_done")

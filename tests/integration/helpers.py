@@ -8,7 +8,7 @@ import pytest
 
 from clustersession.client.background_loop import run_blocking
 from clustersession.runtimes.ray.client import view_in
-from tests.isolation import until
+from tests.isolation import is_running, until
 from tests.programs.training import plain
 
 PROGRAMS = Path(__file__).parents[1] / "programs"
@@ -63,6 +63,11 @@ def ray_of(session):
 
 def controller_pid(session):
     return session._async._connection.folder.owner().pid
+
+
+def kill_controller(session):
+    os.kill(pid := controller_pid(session), signal.SIGKILL)
+    until(lambda: not is_running(pid))
 
 
 def finish_with_the_plain_weights(job):

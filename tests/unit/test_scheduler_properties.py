@@ -9,13 +9,18 @@ from clustersession.model.commands import Cancel, Evaluate, Kill, Pause, Restart
 from clustersession.model.errors import BadInput
 from clustersession.model.snapshot import ENDED
 from clustersession.protocol import frames
+from clustersession.scheduler.files_state import UploadAsked
 from clustersession.scheduler.orders import orders_for_nodes
 from tests.unit.world import BUG, ECHO, NETWORKS, World
 
 PLANNED = ("move", "move", "move", "settle", "scale", "restart", "pause", "eval", "adopt", "rush")
-LOSSES = (*PLANNED, "kill", "replace", "crash", "cut", "heal", "split")
+LOSSES = (*PLANNED, "kill", "replace", "crash", "cut", "heal", "split", "write")
 ANYTHING = (*LOSSES, "wait", "signal", "raise", "echo", "run", "cancel", "finish", "misspell")
+WITH_FILES = (*ANYTHING, "write", "write", "upload", "fill")
 KINDS = st.sampled_from(["ordinary", "elastic", "checkpointing"])
+RESUMABLE = st.sampled_from(["ordinary", "checkpointing"])
+FOLDERS = st.sampled_from(["local", "shared", "copied", "copied"])
+HOSTS = st.sampled_from([{}, {"disposable": True}, {"needs_holder": True}])
 SIZES = st.sampled_from([None, None, (1, 4), (2, 2), (2, 3)])
 
 
@@ -48,6 +53,9 @@ def act(world, verb, number, fewest=0):
         "adopt": world.replace_controller,
         "split": lambda: world.cuts.add((node, f"node-{number // 3}", NETWORKS[number % 2])),
         "finish": world.finish_job,
+        "write": lambda: world.disks.write(node),
+        "upload": lambda: world.event(UploadAsked(f"/data-{number % 2}", "data", "/", None)),
+        "fill": lambda: world.disks.full.add(node),
         "run": lambda: world.run(pick(["ordinary", "elastic", "checkpointing"])),
     }
     if verb in commands:
@@ -98,15 +106,17 @@ def calm_down(world, nodes):
     world.settle(24)
 
 
-def started(kind, size, ranks):
-    world = World(3, ranks)
+def started(kind, size, ranks, folder, hosts=None):
+    world = World(3, ranks, folder, hosts)
     world.run(kind, size=size)
     return world
 
 
-@given(KINDS, SIZES, st.integers(1, 2), actions(ANYTHING), st.booleans())
-def test_stop_releases_everything(kind, size, ranks, steps, heal):
-    world = started(kind, size, ranks)
+@given(KINDS, SIZES, st.integers(1, 2), FOLDERS, HOSTS, actions(WITH_FILES), st.booleans())
+def test_stop_releases_everything_and_loses_no_result(
+    kind, size, ranks, folder, hosts, steps, heal
+):
+    world = started(kind, size, ranks, folder, hosts)
     for step in steps:
         act(world, *step)
     for agent in world.agents.values():
@@ -117,11 +127,14 @@ def test_stop_releases_everything(kind, size, ranks, steps, heal):
     assert all(job.state in ENDED for job in world.view.jobs)
     assert not world.allocated
     assert not world.agents
+    for node, results in world.disks.on_node.items():
+        assert results <= world.disks.home or any(node in m for m in world.view.left_behind)
+    assert not world.disks.running
 
 
-@given(KINDS, SIZES, st.integers(1, 2), actions(ANYTHING))
-def test_every_job_comes_to_an_end(kind, size, ranks, steps):
-    world = started(kind, size, ranks)
+@given(KINDS, SIZES, st.integers(1, 2), FOLDERS, actions(WITH_FILES))
+def test_every_job_comes_to_an_end(kind, size, ranks, folder, steps):
+    world = started(kind, size, ranks, folder)
     for step in steps:
         act(world, *step)
     for job in list(world.state.jobs):
@@ -136,9 +149,9 @@ def test_every_job_comes_to_an_end(kind, size, ranks, steps):
     assert all(job.diagnosis for job in world.view.jobs if job.state == "failed")
 
 
-@given(st.sampled_from(["ordinary", "checkpointing"]), SIZES, st.integers(1, 2), actions(LOSSES))
-def test_lost_nodes_and_changes_never_fail_a_job(kind, size, ranks, steps):
-    world = World(3, ranks)
+@given(RESUMABLE, SIZES, st.integers(1, 2), FOLDERS, actions(LOSSES))
+def test_lost_nodes_and_changes_never_fail_a_job(kind, size, ranks, folder, steps):
+    world = World(3, ranks, folder)
     world.run(kind, size=size, max_restarts=0)
     for step in steps:
         act(world, *step)
@@ -151,12 +164,23 @@ def test_lost_nodes_and_changes_never_fail_a_job(kind, size, ranks, steps):
     assert world.job.state == "succeeded"
 
 
-@given(st.integers(1, 2), actions(PLANNED))
-def test_planned_changes_break_no_step_and_keep_a_holder(ranks, steps):
-    world = started("elastic", None, ranks)
+@given(st.integers(1, 2), FOLDERS, actions(PLANNED))
+def test_planned_changes_break_no_step_and_keep_a_holder(ranks, folder, steps):
+    world = started("elastic", None, ranks, folder)
     world.settle()
     for verb, number in steps:
         act(world, verb, number, fewest=2)
         assert not world.state.jobs[0].elastic.broken
     calm_down(world, 3)
     assert world.job.state == "running"
+
+
+@given(SIZES, actions((*PLANNED, "write", "write", "replace", "upload", "wait")))
+def test_each_attempt_starts_from_all_that_the_last_one_wrote(size, steps):
+    world = started("ordinary", size, 1, "copied")
+    for verb, number in steps:
+        act(world, verb, number, fewest=2)
+    calm_down(world, 3)
+    assert world.disks.starts
+    for start in world.disks.starts:
+        assert start.saw >= start.written_by_earlier_attempts

@@ -1,4 +1,4 @@
-"""Make-believe providers, agents and ranks around the real machine, each moving only when told."""
+"""Make-believe providers, agents and ranks around the real scheduler. Each moves when told."""
 
 import itertools
 from dataclasses import dataclass, field, replace
@@ -18,10 +18,12 @@ from clustersession.scheduler.events import (
     Released,
     Tick,
 )
+from clustersession.scheduler.files_state import CancelTransfer, StartTransfer
 from clustersession.scheduler.orders import orders_for_nodes
 from clustersession.scheduler.state import State
 from clustersession.scheduler.turn import Allocate, Archive, Boot, Release
 from clustersession.scheduler.view import snapshot_of
+from tests.unit.world_files import Disks
 
 NETWORKS = ("ib0", "eth0")
 BUG = 'Traceback (most recent call last):\n  File "train.py", line 1\nKeyError: 7\n'
@@ -42,12 +44,16 @@ class Agent:
 
 
 class World:
-    def __init__(self, nodes, ranks=1, **settings):
-        self.state = State(SessionSpec("test", "local", {}, nodes, "python", **settings), nodes)
+    def __init__(self, nodes, ranks=1, folder="local", allocation=None, **settings):
+        """`folder` is "local", or how remote nodes see it: "shared" or "copied"."""
+        provider = "local" if folder == "local" else "ssh"
+        self.state = State(SessionSpec("test", provider, {}, nodes, "python", **settings), nodes)
+        self.disks, self._allocation = Disks(self, folder), allocation or {}
         self.now, self.wake_at, self.ranks = 1000.0, None, ranks
         self.pending = {}  # each node's effect that has not finished
         self.agents, self.allocated, self.events = {}, set(), []
         self.archived = []
+        self.saving = set()  # workers
         self.cuts = set()  # two nodes, and the network on which they cannot reach each other
         self.arrived = {}  # the workers that have reached each attempt
         self._rushed = None  # the orders, while the scheduler only takes note
@@ -84,6 +90,7 @@ class World:
 
     def replace_controller(self):
         self.state = frames.unpack(State, frames.pack(self.state))
+        self.disks.running.clear()
         self.event(Adopted())
 
     def settle(self, seconds=0):
@@ -92,7 +99,7 @@ class World:
             self.wait(pause)
             for _ in range(200):
                 before = frames.pack(self.state), dict(self.pending)
-                for name in list(self.state.nodes):
+                for name in list({**self.state.nodes, **self.state.files.nodes}):
                     self.move(name)
                 self.wait(0)
                 if before == (frames.pack(self.state), self.pending):
@@ -112,14 +119,16 @@ class World:
         match self.pending.pop(name, None):
             case Allocate():
                 self.allocated.add(name)
-                self.event(Allocated(name, Allocation(name)))
+                self.event(Allocated(name, Allocation(name, **self._allocation)))
             case Boot(boot=boot):
                 if name not in self.agents or self.agents[name].boot != boot:
                     self.agents[name] = Agent(boot, [])
-            case Release():
+            case Release(keep_files=keep_files):
+                self.disks.release(name, keep_files)
                 self.allocated.discard(name)
                 self.agents.pop(name, None)
                 self.event(Released(name))
+        self.disks.move(name)
         if name not in self.pending and name in self.agents:
             self._move_agent(name, self.agents[name])
 
@@ -128,7 +137,7 @@ class World:
             (name, worker)
             for name, agent in self.agents.items()
             for worker in agent.workers.values()
-            if not agent.dead and worker.exit is None and not worker.gone
+            if not agent.dead and worker.pid and worker.exit is None and not worker.gone
         ]
 
     def end_worker(self, name, worker, exit, raised=None):
@@ -147,6 +156,8 @@ class World:
                 self.events.append(effect)
             elif isinstance(effect, Archive):
                 self.archived.append(effect.job)
+            elif isinstance(effect, StartTransfer | CancelTransfer):
+                self.disks.take(effect)
             else:
                 self.pending[effect.node] = effect
         return turn.answer
@@ -160,6 +171,7 @@ class World:
             return
         given = orders_for_nodes(self.state, "id") if self._rushed is None else self._rushed
         if orders := given.get(name):
+            self.disks.see(name, agent, orders)
             agent.ports = [port for port in agent.ports if port not in orders.used_ports]
             agent.workers = {o.id: self._follow(agent.workers.get(o.id), o) for o in orders.workers}
             agent.reach = {p.identity: self._probe(name, p) for p in orders.peers}
@@ -185,8 +197,11 @@ class World:
     def _follow(self, worker, order):
         if order.stop_within is not None:
             return replace(worker or WorkerStatus(order.id), gone=True)
-        if worker is None:
-            return WorkerStatus(order.id, pid=order.id)
+        if worker is None or (worker.pid is None and not worker.gone):
+            if order.refusal:
+                return WorkerStatus(order.id, exit=127, refusal=order.refusal, gone=True)
+            return WorkerStatus(order.id, pid=None if order.staging else order.id)
+        worker = replace(worker, saving=order.id in self.saving if order.watch_saves else None)
         if worker.gone or order.program.target in (
             "ordinary",
             "clustersession.runtimes.cells.worker",

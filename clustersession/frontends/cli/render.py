@@ -92,6 +92,8 @@ def headline(snapshot: Snapshot) -> Text:
         text.append(f", {ready} of {counted(snapshot.wanted, 'node')} ready")
     if snapshot.cost:
         text.append(f"; {snapshot.cost.in_words(time.time())}")
+    for message in snapshot.left_behind:
+        text.append(f"\n{message}", "yellow")
     return text.append(f"\n{snapshot.problem}", "red") if snapshot.problem else text
 
 

@@ -13,7 +13,7 @@ from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import ClusterError
 from clustersession.providers import TransientError
 from clustersession.providers.ec2.api import AwsApi, AwsError
-from clustersession.providers.ec2.request import NAME_TAG, OWNER_TAG, SESSION_TAG, tags_of
+from clustersession.providers.ec2.request import NAME_TAG, NODE_TAG, OWNER_TAG, SESSION_TAG, tags_of
 from clustersession.providers.resources import Resource
 
 INSTANCE, GROUP, VOLUME = "instance", "security group", "volume"
@@ -41,7 +41,7 @@ async def find(api: AwsApi, session_id: str | None = None) -> list[Resource]:
 
     return [
         *(leftover(INSTANCE, each["InstanceId"], _described(each), each) for each in instances),
-        *(leftover(VOLUME, each["VolumeId"], f"{each['Size']} GiB", each) for each in volumes),
+        *(leftover(VOLUME, each["VolumeId"], _described_volume(each), each) for each in volumes),
         *(leftover(GROUP, each["GroupId"], "", each) for each in groups),
     ]
 
@@ -80,7 +80,7 @@ async def terminate(api: AwsApi, instance: str, may_be_new: bool) -> bool:
 
 
 async def _remove_once(api: AwsApi, session_id: str) -> bool:
-    """Whether nothing is left of an ended session, but the volumes that it was asked to keep."""
+    """Whether nothing is left of an ended session, but the volumes that it has kept."""
     unwanted = (each for each in await find(api, session_id) if each.kind != VOLUME)
     return all([await remove(api, each) for each in unwanted])
 
@@ -121,6 +121,11 @@ async def _remove_until_none_is_left(
         problem = str(error)
     # This process shares the controller's stderr, so the line goes to the controller's log.
     _log.warning("Not everything in %s was removed (%s). Run `clustersession gc`.", region, problem)
+
+
+def _described_volume(volume: dict[str, Any]) -> str:
+    size, node = f"{volume['Size']} GiB", tags_of(volume).get(NODE_TAG)
+    return f"{size}, the disk of {node}; it may hold the only copy of its results" if node else size
 
 
 def _described(instance: dict[str, Any]) -> str:

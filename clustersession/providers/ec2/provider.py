@@ -15,7 +15,7 @@ from clustersession.model.errors import ClusterError, Hopeless
 from clustersession.model.specs import Allocation
 from clustersession.model.words import length_in_words
 from clustersession.providers import Desk, Link, TransientError
-from clustersession.providers.ec2 import cleanup, lookup, remote_scripts, scripts
+from clustersession.providers.ec2 import cleanup, disks, lookup, remote_scripts, scripts
 from clustersession.providers.ec2.access import InstanceAccess
 from clustersession.providers.ec2.api import AwsApi, NoCapacity, OverQuota
 from clustersession.providers.ec2.launcher import InstanceLauncher, Launched
@@ -105,6 +105,14 @@ class EC2Provider:
         self._poller.hurry()
         if self._admitting is None or self._admitting.done():
             self._admitting = self._tasks.start(self._admit_current_address())
+
+    async def keep_disk(self, node: str, keep: bool) -> str:
+        """A disk that `launch=` asks to keep is kept in any case."""
+        mappings = self._request.launch.get("BlockDeviceMappings", ())
+        keep |= any(each.get("Ebs", {}).get("DeleteOnTermination") is False for each in mappings)
+        if node not in self._held:
+            return ""
+        return await disks.keep_root_volume(self._api, self._held[node].id, keep)
 
     async def release(self, node: str, clean: bool) -> str | None:
         instance = self._held.pop(node, None)

@@ -95,6 +95,9 @@ class RayCluster(Service):
         is_needed = not state.stopping or bool(self.running_job(state) and state.workers)
         return is_needed and any(worker.node == node.name for worker in self._registered())
 
+    def works_for(self, job: JobRecord) -> bool:
+        return job.spec.runtime == self.runtime
+
     def has_finished_with(self, state: State, job: JobRecord) -> bool:
         heard = (w for w in self._active() if not state.nodes[w.node].silent)
         return all(w.status.details_as(RayNodeStatus).serving != job.id for w in heard)

@@ -1,43 +1,54 @@
 """Runs operations, here or at the far end of a link."""
 
 import sys
+from collections.abc import Callable
+from typing import Any
 
 from clustersession.model.debug import log_and_ignore
 from clustersession.protocol import frames, operations
 from clustersession.protocol.operations import Failure, Operation, Result, Shell, Tunnel
-from clustersession.transport.remote import files
+from clustersession.transport.remote import reading, scanning, writing
 
 
-def perform(operation: Operation, reader: files.Reader) -> Result:
-    try:
-        match operation:
-            case operations.Look():
-                return files.look(operation)
-            case operations.Survey():
-                return files.survey(operation)
-            case operations.Digest():
-                return files.digest(operation)
-            case operations.Read():
-                return reader.read(operation)
-            case operations.Write():
-                return files.write(operation)
-            case operations.Settle():
-                return files.settle(operation)
-            case operations.Examine():
-                from clustersession.transport.remote.checkup import examine  # slow to import
+class Performer:
+    """Runs the operations of one link, in their order."""
 
-                return examine(operation.agent_folder, operation.agent_pid)
-    except OSError as error:
-        return Failure(f"{error.filename2 or error.filename or 'a file'}: {error.strerror}")
+    def __init__(self) -> None:
+        reader, scanner = reading.ChunkReader(), scanning.Scanner()
+        self._handlers: dict[type, Callable[[Any], Result]] = {
+            operations.Stat: scanning.stat_paths,
+            operations.ListFiles: scanning.list_files,
+            operations.Scan: scanner.scan,
+            operations.Digest: reading.digest,
+            operations.ReadChunks: reader.read,
+            operations.OpenDrafts: writing.open_drafts,
+            operations.WriteChunks: writing.write_chunks,
+            operations.Install: writing.install,
+            operations.Remove: writing.remove,
+            operations.MarkCopy: writing.mark_copy,
+            operations.Examine: _examine,
+        }
+
+    def perform(self, operation: Operation) -> Result:
+        try:
+            return self._handlers[type(operation)](operation)
+        except OSError as error:
+            return Failure(f"{error.filename2 or error.filename or 'a file'}: {error.strerror}")
+
+
+def _examine(operation: operations.Examine) -> Result:
+    from clustersession.transport.remote.checkup import examine  # slow to import
+
+    return examine(operation.agent_folder, operation.agent_pid)
 
 
 def serve() -> None:
-    reader = files.Reader()
+    performer = Performer()
     with log_and_ignore(EOFError, BrokenPipeError):
         while isinstance(
             operation := frames.read(Operation | Shell | Tunnel, sys.stdin.buffer), Operation
         ):
-            sys.stdout.buffer.write(frames.pack(perform(operation, reader)))
+            sys.stdout.buffer.write(frames.pack(performer.perform(operation)))
             sys.stdout.buffer.flush()
         if isinstance(operation, Tunnel):
             from clustersession.transport.remote.tunnel import run_tunnel

@@ -22,7 +22,7 @@ class CellsController(RuntimeController):
     def __init__(self, controller: Controller) -> None:
         super().__init__(controller)
         state = controller.state
-        files = CellFiles(state, controller.folders, controller.transfers)
+        files = CellFiles(controller)
         self._store = CellStore(controller.writer, controller.recorder)
         self._runner = CellRunner(
             state,

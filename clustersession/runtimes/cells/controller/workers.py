@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from clustersession.controller.job_files import retry_dropped_links
 from clustersession.controller.runtimes import Post
 from clustersession.model.errors import ClusterError
 from clustersession.protocol import frames
@@ -193,14 +192,11 @@ class CellWorkers:
         assert not isinstance(task, Regroup)
         needed = task.cells if isinstance(task, Replay) else (task,)
 
-        async def bring() -> tuple[Cell, ...]:
-            if self.is_lost(worker.id):
-                return needed
-            node = self._state.nodes[worker.node]
-            return await self._files.bring(node, needed, isinstance(task, Replay))
-
         try:
-            brought = await retry_dropped_links(bring)
+            brought = needed
+            if not self.is_lost(worker.id):
+                node = self._state.nodes[worker.node]
+                brought = await self._files.bring(node, needed, isinstance(task, Replay))
         except (ClusterError, OSError) as error:
             self._finish(worker.id, Finished(f"Its files could not be sent: {error}"))
         else:

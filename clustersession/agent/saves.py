@@ -1,0 +1,119 @@
+"""Notices when a rank is in the middle of saving, so that a save is neither cut short nor served.
+
+A script does not say when it saves. An open file is a plain sign. Between the files of one save
+there is no sign but time, so a file that was written a moment ago counts too.
+"""
+
+import os
+import re
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from clustersession.host import open_files
+from clustersession.model.debug import log_and_ignore
+from clustersession.model.specs import Program
+
+# The longest pause between two files of one save: in a folder of its own, and in the job's.
+_PAUSE_SECONDS, _TOP_PAUSE_SECONDS = 3.0, 1.0
+_STALLED_SECONDS = 30.0  # an open file that has not grown for this long is no save
+_DOUBTFUL_SECONDS = 20.0  # the longest wait for an open text file, which may be a log
+_PAUSES_SECONDS = 60.0  # and for files that keep coming
+_SCAN_SECONDS = 0.05
+_NOT_SAVES = re.compile(r"\.|__pycache__$|node_modules$|wandb$|logs?$|venv$")
+_PART_OF_A_SAVE = re.compile(r"shard|part|chunk|rank|-of-|\d/")
+_KILLED = (134, 137, 139)  # as a shell reports SIGABRT, SIGKILL and SIGSEGV
+
+
+class SaveRecord:
+    """In a copy of the job's folder, keeps a list of the files that the rank has open."""
+
+    def __init__(self, worker: int) -> None:
+        self._worker, self._folder = worker, ""
+
+    def update(self, program: Program, pids: Iterable[int]) -> None:
+        if program.folder == program.home:
+            return
+        saves = [path for path, is_save in open_files.open_for_writing(pids).items() if is_save]
+        if saves or self._folder:
+            open_files.record_saves(program.folder, self._worker, saves)
+            self._folder = program.folder if saves else ""
+
+    def close(self, exit_code: int) -> None:
+        """The list stays only if the rank was killed, since its files are then unfinished."""
+        if self._folder and exit_code >= 0 and exit_code not in _KILLED:
+            open_files.record_saves(self._folder, self._worker, ())
+
+
+class SaveWatch:
+    """One wait for a rank to finish saving. `is_saving` blocks, so call it in a thread."""
+
+    def __init__(self, folder: str, started_at: float) -> None:
+        self._folder, self._started_at = folder, started_at
+        self._since = time.monotonic()
+        self._seen: dict[str, float] = {}
+        self._rewrites: Counter[str] = Counter()
+        self._save_folders: set[str] = set()  # also those outside the job's own
+
+    def is_saving(self, pids: Iterable[int]) -> bool:
+        waited, was_open = time.monotonic() - self._since, set()
+        for path, is_save in open_files.open_for_writing(pids).items():
+            was_open.add(path)
+            if is_save and _age(path) < _STALLED_SECONDS:
+                self._save_folders.add(os.path.dirname(path))
+                if waited < _DOUBTFUL_SECONDS or not open_files.ends_with_newline(path):
+                    return True
+        if waited > _PAUSES_SECONDS:
+            return False
+        recent = [(path, mtime) for path, mtime in self._recent_files() if path not in was_open]
+        for path, mtime in recent:
+            if self._seen.get(path) != mtime:
+                self._seen[path] = mtime
+                self._rewrites[self._series_of(path)] += 1
+        # A script that saves again and again is stopped in the longest of its pauses.
+        scale = 0.5 ** min(max(self._rewrites.values(), default=1) - 1, 20)
+        return any(time.time() - mtime < scale * self._pause_for(path) for path, mtime in recent)
+
+    def _recent_files(self) -> Iterator[tuple[str, float]]:
+        """A large folder is searched only for a moment, the most recently changed parts first."""
+        folders = [(0.0, self._folder), *((time.time(), each) for each in self._save_folders)]
+        oldest = max(self._started_at, time.time() - _PAUSE_SECONDS)
+        give_up, searched = time.monotonic() + _SCAN_SECONDS, set()
+        while folders and time.monotonic() < give_up:
+            folders.sort()
+            folder = folders.pop()[1]
+            if folder in searched:
+                continue
+            searched.add(folder)
+            with log_and_ignore(OSError), os.scandir(folder) as entries:
+                for entry in entries:
+                    if time.monotonic() > give_up:
+                        return
+                    if _NOT_SAVES.match(entry.name) and entry.is_dir():
+                        continue
+                    found = entry.stat(follow_symlinks=False)
+                    if entry.is_dir(follow_symlinks=False):
+                        if f"{folder}/".startswith(f"{self._folder}/"):
+                            folders.append((found.st_mtime, entry.path))
+                    elif found.st_mtime > oldest and found.st_size and not self._is_log(entry.path):
+                        yield entry.path, found.st_mtime
+
+    def _is_log(self, path: str) -> bool:
+        is_top = os.path.dirname(path) == self._folder
+        return open_files.has_log_name(path) or (is_top and open_files.ends_with_newline(path))
+
+    def _pause_for(self, path: str) -> float:
+        return _TOP_PAUSE_SECONDS if os.path.dirname(path) == self._folder else _PAUSE_SECONDS
+
+    def _series_of(self, path: str) -> str:
+        """The same for `step-1.pt` and `step-2.pt`, and different for two shards of one save."""
+        folder, name = os.path.split(path.removeprefix(self._folder))
+        if not _PART_OF_A_SAVE.search(f"{folder}/{name}"):
+            name = re.sub(r"\d+", "", name)
+        return os.path.join(re.sub(r"\d+", "", folder), name)
+
+
+def _age(path: str) -> float:
+    with log_and_ignore(OSError):
+        return time.time() - os.stat(path).st_mtime
+    return float("inf")  # it has no name any more, as a temporary file has not

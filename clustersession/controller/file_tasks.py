@@ -1,0 +1,230 @@
+"""Carries out the transfers that the scheduler asks for, and tells it how each has ended.
+
+It decides nothing and never tries again. The scheduler does both.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+
+from clustersession.controller.checkpoint_backup import CheckpointBackup
+from clustersession.controller.fleet import Fleet
+from clustersession.controller.folders import Folders
+from clustersession.files import uploads
+from clustersession.files.hosts import FileError, Location, first_few
+from clustersession.files.synchroniser import Fetched, HomeListing, Selection, Sent
+from clustersession.host.tasks import TaskOwner
+from clustersession.model.checkpoint_names import run_id
+from clustersession.model.errors import BadInput, ClusterError, Hopeless
+from clustersession.model.paths import is_outside
+from clustersession.model.sizes import size_in_words
+from clustersession.model.words import counted
+from clustersession.scheduler.events import Event, Noted
+from clustersession.scheduler.files_state import (
+    BackUpCheckpoint,
+    Collect,
+    Deliver,
+    EndProcesses,
+    FileTask,
+    KeepDisk,
+    RestoreCheckpoint,
+    Stage,
+    TransferDone,
+    TransferFailed,
+)
+from clustersession.scheduler.state import State
+
+_log = logging.getLogger(__name__)
+
+
+class FileTasks:
+    def __init__(
+        self,
+        state: State,
+        session_id: str,
+        folders: Folders,
+        fleet: Fleet,
+        post: Callable[[Event], None],
+    ) -> None:
+        self._state, self._session_id, self._folders = state, session_id, folders
+        self._fleet, self._post = fleet, post
+        self._backup = CheckpointBackup(state, folders, session_id)
+        self._owner = TaskOwner()
+        self._running: dict[int, asyncio.Task[None]] = {}
+        self._listing: tuple[int, asyncio.Future[HomeListing]] | None = None
+        self._said: set[tuple[int, str]] = set()
+
+    def start(self, id: int, task: FileTask) -> None:
+        self._running[id] = self._owner.start(self._run(id, task))
+
+    def cancel(self, id: int) -> None:
+        if running := self._running.pop(id, None):
+            running.cancel()
+
+    async def close(self) -> None:
+        self._owner.cancel()
+        await self._folders.close()
+
+    async def _run(self, id: int, task: FileTask) -> None:
+        outcome: Event
+        try:
+            outcome = replace(await self._perform(task), id=id)
+        except (FileError, BadInput) as error:
+            outcome = TransferFailed(id, "file", str(error))
+        except Hopeless as error:
+            outcome = TransferFailed(id, "gone", str(error))
+        except ClusterError as error:
+            outcome = TransferFailed(id, "link", str(error))
+        except asyncio.TimeoutError:
+            outcome = TransferFailed(id, "link", "its host did not answer in time")
+        except OSError as error:
+            outcome = TransferFailed(id, "file", f"{error.filename or 'a file'}: {error.strerror}")
+        except Exception as error:
+            _log.exception("A transfer crashed.")
+            outcome = TransferFailed(id, "file", repr(error))
+        self._running.pop(id, None)
+        self._post(outcome)
+
+    async def _perform(self, task: FileTask) -> TransferDone:
+        match task:
+            case Stage():
+                return TransferDone(path=await self._stage(task))
+            case Collect():
+                return await self._collect(task)
+            case Deliver():
+                return TransferDone(fingerprint=await self._deliver(task))
+            case BackUpCheckpoint():
+                return TransferDone(saved=await self._backup.back_up(task))
+            case RestoreCheckpoint():
+                await self._backup.restore(task)
+            case EndProcesses(node, keep_files):
+                await self._fleet.end_processes(node, self._folders.allocation_of(node), keep_files)
+                if not keep_files:
+                    await self._folders.forget(node)
+            case KeepDisk(node, keep):
+                return TransferDone(disk=await self._fleet.keep_disk(node, keep))
+        return TransferDone()
+
+    async def _stage(self, task: Stage) -> str:
+        node, folder = task.node, task.folder
+        is_shared = self._folders.known_path(node, folder) == folder
+        if is_shared and not any(map(is_outside, task.outputs)):
+            return folder
+        async with self._folders.connect(node) as host:
+            copy = await self._folders.locate(node, host, folder)
+            if copy.path != folder:
+                synchroniser = self._folders.workspace(folder).synchroniser
+                listing = await self._list(task)
+                self._tell_sent(task, await synchroniser.stage(node, copy, listing, task.running))
+            if task.outputs:
+                await self._folders.workspace(folder).watch_outputs(node, copy, task.outputs)
+            return copy.path
+
+    async def _list(self, task: Stage) -> HomeListing:
+        """Once for each version, so that all nodes get the same files."""
+        if self._listing is None or self._listing[0] != task.version:
+            synchroniser = self._folders.workspace(task.folder).synchroniser
+            listing = asyncio.ensure_future(synchroniser.list_home(self._state.spec.sync_limit))
+            listing.add_done_callback(lambda done: done.cancelled() or done.exception())
+            self._listing = task.version, listing
+        found = await asyncio.shield(self._listing[1])
+        if unreadable := [f"{path}: {why}" for path, why in found.workdir.unreadable.items()]:
+            message = f"Some of {task.folder} cannot be read, so the nodes lack it"
+            self._say_once("unreadable", f"{message} ({first_few(unreadable, '; ')}).", task.job)
+        return found
+
+    async def _collect(self, task: Collect) -> TransferDone:
+        node, workspace = task.node, self._folders.workspace(task.folder)
+        saved, fetched, failure = None, Fetched(), None
+        if task.checkpoints and task.final:
+            try:
+                saved = await self._backup.back_up(task)
+            except FileError as error:  # the results may still fit
+                failure = error
+        is_shared = self._folders.known_path(node, task.folder) == task.folder
+        if not is_shared or any(map(is_outside, task.outputs)):
+            async with self._folders.connect(node) as host:
+                copy = await self._folders.locate(node, host, task.folder)
+                try:
+                    if task.leaving and not is_shared:
+                        await workspace.synchroniser.remove_env_files(node, copy)
+                    await workspace.collect(node, copy, self._selection(task), fetched)
+                finally:
+                    self._tell_fetched(task, fetched)
+        if failure:
+            raise failure
+        missing = await workspace.missing(task.outputs) if task.final else ()
+        return TransferDone(files=fetched.files, saved=saved, missing=missing)
+
+    def _selection(self, task: Collect) -> Selection:
+        """What `outputs` leaves out is passed on between nodes, while there is a later rank."""
+        has_readers = not task.ended or (len(self._state.nodes) > 1 and not self._state.stopping)
+        return Selection(
+            run_id(self._session_id, task.job),
+            task.outputs or None,
+            running=task.running,
+            ended=task.ended,
+            relay_bytes=self._state.spec.sync_limit if has_readers else 0,
+        )
+
+    async def _deliver(self, task: Deliver) -> str:
+        node, upload = task.node, task.upload
+        source = await uploads.read_source(upload.source)
+        self._tell_credentials(upload.source, source.credentials, None)
+        moment = int(upload.time * 1e9)
+        sent = source.changed_since(moment) if task.again else source
+        async with self._folders.connect(node) as host:
+            copy = await self._folders.locate(node, host, upload.folder)
+            target = copy / upload.target
+            if copy.path != upload.folder and _is_inside(target, copy):
+                synchroniser = self._folders.workspace(upload.folder).synchroniser
+                await uploads.send_into_copy(
+                    sent, target, copy, node, synchroniser, moment, spare_changes=task.again
+                )
+            else:
+                await uploads.send(sent, target, f"{self._session_id}-{node}")
+        return source.fingerprint
+
+    def _tell_sent(self, task: Stage, sent: Sent) -> None:
+        message = f"{task.node} does not share {task.folder}, so it has a copy"
+        if sent.files or (task.job, task.node) not in self._said:
+            self._said.add((task.job, task.node))
+            news = f"{counted(sent.files, 'file')} sent"
+            self._post(Noted("synced", f"{message} ({news}).", task.node, task.job))
+        self._tell_credentials(task.folder, sent.credentials, task.job)
+
+    def _tell_credentials(self, folder: str, paths: list[str], job: int | None) -> None:
+        if paths:
+            message = (
+                f"Credentials in {folder} are not copied to the nodes: {first_few(paths)}. "
+                "Name one in `upload` if a script needs it."
+            )
+            self._say_once("credentials", message, job)
+
+    def _tell_fetched(self, task: Collect, fetched: Fetched) -> None:
+        job = task.job or None
+        if fetched.files and task.final:
+            what = f"{counted(fetched.files, 'file')} ({size_in_words(fetched.bytes)})"
+            self._post(Noted("fetched", f"{what} came home from {task.node}.", task.node, job))
+        if fetched.other_versions:
+            message = (
+                "Some files have more than one version, and the others are kept beside them: "
+                f"{first_few(fetched.other_versions)}."
+            )
+            self._say_once("file_conflict", message, job)
+        if fetched.left and not task.ended and not task.running:
+            message = (
+                f"Other nodes will not see {first_few(fetched.left)} on {task.node}, since "
+                "`outputs` leaves it out and it is over `sync_limit`."
+            )
+            self._say_once("output_left", message, job, warning=True)
+
+    def _say_once(self, kind: str, message: str, job: int | None, warning: bool = False) -> None:
+        if (job or 0, message) not in self._said:
+            self._said.add((job or 0, message))
+            self._post(Noted(kind, message, job=job, warning=warning))
+
+
+def _is_inside(target: Location, folder: Location) -> bool:
+    return f"{target.path}/".startswith(f"{folder.path}/")

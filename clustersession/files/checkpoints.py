@@ -1,0 +1,46 @@
+"""An elastic loop's checkpoints, which never change once they have a name."""
+
+import os
+
+from clustersession.files import transfer
+from clustersession.files.hosts import Location
+from clustersession.files.outputs import home_of, split_outside
+from clustersession.model.checkpoint_names import KEPT, PATTERN, CheckpointName, read_name
+from clustersession.model.paths import is_outside
+from clustersession.protocol.operations import Entry, Remove
+
+
+def backup_folder(folder: str, checkpoints: str) -> str:
+    """Where the checkpoints that a job in `folder` writes to `checkpoints` are kept here."""
+    if not is_outside(checkpoints):
+        return os.path.normpath(os.path.join(folder, checkpoints))
+    above, name = split_outside(checkpoints)
+    return os.path.join(home_of(folder, above), name)
+
+
+async def list_own(folder: Location, run: str) -> dict[CheckpointName, Entry]:
+    named = ((read_name(path), entry) for path, entry in (await folder.list(PATTERN)).items())
+    return {name: entry for name, entry in named if name and name.job == run}
+
+
+async def back_up(
+    there: Location, home: Location, name: CheckpointName, entry: Entry, owner: str
+) -> bool:
+    """False if it went before it could be copied, since newer ones took its place."""
+    if (await home.stat(str(name))).get(str(name), Entry("link"))[:3] != entry[:3]:
+        await transfer.copy_differing(there, home, {str(name): entry}, owner)
+    kept = sorted(await list_own(home, name.job))
+    await home.host.call(Remove(home.path, {str(old): None for old in kept[:-KEPT]}))
+    return name in kept
+
+
+async def restore(home: Location, there: Location, run: str, owner: str) -> None:
+    """The job's own newest, or else another job's, for the loop to accept or refuse."""
+    if own := await list_own(home, run):
+        newest = {str(max(own)): own[max(own)]}
+    else:
+        others = sorted((await home.list(PATTERN)).items(), key=lambda item: item[1].mtime)
+        newest = dict(others[-1:])
+    transfer.require_unchanged(
+        home, (await transfer.copy_differing(home, there, newest, owner)).changed
+    )

@@ -1,0 +1,112 @@
+"""The files that processes have open for writing, and which of them are saves and not logs."""
+
+import glob
+import json
+import os
+import re
+import zlib
+from collections.abc import Iterable
+
+from clustersession.model.debug import log_and_ignore
+
+_RECORD_LAG_NS = 5 * 10**9  # a list is written again every second
+_LOG_NAME = re.compile(
+    r"\.(log|out|err|csv|tsv|jsonl|wandb|lock|pid|db|sqlite3?)(-wal|-shm)?$|tfevents|^log\b"
+)
+_ZIP_MAGIC = b"PK\x03\x04"
+
+
+def open_for_writing(pids: Iterable[int] | None = None) -> dict[str, bool]:
+    """Each path, and whether it is a save. By default, of every process that we may look at."""
+    if pids is None:
+        pids = [int(name) for name in _listdir("/proc") if name.isdigit()]
+    found: dict[str, bool] = {}
+    for pid in pids:
+        for number in _listdir(f"/proc/{pid}/fd"):
+            try:
+                path, flags = _open_file(pid, number)
+            except OSError:  # it has just been closed, which is too common to log
+                continue
+            if flags & (os.O_WRONLY | os.O_RDWR):
+                is_log = flags & os.O_APPEND or number in ("1", "2") or has_log_name(path)
+                found[path] = found.get(path, True) and not is_log
+    return found
+
+
+def has_log_name(path: str) -> bool:
+    return _LOG_NAME.search(os.path.basename(path)) is not None
+
+
+def ends_with_newline(path: str) -> bool:
+    """As text does that is written a line at a time."""
+    with log_and_ignore(OSError), open(path, "rb") as file:
+        file.seek(max(0, os.fstat(file.fileno()).st_size - 256))
+        tail = file.read()
+        return tail.endswith(b"\n") and b"\0" not in tail
+    return False
+
+
+def is_whole_zip(path: str) -> bool | None:
+    """None if it is no zip archive at all. `torch.save` and `numpy.savez` write such archives."""
+    with log_and_ignore(OSError), open(path, "rb") as file:
+        if file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC:
+            import zipfile  # slow to import
+
+            return zipfile.is_zipfile(file)
+    return None
+
+
+def note_beside(copy: str, what: str) -> str:
+    """The path for a file of ours about a copy of a folder, where its jobs do not come upon it."""
+    above, name = os.path.split(os.path.normpath(copy))
+    return os.path.join(above, f".clustersession-{zlib.crc32(os.fsencode(name)):x}-{what}")
+
+
+def record_saves(folder: str, worker: int, paths: Iterable[str]) -> None:
+    """Keep the list of a worker's saves in progress, or remove it if there are none.
+
+    A list that is still there after its rank has gone names half-written files.
+    """
+    record, prefix = note_beside(folder, f"saves-{worker}"), os.path.realpath(folder) + "/"
+    inside = [path.removeprefix(prefix) for path in paths if path.startswith(prefix)]
+    with log_and_ignore(OSError):
+        if inside:
+            with open(f"{record}.new", "w") as file:
+                json.dump(inside, file)
+            os.replace(file.name, record)
+        elif os.path.exists(record):
+            os.unlink(record)
+
+
+def recorded_saves(folder: str) -> set[str]:
+    """The files that were being saved when their writers were last seen, and not again since."""
+    found = set()
+    for record in save_records(folder):
+        with log_and_ignore(OSError, ValueError), open(record) as file:
+            until = os.fstat(file.fileno()).st_mtime_ns + _RECORD_LAG_NS
+            for path in json.load(file):
+                whole = os.path.join(folder, path)
+                with log_and_ignore(OSError):
+                    if os.stat(whole).st_mtime_ns <= until and not is_whole_zip(whole):
+                        found.add(path)
+    return found
+
+
+def save_records(folder: str) -> list[str]:
+    return glob.glob(glob.escape(note_beside(folder, "saves-")) + "*")
+
+
+def _open_file(pid: int, number: str) -> tuple[str, int]:
+    """Its path and its flags, which are 0 for whatever is not a file on a disk."""
+    path = os.readlink(f"/proc/{pid}/fd/{number}")
+    if not path.startswith("/") or path.startswith(("/dev/", "/proc/", "/sys/")):
+        return path, 0
+    with open(f"/proc/{pid}/fdinfo/{number}") as info:
+        return path, int(info.read().partition("flags:")[2].split()[0], 8)
+
+
+def _listdir(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:  # another user's process, or one that has ended
+        return []

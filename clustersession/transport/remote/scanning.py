@@ -1,0 +1,153 @@
+"""Lists files. It works on plain strings, since `pathlib` would take most of the time."""
+
+import glob
+import os
+import stat
+import time
+from collections.abc import Callable, Iterable, Iterator
+
+from clustersession.host import open_files
+from clustersession.protocol.operations import (
+    FOLDER,
+    Entry,
+    ListFiles,
+    Manifest,
+    Scan,
+    Scanned,
+    Stat,
+)
+
+OWN_PREFIX = ".clustersession-"  # of our drafts and markers, which never travel
+_GENERATED = frozenset((".git", ".hg", "__pycache__", ".ipynb_checkpoints", "node_modules"))
+_ENVIRONMENT_SIGNS = ("pyvenv.cfg", "conda-meta")
+_RECENT_SECONDS = 2.0
+
+Skip = Callable[[str, Entry], bool]
+
+
+def join(folder: str, path: str) -> str:
+    """Either of them may be ".", which stands for the root itself."""
+    if path == ".":
+        return folder
+    return path if folder == "." else f"{folder}/{path}"
+
+
+def entry_at(path: str, follow: bool) -> Entry | None:
+    """With `follow`, a link to a file counts as that file. Sockets and devices count as nothing."""
+    try:
+        found = os.lstat(path)
+        if stat.S_ISLNK(found.st_mode):
+            if not (follow and os.path.isfile(path)):
+                return Entry("link", mtime=found.st_mtime_ns, target=os.readlink(path))
+            found = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    if stat.S_ISREG(found.st_mode):
+        times = found.st_mtime_ns, found.st_ctime_ns
+        return Entry("file", found.st_size, *times, found.st_ino, found.st_mode & 0o777)
+    return FOLDER if stat.S_ISDIR(found.st_mode) else None
+
+
+def is_marked(copy: str) -> bool:
+    return os.path.isdir(copy) and os.path.exists(open_files.note_beside(copy, "copy"))
+
+
+def is_generated(root: str, path: str, entry: Entry) -> bool:
+    """Caches, repositories and environments, which are of use only where they were made."""
+    if path.rpartition("/")[2] in _GENERATED:
+        return True
+    signs = _ENVIRONMENT_SIGNS if entry.kind == "folder" else ()
+    return any(os.path.exists(f"{root}/{path}/{sign}") for sign in signs)
+
+
+def walk(
+    root: str, top: str, follow: bool, errors: dict[str, str], skip: Skip | None = None
+) -> Iterator[tuple[str, Entry]]:
+    """`top` and all below it, each folder before its content. `top` itself is always followed."""
+    if not os.path.isdir(join(root, top)):
+        yield from _entries(root, [top], follow, errors)
+        return
+    yield top, FOLDER
+    folders = [top]
+    while folders:
+        folder = folders.pop()
+        try:
+            names = sorted(os.listdir(join(root, folder)))
+        except (FileNotFoundError, NotADirectoryError):  # it was removed a moment ago
+            continue
+        except OSError as error:
+            errors[folder] = str(error.strerror)
+            continue
+        paths = [join(folder, name) for name in names if not name.startswith(OWN_PREFIX)]
+        for path, entry in _entries(root, paths, follow, errors):
+            if skip is None or not skip(path, entry):
+                yield path, entry
+                if entry.kind == "folder":
+                    folders.append(path)
+
+
+def stat_paths(operation: Stat) -> Manifest:
+    errors: dict[str, str] = {}
+    return Manifest(
+        dict(_entries(os.path.expanduser(operation.root), operation.paths, True, errors))
+    )
+
+
+def list_files(operation: ListFiles) -> Manifest:
+    errors: dict[str, str] = {}
+    root = os.path.expanduser(operation.root)
+    return Manifest(_matching(root, operation.patterns, True, errors), errors)
+
+
+class Scanner:
+    """Remembers its last answer, since a folder is scanned again and again while a job runs."""
+
+    def __init__(self) -> None:
+        self._last: dict[str, Entry] | None = None
+
+    def scan(self, operation: Scan) -> Scanned:
+        errors: dict[str, str] = {}
+        root = os.path.expanduser(operation.root)
+        entries = _matching(root, operation.outputs, False, errors)
+        outputs = tuple(entries)
+        if not operation.only_outputs:
+            entries.update(walk(root, ".", False, errors, lambda *it: is_generated(root, *it)))
+        entries.pop(".", None)
+        # These come after the listing: a file that is opened later no longer matches its entry.
+        prefix = os.path.realpath(root) + "/"
+        opened = (path for path in open_files.open_for_writing() if path.startswith(prefix))
+        writing = tuple(path.removeprefix(prefix) for path in opened)
+        interrupted = tuple(open_files.recorded_saves(root))
+        recent = tuple(p for p, e in entries.items() if e.kind == "folder" and _is_recent(root, p))
+        marked = is_marked(root)
+        rows, self._last = None if entries == self._last else entries, entries
+        return Scanned(rows, errors, outputs, writing, interrupted, recent, marked)
+
+
+def _entries(
+    root: str, paths: Iterable[str], follow: bool, errors: dict[str, str]
+) -> Iterator[tuple[str, Entry]]:
+    for path in paths:
+        try:
+            if entry := entry_at(join(root, path), follow):
+                yield path, entry
+        except OSError as error:
+            errors[path] = str(error.strerror)
+
+
+def _matching(
+    root: str, patterns: Iterable[str], follow: bool, errors: dict[str, str]
+) -> dict[str, Entry]:
+    found: dict[str, Entry] = {}
+    for pattern in patterns:
+        is_literal = os.path.lexists(join(root, pattern))
+        for top in [pattern] if is_literal else glob.glob(pattern, root_dir=root, recursive=True):
+            found.update(walk(root, os.path.normpath(top), follow, errors))
+    return found
+
+
+def _is_recent(root: str, folder: str) -> bool:
+    try:
+        return time.time() - os.stat(f"{root}/{folder}").st_mtime < _RECENT_SECONDS
+    except OSError:
+        return True

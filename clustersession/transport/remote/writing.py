@@ -1,0 +1,149 @@
+"""Writes files. Each is a draft first, and appears at its path whole or not at all."""
+
+import errno
+import os
+import secrets
+import shutil
+
+from clustersession.host import open_files
+from clustersession.model.debug import log_and_ignore
+from clustersession.protocol.operations import (
+    Entry,
+    Install,
+    Manifest,
+    MarkCopy,
+    Marked,
+    OpenDrafts,
+    Remove,
+    Row,
+    WriteChunks,
+)
+from clustersession.transport.remote.scanning import OWN_PREFIX, entry_at, is_marked, join
+
+_OWNER_ACCESS = 0o600  # a draft keeps it, so that a later try can open it again
+
+
+def open_drafts(operation: OpenDrafts) -> Manifest:
+    root, wanted = os.path.expanduser(operation.root), set(operation.names)
+    if not wanted:
+        shutil.rmtree(root, ignore_errors=True)
+        return Manifest()
+    try:
+        os.makedirs(root, 0o700, exist_ok=True)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.path.dirname(root)) from None
+    present = set(os.listdir(root))
+    for name in present - wanted:
+        os.unlink(f"{root}/{name}")
+    return Manifest({name: entry_at(f"{root}/{name}", False) for name in present & wanted})
+
+
+def write_chunks(operation: WriteChunks) -> Manifest:
+    root, data = os.path.expanduser(operation.root), memoryview(operation.data)
+    errors = {}
+    for name, offset, length, row in operation.chunks:
+        try:
+            _write_chunk(f"{root}/{name}", offset, data[:length], Entry(*row))
+        except OSError as error:
+            errors[name] = str(error.strerror)
+            with log_and_ignore(OSError):  # on a full disk, smaller files may still fit
+                os.unlink(f"{root}/{name}")
+        data = data[length:]
+    return Manifest(errors=errors)
+
+
+def install(operation: Install) -> Manifest:
+    root, drafts = os.path.expanduser(operation.root), os.path.expanduser(operation.drafts)
+    rows, errors = {}, {}
+    for path, name, row in operation.items:
+        try:
+            target = checked_path(root, path)
+            if _is_as_expected(target, operation.expected.get(path), path in operation.expected):
+                rows[path] = put_in_place(f"{drafts}/{name}", Entry(*row), target)
+        except OSError as error:
+            errors[path] = str(error.strerror)
+    return Manifest(rows, errors)
+
+
+def remove(operation: Remove) -> Manifest:
+    root = os.path.expanduser(operation.root)
+    for path in sorted(operation.expected, reverse=True):  # a folder comes after its content
+        row = operation.expected[path]
+        with log_and_ignore(OSError):
+            target = checked_path(root, path)
+            if _is_as_expected(target, row, row is not None):
+                (os.rmdir if row and Entry(*row).kind == "folder" else os.unlink)(target)
+    return Manifest()
+
+
+def mark_copy(operation: MarkCopy) -> Marked:
+    root = os.path.expanduser(operation.root)
+    was_whole = is_marked(root)
+    os.makedirs(root, exist_ok=True)
+    # It is never touched again, so a cleaner of old files takes it before any job's results.
+    with open(open_files.note_beside(root, "copy"), "a"):
+        pass
+    for record in open_files.save_records(root) if operation.forget_saves else ():
+        with log_and_ignore(FileNotFoundError):
+            os.unlink(record)
+    return Marked(was_whole)
+
+
+def checked_path(root: str, path: str) -> str:
+    """The path comes from another host's listing, which must not reach outside the folder."""
+    if path.startswith("/") or ".." in path.split("/"):
+        raise OSError(errno.EINVAL, f"It lies outside {root}", path)
+    return join(root, path)
+
+
+def put_in_place(draft: str, entry: Entry, target: str) -> Entry | None:
+    """Returns what is at the target now."""
+    if entry.kind == "folder":
+        os.makedirs(target, exist_ok=True)
+        return entry
+    if entry.kind == "link":
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        draft = _beside(target)
+        os.symlink(entry.target, draft)
+    elif entry.mode & _OWNER_ACCESS != _OWNER_ACCESS:
+        os.chmod(draft, entry.mode)
+    move(draft, target)
+    return entry_at(target, False)
+
+
+def move(source: str, target: str) -> None:
+    try:
+        os.replace(source, target)
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        os.replace(source, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        nearer = shutil.copy2(source, _beside(target), follow_symlinks=False)
+        os.replace(nearer, target)
+        os.unlink(source)
+
+
+def _write_chunk(path: str, offset: int, data: memoryview, entry: Entry) -> None:
+    descriptor = os.open(path, os.O_WRONLY | (0 if offset else os.O_CREAT), _OWNER_ACCESS)
+    try:
+        while data:
+            written = os.pwrite(descriptor, data, offset)
+            data, offset = data[written:], offset + written
+        if offset == entry.size:
+            with log_and_ignore(PermissionError):  # some file systems keep no modes
+                os.fchmod(descriptor, entry.mode | _OWNER_ACCESS)
+            os.utime(descriptor, ns=(entry.mtime, entry.mtime))
+    finally:
+        os.close(descriptor)
+
+
+def _is_as_expected(target: str, row: Row, is_checked: bool) -> bool:
+    if not is_checked or (found := entry_at(target, False)) is None:
+        return True
+    return row is not None and found == Entry(*row)
+
+
+def _beside(target: str) -> str:
+    return f"{os.path.dirname(target)}/{OWN_PREFIX}{secrets.token_hex(6)}"

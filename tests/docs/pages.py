@@ -4,6 +4,7 @@ A comment before a block, which no reader sees, says what a test does with it:
 
     <!-- file: train.py -->     save it under that name
     <!-- not run: REASON -->    only check its names and flags
+    <!-- not checked: WHY -->   only run it
     <!-- fails -->              run it, and expect an exit status other than 0
 
 `<!-- invisible-code-block: python ... -->` holds what a page needs or asserts and does not show.
@@ -23,7 +24,7 @@ PAGES = [
 ]
 _LEXERS = (
     FencedCodeBlockLexer(r"\w+"),
-    DirectiveInHTMLCommentLexer("invisible-code-block|file|not run|fails"),
+    DirectiveInHTMLCommentLexer("invisible-code-block|file|not run|not checked|fails"),
 )
 
 

@@ -1,5 +1,6 @@
 """Runs the tutorial and the guides on local nodes, block by block, as a reader would."""
 
+import configparser
 import contextlib
 import io
 import os
@@ -8,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import tomllib
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
@@ -29,7 +31,9 @@ def follow(page):
             continue
         print(f"--- {block.place}")
         if "file" in block.marks:
-            Path(block.marks["file"]).write_text(block.source)
+            path = Path(block.marks["file"])
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(block.source)
         elif block.language == "sh":
             namespace["output"] = run_commands(block.source, "fails" in block.marks)
         elif block.language == "ipython":
@@ -77,6 +81,25 @@ def _keep_the_main_module(monkeypatch):
 def test_tutorial():
     follow("docs/tutorial.md")
     assert cs.attach("first").state == "stopped"
+
+
+def test_the_contributors_provider_runtime_and_verb(monkeypatch):
+    """The folder stands in for an installed package, with the entry points that the page shows."""
+    entry_points = configparser.ConfigParser()
+    for block in blocks("CONTRIBUTING.md"):
+        if block.language == "toml":
+            entry_points.read_dict(tomllib.loads(block.source)["project"]["entry-points"])
+    Path("example-1.dist-info").mkdir()
+    Path("example-1.dist-info/METADATA").write_text("Name: example\nVersion: 1\n")
+    with open("example-1.dist-info/entry_points.txt", "w") as file:
+        entry_points.write(file)
+    monkeypatch.setenv("PYTHONPATH", os.getcwd())
+
+    follow("CONTRIBUTING.md")
+
+    scratch = Path(os.environ["CLUSTERSESSION_HOME"], "sessions/default/1/scratch")
+    assert list(scratch.iterdir()) == []
+    assert run_commands("python -c 'from hosts_verb import hosts; hosts()'", fails=False) == "0\n"
 
 
 def test_no_guide_is_forgotten():

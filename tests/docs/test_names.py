@@ -15,7 +15,8 @@ from tests.docs.pages import PAGES, ROOT, blocks, inline_code
 @pytest.mark.parametrize("page", PAGES)
 def test_examples_use_real_names_and_flags(page):
     problems = []
-    examples = [(check_block, b.language, b.source) for b in blocks(page) if b.visible]
+    shown = [block for block in blocks(page) if block.visible and "not checked" not in block.marks]
+    examples = [(check_block, block.language, block.source) for block in shown]
     for check, *example in [*examples, *((check_inline, code) for code in inline_code(page))]:
         try:
             check(*example)

@@ -51,8 +51,8 @@ export interface Reply {
   text: string | null;
 }
 
-export interface Heartbeat {
-  "@": "Heartbeat";
+export interface ServerTime {
+  "@": "ServerTime";
   time: number;
 }
 
@@ -249,4 +249,4 @@ export interface LoginPrompt {
 }
 
 export type FromPage = Subscription | Action | Start | Reply;
-export type ToPage = Heartbeat | Listing | Nodes | Overview | Events | Points | Logs | Summary | Unavailable | Outcome | LoginPrompt;
+export type ToPage = ServerTime | Listing | Nodes | Overview | Events | Points | Logs | Summary | Unavailable | Outcome | LoginPrompt;

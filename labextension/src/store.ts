@@ -111,7 +111,7 @@ export class Store {
     this.connected = true;
     this.receivedAt = seconds();
     switch (message["@"]) {
-      case "Heartbeat":
+      case "ServerTime":
         this.clockAhead = message.time - seconds();
         return;
       case "Listing":

@@ -25,7 +25,7 @@ beforeEach(() => {
 afterEach(() => store.close());
 
 test("a click is dated by the other end's clock", () => {
-  line.received({ "@": "Heartbeat", time: 50 });
+  line.received({ "@": "ServerTime", time: 50 });
   vi.advanceTimersByTime(2000);
   void store.request(kill);
   expect(sent.at(-1)).toMatchObject({ clicked: 52 });
@@ -42,7 +42,7 @@ test("a click without a connection is not sent later", async () => {
 test("silence makes it stale, and a word fresh again", () => {
   vi.advanceTimersByTime(9000);
   expect(store.staleFor).toBe(9);
-  line.received({ "@": "Heartbeat", time: 0 });
+  line.received({ "@": "ServerTime", time: 0 });
   expect(store.staleFor).toBe(0);
 });
 

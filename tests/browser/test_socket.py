@@ -42,7 +42,7 @@ def test_it_needs_a_login_and_its_own_origin(server):
     with connect(server, f"?token={TOKEN}") as line:
         cookie = line.getheaders()["set-cookie"].partition(";")[0]
         line.send(json.dumps(SUBSCRIPTION))
-        assert {json.loads(line.recv())["@"] for _ in range(3)} == {"Heartbeat", "Listing"}
+        assert {json.loads(line.recv())["@"] for _ in range(3)} == {"ServerTime", "Listing"}
         line.send('{"@": "Action"}')
         while line.recv():
             pass

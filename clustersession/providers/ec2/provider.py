@@ -249,13 +249,18 @@ class EC2Provider:
 
     async def _keep_deadline(self, instance: _Instance) -> None:
         """Keeps the instance's own deadline for max_cost current as nodes come and go."""
-        known = 0.0
+        known, has_told = 0.0, False
         while True:
             deadline = self._deadline()
             if deadline and abs(deadline - known) > _DRIFT_SECONDS:
-                with log_and_ignore(ClusterError):
+                try:
                     await self._move_deadline(instance, deadline)
-                    known = deadline
+                    known, has_told = deadline, False
+                except ClusterError as error:
+                    if not has_told:
+                        message = f"{instance.id} keeps its old deadline for max_cost for now"
+                        self._desk.note("deadline_not_moved", f"{message}: {error}.")
+                    has_told = True
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _admit_current_address(self) -> None:

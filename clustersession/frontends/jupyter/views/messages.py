@@ -69,7 +69,7 @@ FromPage = Subscription | Action | Start | Reply
 
 
 @dataclass(frozen=True)
-class Heartbeat:
+class ServerTime:
     time: float
 
 
@@ -241,7 +241,7 @@ class LoginPrompt:
 
 
 ToPage = (
-    Heartbeat
+    ServerTime
     | Listing
     | Nodes
     | Overview

@@ -17,12 +17,12 @@ from clustersession.frontends.jupyter.views import actions, feeds, forms
 from clustersession.frontends.jupyter.views.messages import (
     Action,
     FromPage,
-    Heartbeat,
     ListedSession,
     Listing,
     LoginPrompt,
     Outcome,
     Reply,
+    ServerTime,
     Start,
     Subscription,
     Target,
@@ -99,7 +99,7 @@ class PageConnection:
 
     async def _heartbeat(self) -> None:
         while True:
-            self._send(Heartbeat(time.time()))
+            self._send(ServerTime(time.time()))
             await asyncio.sleep(1)
 
     async def _list(self) -> None:

@@ -86,7 +86,8 @@ def verb(name: str | None = None, **settings: Any) -> Callable[[Callable[..., An
 def extends(verb: str) -> Callable[[Callable[..., Any]], Extension]:
     """Add the click options below this decorator to an extensible verb.
 
-    The async function gets what that verb passes to it, and then the options by name.
+    The async function gets its options by name, after these arguments: from `up`, the started
+    session and the timeout; from `run`, the arguments for `Session.run`, which it may change.
     """
     return lambda function: Extension(verb, click.command()(function).params, function)
 

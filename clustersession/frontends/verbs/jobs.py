@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -25,7 +26,6 @@ from clustersession.frontends.cli.common import (
 )
 from clustersession.frontends.cli.follow import Printer, follow, print_logs
 from clustersession.frontends.cli.frontend import frontend
-from clustersession.frontends.cli.role_options import runtime_options, take_runtime
 from clustersession.frontends.cli.watching import how_to_go_on, show_job, watch_cell, watch_job
 from clustersession.frontends.verbs import verb
 from clustersession.host.cpus import usable_cpus
@@ -34,10 +34,10 @@ from clustersession.model.snapshot import ENDED
 from clustersession.providers.options import split_words
 from clustersession.runtimes.cells import client
 
-_SPARE_SECONDS = 10  # that a session made for one job waits for another
+_SPARE_SECONDS = 10  # A session that was made for one job waits this long for another.
 
 
-@verb(context_settings={"allow_interspersed_args": False})
+@verb(extensible=True, context_settings={"allow_interspersed_args": False})
 @click.argument("target")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 @session_option
@@ -49,7 +49,9 @@ _SPARE_SECONDS = 10  # that a session made for one job waits for another
 @click.option("--resume-args", default="", help="Appended on every attempt but the first.")
 @click.option("--output", "outputs", multiple=True, help="A file or folder that the job makes.")
 @click.option("--python", help="Another interpreter for this job.")
-@runtime_options
+@click.option(
+    "--runtime", default="ddp", help="Such as ddp or mpi, or roles such as ps=2,worker=2."
+)
 @click.option("--grace", default="10", metavar="TIME", help="From the signal to SIGKILL.")
 @click.option("--signal", default="SIGTERM", show_default=True, help="What asks the ranks to stop.")
 @click.option("--hang-timeout", metavar="TIME", help="Restart it after so long without progress.")
@@ -59,7 +61,13 @@ _SPARE_SECONDS = 10  # that a session made for one job waits for another
 @env_option
 @json_option
 async def run(
-    name: str | None, target: str, no_python: bool, detach: bool, as_json: bool, **options: Any
+    name: str | None,
+    target: str,
+    no_python: bool,
+    detach: bool,
+    as_json: bool,
+    extensions: list[Callable[..., Any]],
+    **options: Any,
 ) -> None:
     """Run TARGET on every rank, follow it, and exit with its status.
 
@@ -67,7 +75,8 @@ async def run(
     """
     size = options["nodes"] = _size(options["nodes"])
     ranks = options["ranks_per_node"] = _ranks_per_node(options["ranks_per_node"])
-    options["runtime"] = take_runtime(options)
+    for extension in extensions:
+        await extension(options)
     options["env"] = variables(options["env"])
     options["resume_args"] = split_words(options["resume_args"])
     options["warm"] = "auto" if options["warm"] is None else options["warm"]
@@ -135,7 +144,7 @@ async def attach(
 )
 @click.option("--rank", "-r", type=int, multiple=True)
 @click.option("--node", multiple=True)
-@click.option("--role", help="Such as ps, ps/0, mpirun, or a Ray task's name.")
+@click.option("--role", help="Such as ps, ps/0, mpirun, or a task's name.")
 @click.option("--grep", metavar="REGEX")
 @click.option("--tail", "-n", type=int, help="Only this many of the last lines.")
 @click.option("--follow", "-f", "following", is_flag=True, help="Go on until the job ends.")

@@ -9,7 +9,6 @@ from clustersession.api import starting
 from clustersession.frontends.cli import render
 from clustersession.frontends.cli.common import json_option, session_option, show
 from clustersession.frontends.cli.frontend import frontend
-from clustersession.frontends.cli.ray_verbs import ray  # noqa: F401
 from clustersession.frontends.verbs import verb
 from clustersession.model.errors import BadInput
 from clustersession.protocol.requests import Checkup, Doctor
@@ -72,7 +71,7 @@ async def download(
 @click.option("--every", metavar="TIME", default="30", show_default=True)
 @click.option("--count", type=int, help="Default: until --stop.")
 @click.option("--seed", type=int)
-@click.option("--spare-head", is_flag=True, help="Not Ray's head or, without Ray, rank 0's node.")
+@click.option("--spare-head", is_flag=True, help="Not the runtime's head node, or else rank 0's.")
 @click.option("--stop", is_flag=True, help="Kill no more nodes.")
 @session_option
 async def chaos(name: str | None, stop: bool, **options: Any) -> None:

@@ -9,7 +9,6 @@ import click
 from clustersession.api import starting
 from clustersession.api.specs import with_given
 from clustersession.client import profiles
-from clustersession.frontends.cli import ray_verbs
 from clustersession.frontends.cli.common import (
     env_option,
     json_option,
@@ -46,14 +45,12 @@ def _flags(command: Verb) -> ProviderFlags:
 )
 @click.option("--auto-replace/--no-auto-replace", default=None, help="Renew nodes that die.")
 @click.option("--warm/--no-warm", default=None, help="Keep torch imported on each node.")
-@click.option("--ray", is_flag=True, help="Bring Ray up too, and connect a notebook's kernel.")
 @env_option
 @wait_option
 @timeout_option
 @json_option
 async def up(
     provider: str | None,
-    ray: bool,
     as_json: bool,
     extensions: list[Callable[..., Any]],
     **given: Any,
@@ -71,8 +68,6 @@ async def up(
     chosen, arguments = profiles.resolve(provider, flags.typed(settings))
     session = await starting.start(chosen, **with_given(arguments, given))
     frontend.get().set_result(session)
-    if ray:
-        await ray_verbs.bring_up(session, given["timeout"])
     for extension in extensions:
         await extension(session, given["timeout"])
     await show_status(session, as_json)

@@ -1,4 +1,4 @@
-"""The verb for a session's Ray."""
+"""The verb `ray`, and `up --ray`."""
 
 import asyncio
 
@@ -16,7 +16,7 @@ from clustersession.frontends.cli.common import (
     timeout_option,
 )
 from clustersession.frontends.cli.frontend import frontend
-from clustersession.frontends.verbs import verb
+from clustersession.frontends.verbs import extends, verb
 from clustersession.model.errors import ClusterError
 from clustersession.model.snapshot import Snapshot
 from clustersession.runtimes.ray import client as cluster
@@ -24,7 +24,9 @@ from clustersession.runtimes.ray.messages import StopRay
 
 
 @verb()
-@click.option("--dashboard", is_flag=True, help="Lead a port of this machine to Ray's dashboard.")
+@click.option(
+    "--dashboard", is_flag=True, help="Forward a port of this machine to Ray's dashboard."
+)
 @click.option("--stop", is_flag=True, help="End Ray, and keep the nodes.")
 @session_option
 @timeout_option
@@ -39,23 +41,32 @@ async def ray(
         await connection.submit(StopRay())
         show(None, Text("Ray is stopped."), as_json)
         return
-    await bring_up(session, timeout)
+    await _bring_up(session, timeout)
     snapshot = await connection.snapshot()
     shown = next((service for service in snapshot.services if service.title == "Ray"), None)
     text = render.service(shown) if shown else Text("Ray is stopped.")
     show(cluster.view_in(snapshot), text, as_json)
     if dashboard:
-        await _lead_to_dashboard(session, timeout or "3m")
+        await _forward_dashboard(session, timeout or "3m")
 
 
-async def bring_up(session: AsyncSession, timeout: str | None) -> None:
+@extends("up")
+@click.option(
+    "--ray", "wanted", is_flag=True, help="Bring Ray up too, and connect a notebook's kernel."
+)
+async def up_with_ray(session: AsyncSession, timeout: str | None, wanted: bool) -> None:
+    if wanted:
+        await _bring_up(session, timeout)
+
+
+async def _bring_up(session: AsyncSession, timeout: str | None) -> None:
     if frontend.get().has_terminal:
         await cluster.bring_up(session._connection, session._folder(), Wait("Ray", timeout))
     else:
         await session.ray(timeout=timeout)
 
 
-async def _lead_to_dashboard(session: AsyncSession, timeout: str) -> None:
+async def _forward_dashboard(session: AsyncSession, timeout: str) -> None:
     def obstacle(snapshot: Snapshot) -> str | None:
         view = cluster.view_in(snapshot)
         return "It starts last, and needs 'ray[default]'." if view and not view.dashboard else None

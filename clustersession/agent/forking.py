@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 from clustersession.agent.pipes import PipeReader
 from clustersession.agent.process_tracker import ProcessTracker, ProcessTree
-from clustersession.host.processes import LINUX
 from clustersession.model.debug import log_and_ignore
 from clustersession.protocol import frames
 from clustersession.protocol.rank import Fork, Forked, Warmed
@@ -111,10 +110,6 @@ class ForkServers:
         server = ForkServer(self._tracker, self._pipes, self._folder, {**self._env, **changes})
         self._servers[bool(changes)] = (changes, server)
         return server
-
-
-def can_fork() -> bool:
-    return LINUX  # elsewhere a fork of a process that has loaded torch is not safe
 
 
 def _stamps(folders: Sequence[str]) -> list[int]:

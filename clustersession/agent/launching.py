@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from clustersession.agent.forking import ForkServers, can_fork
+from clustersession.agent.forking import ForkServers
 from clustersession.agent.pipes import PipeReader
 from clustersession.agent.process_tracker import ProcessTracker, ProcessTree
 from clustersession.host.interfaces import interface_variables
@@ -27,9 +27,7 @@ class Launcher:
         self.debug = False  # whether new ranks write their debug log to stderr
         self._bundle, _, self._python_path = self._env["PYTHONPATH"].partition(os.pathsep)
         server_env = {"OMP_NUM_THREADS": str(threads), **self._env}
-        self._servers = (
-            ForkServers(tracker, pipes, folder, server_env) if warm and can_fork() else None
-        )
+        self._servers = ForkServers(tracker, pipes, folder, server_env) if warm else None
 
     def code_path(self, job: int) -> str:
         return f"{self._folder}/code-{job}"

@@ -125,7 +125,7 @@ class ProcessTracker:
                         loop = asyncio.get_running_loop()
                         loop.call_later(processes.FROZEN_SECONDS, _kill_if_frozen, root)
                 elif root:
-                    root.peak_rss = usage.ru_maxrss * (1024 if processes.LINUX else 1)
+                    root.peak_rss = usage.ru_maxrss * 1024
                     root.exit.set_result(os.waitstatus_to_exitcode(status))
                 elif self.expected:
                     self._early_exits[pid] = os.waitstatus_to_exitcode(status)

@@ -12,13 +12,14 @@ from clustersession.client import profiles
 from clustersession.client.connection import Connection
 from clustersession.client.waiting import Wait
 from clustersession.history import sessions as stored
+from clustersession.host.processes import require_linux
 from clustersession.model import checks
 from clustersession.model.durations import Duration
 from clustersession.model.errors import BadInput
 from clustersession.model.specs import Capacity, SessionSpec
 from clustersession.model.words import counted, suggestion
 from clustersession.protocol.requests import Doctor
-from clustersession.providers import ProviderSpec, find_provider
+from clustersession.providers import DEFAULT_PROVIDER, ProviderSpec, find_provider
 
 _log = logging.getLogger("clustersession")
 
@@ -81,6 +82,7 @@ async def start(
         BadInput: An argument is wrong, or a live session of that name has other settings.
     """
     given = {key: value for key, value in locals().items() if key in profiles.SESSION_KEYS}
+    require_linux()
     chosen, profile = _provider(provider)
     spec = session_spec(chosen, name, with_given(profile, given))
     waiting = Wait(f"session {spec.name!r}", timeout)
@@ -129,7 +131,7 @@ def live_names() -> list[str]:
 
 def _provider(provider: Any) -> tuple[ProviderSpec, dict[str, Any]]:
     if provider is None:
-        return find_provider("local")(), {}
+        return find_provider(DEFAULT_PROVIDER)(), {}
     if isinstance(provider, str):
         return profiles.resolve(provider, {})
     if isinstance(provider, type) or not dataclasses.is_dataclass(provider):

@@ -34,9 +34,7 @@ def cgroup_limits(root: Path) -> list[int]:
 
 
 def _affinity() -> list[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return sorted(os.sched_getaffinity(0))
-    return list(range(os.cpu_count() or 1))
+    return sorted(os.sched_getaffinity(0))
 
 
 def _read(path: Path) -> str:

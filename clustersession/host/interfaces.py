@@ -11,7 +11,7 @@ from pathlib import Path
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.status import Interface
 
-_LOOPBACK = Interface("lo" if sys.platform == "linux" else "lo0", "127.0.0.1")
+_LOOPBACK = Interface("lo", "127.0.0.1")
 _HOST_ONLY = ("docker", "virbr", "br-", "veth", "cni", "lxcbr", "lxdbr", "podman", "usb", "idrac")
 _SIOCGIFFLAGS, _SIOCGIFADDR = 0x8913, 0x8915
 _UP_AND_RUNNING = 0x41

@@ -2,13 +2,12 @@
 
 import ctypes
 import os
-import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from clustersession.model.debug import log_and_ignore
+from clustersession.model.errors import ClusterError
 
-LINUX = sys.platform == "linux"
 FROZEN_SECONDS = 0.5  # profilers and CPU limiters stop a process for less than this
 _TICKS = os.sysconf("SC_CLK_TCK")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
@@ -26,16 +25,33 @@ class Process(NamedTuple):
     rss_bytes: int
 
 
+def require_linux() -> None:
+    if (system := os.uname().sysname) != "Linux":
+        raise ClusterError(
+            f"clustersession needs Linux, and this is {system}. Run it on the cluster's "
+            "login host, or in a Linux container or virtual machine."
+        )
+
+
 def look(pid: int) -> Process | None:
-    return _from_proc(pid) if LINUX else _from_psutil(pid)
+    fields = proc_file(pid, "stat").rpartition(b")")[2].split()
+    if not fields:
+        return None
+    return Process(
+        pid=pid,
+        started=int(fields[19]),
+        parent=int(fields[1]),
+        session=int(fields[3]),
+        # A leader shows as a zombie while its other threads still hold memory and files.
+        zombie=fields[0] in b"ZX" and int(fields[17]) <= 1,
+        stopped=fields[0] == b"T",
+        cpu_seconds=sum(map(int, fields[11:15])) / _TICKS,
+        rss_bytes=int(fields[21]) * _PAGE,
+    )
 
 
 def all_pids() -> set[int]:
-    if LINUX:
-        return {int(name) for name in os.listdir("/proc") if name.isdigit()}
-    import psutil
-
-    return set(psutil.pids())
+    return {int(name) for name in os.listdir("/proc") if name.isdigit()}
 
 
 def is_running(pid: int, started: float) -> bool:
@@ -72,8 +88,7 @@ def proc_file(pid: int, name: str) -> bytes:
 
 def adopt_orphans() -> None:
     """Become the parent of any descendant whose own parent exits, so that none can slip away."""
-    if LINUX:
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def keep_buffers_on_the_heap() -> None:
@@ -81,40 +96,3 @@ def keep_buffers_on_the_heap() -> None:
     reads that is three system calls and a page fault each.
     """
     bytes(2 << 20)
-
-
-def _from_proc(pid: int) -> Process | None:
-    fields = proc_file(pid, "stat").rpartition(b")")[2].split()
-    if not fields:
-        return None
-    return Process(
-        pid=pid,
-        started=int(fields[19]),
-        parent=int(fields[1]),
-        session=int(fields[3]),
-        # A leader shows as a zombie while its other threads still hold memory and files.
-        zombie=fields[0] in b"ZX" and int(fields[17]) <= 1,
-        stopped=fields[0] == b"T",
-        cpu_seconds=sum(map(int, fields[11:15])) / _TICKS,
-        rss_bytes=int(fields[21]) * _PAGE,
-    )
-
-
-def _from_psutil(pid: int) -> Process | None:
-    import psutil
-
-    try:
-        process = psutil.Process(pid)
-        with process.oneshot():
-            return Process(
-                pid=pid,
-                started=process.create_time(),
-                parent=process.ppid(),
-                session=os.getsid(pid),
-                zombie=process.status() == psutil.STATUS_ZOMBIE,
-                stopped=process.status() == psutil.STATUS_STOPPED,
-                cpu_seconds=sum(process.cpu_times()[:4]),
-                rss_bytes=process.memory_info().rss,
-            )
-    except (psutil.Error, OSError):
-        return None

@@ -27,6 +27,8 @@ _TASK_VARIABLES = (
 
 def main() -> None:
     request = json.loads(sys.stdin.buffer.readline())
+    if (system := os.uname().sysname) != "Linux":
+        sys.exit(f"it runs {system}, and clustersession needs Linux")
     base, marker = private_base(request["tmp"]), request["marker"]
     bundle = os.path.join(base, "bundle-" + request["bundle"])
     arrival = {
@@ -172,13 +174,12 @@ def start(bundle: str, folder: str, config: dict[str, Any], key: str) -> Any:
     with open(os.path.join(folder, "environment.json"), "w") as file:
         json.dump(env, file)
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [bundle, env.get("PYTHONPATH")]))
-    lean = ["-S"] if sys.platform == "linux" else []  # elsewhere it needs the installed psutil
     # The socket listens before the agent exists, so that nobody has to poll for it.
     with socket.socket(socket.AF_UNIX) as listener, open(f"{folder}/agent.log", "wb") as log:
         listener.bind(os.path.join(folder, "link.sock"))
         listener.listen()
         return subprocess.Popen(
-            [sys.executable, *lean, "-m", "clustersession.agent", folder],
+            [sys.executable, "-S", "-m", "clustersession.agent", folder],
             stdin=listener.fileno(),
             stdout=log,
             stderr=log,

@@ -1,12 +1,19 @@
+import io
+import os
+import sys
 from datetime import timedelta
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
+import clustersession as cs
 from clustersession.host import processes
 from clustersession.host.cpus import cgroup_limits
 from clustersession.host.folders import private_folder
 from clustersession.model.durations import seconds
 from clustersession.model.errors import BadInput, ClusterError
+from clustersession.transport import bootstrap
 
 
 @pytest.mark.parametrize(
@@ -33,9 +40,20 @@ def test_a_quota_anywhere_above_us_counts(tmp_path, files):
     assert cgroup_limits(tmp_path) == [3]
 
 
-def test_psutil_sees_what_proc_does():
-    ours, theirs = processes.look(1), processes._from_psutil(1)
-    assert (ours.parent, ours.session, ours.zombie) == (theirs.parent, theirs.session, False)
+def test_proc_is_read_as_psutil_reads_it():
+    ours, theirs = processes.look(os.getpid()), psutil.Process()
+    assert (ours.parent, ours.session, ours.zombie) == (theirs.ppid(), os.getsid(0), False)
+
+
+def test_another_system_is_refused_as_a_client_and_as_a_node(monkeypatch, tmp_path):
+    monkeypatch.setenv("CLUSTERSESSION_HOME", str(tmp_path))
+    monkeypatch.setattr(os, "uname", lambda: SimpleNamespace(sysname="Darwin"))
+    with pytest.raises(ClusterError, match="needs Linux, and this is Darwin"):
+        cs.start()
+    assert not list(tmp_path.iterdir())
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"{}\n")))
+    with pytest.raises(SystemExit, match="it runs Darwin"):
+        bootstrap.main()
 
 
 def test_a_planted_link_is_not_used_as_a_private_folder(tmp_path):

@@ -51,6 +51,6 @@ def logout_hazards(root: Path) -> tuple[str, ...]:
 
 def _limit(agent: int, kind: int) -> int | None:
     soft, _ = resource.getrlimit(kind)
-    with log_and_ignore(AttributeError, OSError):  # on macOS, or in another pid namespace
+    with log_and_ignore(OSError):  # The agent may be in another pid namespace.
         soft, _ = resource.prlimit(agent, kind)
     return None if soft == resource.RLIM_INFINITY else soft

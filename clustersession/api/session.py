@@ -108,7 +108,7 @@ class AsyncSession:
                 without progress.
             resume_args: Arguments that are appended on every attempt but the first.
             outputs: Files, folders and globs to fetch from nodes that do not share the working
-                folder.
+                folder. By default all that the job writes in that folder is fetched.
             warm: True always forks the ranks from a process that has torch imported, and False
                 never does. "auto" does so unless the script could tell.
             grace: How long a rank has from `signal` until it is killed.

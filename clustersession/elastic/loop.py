@@ -36,11 +36,21 @@ _LOADER_OPTIONS = (
 
 
 class Loop:
-    """Trains a model on whichever ranks there are. It makes the process group and the DDP wrapper.
+    """Trains a model on whichever ranks there are, and makes its process group and DDP wrapper.
 
-    `state` carries more across regroups and checkpoints: objects with a `state_dict`, and plain
-    values. `checkpoint_every` is a number of steps, or a time such as "10m". `ddp` holds options
-    for DistributedDataParallel.
+    Args:
+        model: The bare model, on its device.
+        optimizer: The optimizer of the model's parameters. Further ones go in `state`.
+        scheduler: A learning-rate scheduler, which `step.update()` steps.
+        scaler: A gradient scaler, which `step.update()` steps.
+        state: More to carry to new ranks and into checkpoints: objects with a `state_dict`, and
+            plain values. Read those through `loop.state`.
+        checkpoint: A folder for checkpoints. Without one, a job that loses every rank fails.
+        checkpoint_every: An integer is steps, and a float or text such as "10m" is time. The
+            default is 5 minutes.
+        resume: What to do with another job's checkpoint in the folder. "job" raises an error,
+            "always" goes on from it, and "never" ignores it.
+        ddp: Options for DistributedDataParallel. `gradient_as_bucket_view` is on by default.
     """
 
     model: DistributedDataParallel
@@ -91,10 +101,12 @@ class Loop:
 
     @property
     def world_size(self) -> int:
+        """The number of ranks now."""
         return supervisor().status.world_size or int(os.environ.get("WORLD_SIZE", "1"))
 
     @property
     def steps_done(self) -> int:
+        """How many steps have been committed, in all passes of this loop."""
         return self._state.position.step
 
     def batches(
@@ -109,8 +121,18 @@ class Loop:
         collate_fn: Callable[[list[Any]], Any] | None = None,
         **loader_options: Any,
     ) -> Iterator[Step]:
-        """Steps over a map-style dataset. `batch_size` is that of all ranks together, and
-        `loader_options`, such as `num_workers`, go to the DataLoader.
+        """Yield a `Step` for each batch of a dataset.
+
+        Args:
+            dataset: A map-style dataset, which is the same on every rank.
+            batch_size: The number of samples in a step, on all ranks together.
+            epochs: How often to go through the dataset.
+            seed: The seed for the order of the samples, and for random draws while they are loaded.
+            shuffle: Whether each epoch has an order of its own.
+            drop_last: Whether to leave out an epoch's last batch if it is not full.
+            collate_fn: Makes this rank's share into a batch, as for a DataLoader.
+            **loader_options: The DataLoader's options for workers and pinning, such as
+                `num_workers`.
         """
         if isinstance(dataset, IterableDataset | DataLoader) or not hasattr(dataset, "__len__"):
             raise BadInput(f"batches() needs a map-style dataset, not a {type(dataset).__name__}.")
@@ -130,8 +152,13 @@ class Loop:
         return self._begin(self._run(schedule, steps, loader, True, sys._getframe(1)))
 
     def steps(self, n: int, batch_size: int | None = None, seed: int = 0) -> Iterator[Step]:
-        """Steps without a dataset. With a `batch_size`, `step.indices` is this rank's part of
-        `range(batch_size)`; without one, all ranks weigh the same.
+        """Yield steps without a dataset.
+
+        Args:
+            n: The number of steps.
+            batch_size: With one, `step.indices` is this rank's part of `range(batch_size)`. Without
+                one, all ranks weigh the same.
+            seed: What `step.seed` is derived from.
         """
         size = 1 if batch_size is None else whole_number(batch_size, "batch_size", 1)
         schedule = Schedule(size, size, whole_number(seed, "seed", 0))
@@ -141,15 +168,23 @@ class Loop:
         )
 
     def every(self, n: int, fn: Callable[[], object]) -> None:
-        """Call `fn()` on every rank after each n-th step. It may communicate, and is called again
-        if a rank was lost before all had finished it.
+        """Call a function on every rank at regular steps, such as to evaluate.
+
+        Args:
+            n: Call it after each n-th step.
+            fn: It takes no arguments, and may communicate. It is called again if a rank was lost
+                before all had finished it.
         """
         self._periodic.append(
             (whole_number(n, "every()'s number of steps", 1), _without_arguments(fn, "every"))
         )
 
     def on_leader(self, fn: Callable[[], object]) -> None:
-        """Call `fn()` once in any process that is, or becomes, rank 0. It must not communicate."""
+        """Call a function once in any process that is, or becomes, rank 0.
+
+        Args:
+            fn: It takes no arguments, and must not communicate.
+        """
         self._for_leader.append(_without_arguments(fn, "on_leader"))
 
     def stop(self) -> None:

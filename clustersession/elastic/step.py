@@ -84,8 +84,12 @@ class Step:
         return True
 
     def microbatches(self, size: int) -> Iterator[Any]:
-        """The batch in pieces of at most `size` samples. Run a backward pass on the mean loss of
-        each; their gradients add up to those of the whole.
+        """Yield the batch in pieces, along its first dimension.
+
+        Run a backward pass on the mean loss of each. Their gradients add up to those of the whole.
+
+        Args:
+            size: The most samples in a piece.
         """
         self._check_open("microbatches")
         if not isinstance(size, int) or size < 1:
@@ -104,9 +108,12 @@ class Step:
         self._settle_weights()
 
     def weight(self, n: SupportsFloat) -> None:
-        """Say what the loss is a mean over, where that is not samples: its tokens, for one.
+        """Say what the loss is a mean over, where that is not samples.
 
         Call it on every rank, before the backward pass, and once for each microbatch.
+
+        Args:
+            n: How many of those things this rank has, such as its tokens that are not padding.
         """
         self._check_open("weight")
         weight = float(n)
@@ -121,8 +128,12 @@ class Step:
         self._scale(self._weights[-1])
 
     def update(self, fn: Callable[[], object] | None = None, clip: float | None = None) -> None:
-        """Commit the step: clip the gradients' norm, then step the optimizer and the scheduler,
-        or call `fn` in their place, and clear the gradients. `fn` must not communicate.
+        """Commit the step: update the model, and clear the gradients. Call it exactly once.
+
+        Args:
+            fn: A function to call in place of stepping the optimizer, the scaler and the scheduler.
+                It must not communicate.
+            clip: Clip the gradients to this norm first.
         """
         self._check_open("update")
         manager, state = self._manager, self._manager.state
@@ -140,7 +151,11 @@ class Step:
         self._updating, self.committed = False, True
 
     def report(self, **values: SupportsFloat) -> None:
-        """Record numbers for this step. They count only if it is committed."""
+        """Record numbers for the charts and `job.history()`, if this step is committed.
+
+        Args:
+            **values: Each name and its number, which may be a tensor of one element.
+        """
         self._values.update(numbers(values))
         if self.committed and not self._inside:
             self._send()

@@ -67,7 +67,9 @@ def close_reporter() -> None:
 def report(step: SupportsIndex | None = None, **values: SupportsFloat) -> None:
     """Record numbers from inside a rank. Outside a session this does nothing.
 
-    Without a `step`, they belong to the last step that this process reported.
+    Args:
+        step: The step that they belong to. By default it is the last that this process reported.
+        **values: Each name and its number. `total_steps` gives the panel the job's length.
     """
     if to := reporter():
         to.send(None if step is None else _step(step), numbers(values))

@@ -54,7 +54,9 @@ def test_the_reference_has_every_export():
     assert set(names) <= set(re.findall(r":: clustersession\.([\w.]+)", pages))
 
 
-@pytest.mark.parametrize("owner", [cs.aio, cs.aio.Session, cs.aio.Job])
+@pytest.mark.parametrize(
+    "owner", [cs.aio, cs.aio.Session, cs.aio.Job, cs.elastic.Loop, cs.elastic.Step]
+)
 def test_docstrings_describe_every_parameter(owner):
     for name, function in inspect.getmembers(owner, inspect.isfunction):
         if not name.startswith("_"):

@@ -21,6 +21,7 @@ from torch.utils.data import TensorDataset
 from clustersession import elastic
 from clustersession.elastic import nccl
 from clustersession.elastic.schedule import Schedule
+from tests.programs import simulated_nccl
 
 SAMPLES, BATCH, EVERY = 56, 7, 2
 PLACES = ("forward", "weight", "backward", "reduced", "updated", "every")
@@ -146,8 +147,6 @@ def train(faults, simulated=True, vote=True, seed=0):
     """Train until every fault has struck, and three ranks have taken a step after the last."""
     injector = Injector(faults)
     if simulated:
-        from tests.programs import simulated_nccl
-
         device = torch.device("cpu")
         simulated_nccl.install(in_kernel=lambda: injector.at("kernel"))
     else:

@@ -1,6 +1,7 @@
 """Makes the node match its orders, and says how it stands."""
 
 import asyncio
+import functools
 import json
 import os
 import socket
@@ -23,6 +24,7 @@ from clustersession.host.gpus import Gpu, visible_gpus
 from clustersession.host.libraries import add_bundled_libraries
 from clustersession.host.processes import Process, keep_buffers_on_the_heap
 from clustersession.host.tasks import TaskOwner
+from clustersession.host.temp_files import FolderTaken, TempFiles, listen_at
 from clustersession.model import debug, registry
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.orders import AgentConfig, NodeOrders, WorkerOrder
@@ -31,6 +33,8 @@ from clustersession.model.status import Facts, NodeStatus
 from clustersession.model.words import counted
 from clustersession.protocol import codec
 from clustersession.protocol.agent import AskStacks, JobCode, Shutdown, ToWorker
+from clustersession.protocol.rank import KEY
+from clustersession.transport.own_bundle import OwnBundle
 
 ABANDONED_SECONDS = 3600.0  # with neither a controller nor a worker at work
 _NVML_SECONDS = 60.0
@@ -47,8 +51,17 @@ class Agent:
         pipes = PipeReader()
         self._launcher = Launcher(self._tracker, pipes, facts.folder, threads, config.warm)
         self._workers: dict[int, Worker] = {}
+        self._files = TempFiles(os.path.dirname(facts.folder))
+        self._bundle = OwnBundle(self._files)
         self._context = NodeContext(
-            facts.folder, self._tracker, self._launcher, pipes, self._uplink, self._workers
+            facts.folder,
+            self._tracker,
+            self._launcher,
+            pipes,
+            self._uplink,
+            self._workers,
+            self._files,
+            functools.partial(self._restore, thorough=True),
         )
         self._gpus = GpuWatcher(gpus)
         self._ports = Ports()
@@ -61,6 +74,8 @@ class Agent:
 
     async def serve(self, listener: socket.socket) -> None:
         await asyncio.start_unix_server(self._uplink.serve, sock=listener)
+        self._keep_own_files()
+        self._tasks.start(self._files.maintain(self._restore))
         self._tasks.start(self._warm_up())
         needed_at = time.monotonic()
         while time.monotonic() - needed_at < ABANDONED_SECONDS:
@@ -72,6 +87,30 @@ class Agent:
                 needed_at = time.monotonic()
             self._uplink.heartbeat()
             self._reserve.refill()
+
+    def _keep_own_files(self) -> None:
+        files, folder = self._files, self._facts.folder
+        files.keep(folder, self._make_folder)
+        for name in ("config.json", "environment.json", KEY):
+            files.keep_file(f"{folder}/{name}")
+        files.keep(f"{folder}/roster", self._tracker.write_roster)
+        files.keep(f"{folder}/link.sock", self._listen_again)
+        files.touched.append(self._facts.identity)
+        files.read.append(f"work-{self._facts.identity.rpartition('-')[0]}")
+
+    def _make_folder(self) -> None:
+        os.mkdir(self._facts.folder, 0o700)
+        os.chdir(self._facts.folder)
+
+    def _listen_again(self) -> None:
+        listener = listen_at(f"{self._facts.folder}/link.sock")
+        self._tasks.start(asyncio.start_unix_server(self._uplink.serve, sock=listener))
+
+    def _restore(self, thorough: bool = False) -> None:
+        try:
+            self._bundle.restore_all(thorough)
+        except FolderTaken as error:  # new ranks would run that user's code
+            _exit_after_crash(error)
 
     def _is_working(self, worker: Worker) -> bool:
         """A loop that only the controller could set going again would run up a bill for ever."""
@@ -107,12 +146,16 @@ class Agent:
         path = self._launcher.code_path(job)
         if path == self._code_path:
             return
+        self._restore()
         self._reserve.make_room(size=len(code))
-        with log_and_ignore(OSError):  # the worker that misses the file will say so
-            if self._code_path:
+        if self._code_path:
+            self._files.drop(self._code_path)
+            with log_and_ignore(OSError):
                 os.unlink(self._code_path)
+        with log_and_ignore(OSError):  # the worker that misses the file will say so
             with open(path, "wb") as file:
                 file.write(code)
+            self._files.keep_file(path)
             self._code_path = path
 
     def _follow(self, orders: NodeOrders) -> None:

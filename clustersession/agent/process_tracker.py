@@ -55,7 +55,7 @@ class ProcessTracker:
         if pid in self._early_exits:
             root.exit.set_result(self._early_exits.pop(pid))
         self._strangers.clear()  # their pids may have been reused while we did not look
-        self._write_roster()
+        self.write_roster()
         return root
 
     def census(self) -> dict[ProcessTree | None, list[Process]]:
@@ -94,7 +94,7 @@ class ProcessTracker:
         await root.exit
         trees.remove_shared_tensors(root.pids_seen)
         del self._roots[root.pid]
-        self._write_roster()
+        self.write_roster()
 
     def _remains(self, root: ProcessTree) -> list[Process]:
         census = self.census()
@@ -130,7 +130,7 @@ class ProcessTracker:
                 elif self.expected:
                     self._early_exits[pid] = os.waitstatus_to_exitcode(status)
 
-    def _write_roster(self) -> None:
+    def write_roster(self) -> None:
         roots = [root.process for root in self._roots.values() if root.process]
         with log_and_ignore(OSError):  # the keeper finds them anyway, as its descendants
             roster.write_roster(self._folder, self._elders + roots)

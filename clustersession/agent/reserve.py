@@ -16,6 +16,8 @@ class Reserve:
         self.refill()
 
     def refill(self) -> None:
+        if not os.path.exists(self._path):
+            self._size = 0
         with log_and_ignore(OSError):
             if self._size < RESERVE_BYTES and self._free() > 2 * RESERVE_BYTES:
                 with open(self._path, "wb") as file:

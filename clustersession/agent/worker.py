@@ -7,6 +7,7 @@ import logging
 import os
 import shutil
 import signal
+import socket
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +23,8 @@ from clustersession.agent.stacks import Inspector
 from clustersession.agent.uplink import Uplink
 from clustersession.agent.vitals import VitalsMonitor
 from clustersession.host.processes import Process
+from clustersession.host.tasks import TaskOwner
+from clustersession.host.temp_files import TempFiles, listen_at
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import ProtocolError
 from clustersession.model.orders import NO_JOB, NO_RANK, Label, LoopOrder, WorkerOrder
@@ -61,6 +64,8 @@ class NodeContext:
     pipes: PipeReader
     uplink: Uplink
     workers: Mapping[int, "Worker"]  # by id
+    files: TempFiles
+    restore_files: Callable[[], None]
 
 
 class Worker:
@@ -149,11 +154,30 @@ class Worker:
                 )
 
     async def _furnish(self, leftovers: contextlib.ExitStack) -> None:
-        pipes = self._context.pipes
+        files, address = self._context.files, f"{self._folder}/{rank.SOCKET}"
+        self._context.restore_files()
         os.mkdir(self._folder)
         leftovers.callback(shutil.rmtree, self._folder, ignore_errors=True)
-        server = await asyncio.start_unix_server(self._serve, f"{self._folder}/{rank.SOCKET}")
-        leftovers.callback(server.close)
+        leftovers.callback(files.drop, self._folder)
+        files.keep_folder(self._folder)
+        tasks = TaskOwner()
+        leftovers.callback(tasks.cancel)
+
+        def listen() -> None:
+            tasks.start(self._accept(listen_at(address)))
+
+        listen()
+        files.keep(address, listen)
+        self._open_reports(leftovers)
+        files.keep(f"{self._folder}/{rank.REPORTS}", lambda: self._open_reports(leftovers))
+
+    async def _accept(self, listener: socket.socket) -> None:
+        with contextlib.closing(await asyncio.start_unix_server(self._serve, sock=listener)):
+            await asyncio.Event().wait()
+
+    def _open_reports(self, leftovers: contextlib.ExitStack) -> None:
+        """A pipe whose path was removed is still read, for the processes that have it open."""
+        pipes = self._context.pipes
         os.mkfifo(f"{self._folder}/{rank.REPORTS}")
         reports = os.open(f"{self._folder}/{rank.REPORTS}", os.O_RDWR)  # so that it never ends
         leftovers.callback(pipes.remove, reports)
@@ -182,6 +206,7 @@ class Worker:
 
     async def _run(self, leftovers: contextlib.ExitStack) -> None:
         context, pipes, order = self._context, self._context.pipes, self._launch_order()
+        context.restore_files()  # it may have waited long for the job's files
         with contextlib.ExitStack() as theirs:
             streams = []
             for stream in self._lines:

@@ -123,7 +123,7 @@ class Connection:
             if final := self.folder.final_snapshot():
                 return self._from_history(request, final)
             reachability.check_protocol(self._record)
-            reachability.check_host(self._record, owner)
+            reachability.check_host(self.folder, self._record, owner)
             if alive:
                 self._owner = owner
                 polls += 1

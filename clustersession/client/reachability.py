@@ -1,7 +1,8 @@
 """Why a live session cannot be used from here: another host runs it, or another release."""
 
 from clustersession import __version__
-from clustersession.history.sessions import Owner, SessionRecord
+from clustersession.history.sessions import Owner, SessionFolder, SessionRecord
+from clustersession.history.takeover import has_left
 from clustersession.model.errors import ClusterError
 from clustersession.protocol import frames
 
@@ -17,8 +18,9 @@ def check_protocol(record: SessionRecord) -> None:
         )
 
 
-def check_host(record: SessionRecord, owner: Owner | None) -> None:
-    if owner and not owner.is_here:
+def check_host(folder: SessionFolder, record: SessionRecord, owner: Owner | None) -> None:
+    """Any host may follow a controller that has left, unless the nodes are on that one's host."""
+    if owner and not owner.is_here and not (record.spec.remote and has_left(folder, owner)):
         name = record.spec.name
         raise ClusterError(
             f"Session {name!r} is run from {owner.host}. Use it there, or move it to this host "

@@ -7,31 +7,41 @@ import asyncio
 import functools
 import gc
 import os
-import signal
 import sys
 import traceback
 from pathlib import Path
 
 from clustersession.controller.controller import Controller
 from clustersession.controller.server import serve
+from clustersession.controller.upkeep import Upkeep
 from clustersession.history import takeover
 from clustersession.history.sessions import Owner, SessionFolder
 from clustersession.history.writer import StorageError
 from clustersession.host import daemon
 from clustersession.host.libraries import add_bundled_libraries
-from clustersession.model.commands import Stop
 from clustersession.model.debug import log_and_ignore
-from clustersession.protocol.requests import Submit
+
+_STOPPING_SECONDS = 10.0  # to finish a stop, when told to leave in the middle of one
 
 
 async def control(folder: SessionFolder, owner: Owner) -> None:
     controller = Controller(folder, owner)
     with log_and_ignore(OSError):
         folder.reserve_ending()
-    stop = Submit("terminated", Stop())
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, controller.submit, stop)
+    upkeep = Upkeep(folder, owner, functools.partial(serve, controller))
+
+    def leave() -> None:
+        with log_and_ignore(*StorageError):
+            controller.recorder.commit()
+        upkeep.leave()
+
+    def leave_soon() -> None:
+        delay = _STOPPING_SECONDS if controller.state.stopping else 0
+        asyncio.get_running_loop().call_later(delay, leave)
+
+    daemon.leave_on_signals(leave_soon)
     takeover.watch_for_successor(folder, owner, controller.step_down)
-    await daemon.open_for_clients(functools.partial(serve, controller), Path(owner.socket))
+    upkeep.open_for_clients()
     try:
         await controller.run()
     except Exception:

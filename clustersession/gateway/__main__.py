@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+from clustersession.controller.upkeep import Upkeep
 from clustersession.gateway.gateway import Gateway
 from clustersession.history.sessions import Owner, SessionFolder
 from clustersession.history.takeover import watch_for_successor
@@ -17,7 +18,9 @@ async def stand_in(folder: SessionFolder, owner: Owner) -> None:
         debug.log_to(debug.file_handler(folder.debug_log))
     gateway = Gateway(folder)
     watch_for_successor(folder, owner, lambda: os._exit(0))
-    await daemon.open_for_clients(gateway.serve, Path(owner.socket))
+    upkeep = Upkeep(folder, owner, gateway.serve)
+    daemon.leave_on_signals(upkeep.leave)
+    upkeep.open_for_clients()
     await gateway.run()
     Path(owner.socket).unlink(missing_ok=True)
     os._exit(0)

@@ -13,11 +13,13 @@ from clustersession.client.connection import Connection
 from clustersession.history import sessions
 from clustersession.history.sessions import SessionFolder, SessionRecord
 from clustersession.host.folders import is_private, private_folder
+from clustersession.host.temp_files import TempFiles
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import ClusterError
 from clustersession.protocol import frames
 from clustersession.protocol.gateway import Carried, Dismiss, Ended, Hosted
 from clustersession.protocol.requests import Refused
+from clustersession.transport.own_bundle import OwnBundle, base_folder
 
 _sending = threading.Lock()
 
@@ -28,11 +30,12 @@ def serve() -> None:
     )
     folder = sessions.host(home, _for_here(frames.read(SessionRecord, sys.stdin.buffer)))
     _send(Hosted(str(folder.path), str(private_folder(home / "copies"))))
+    bundle = OwnBundle(TempFiles(base_folder()))
     channels: dict[int, socket.socket | None] = {}
     with log_and_ignore(EOFError):
         while not isinstance(carried := frames.read(Carried | Dismiss, sys.stdin.buffer), Dismiss):
             if carried.data and carried.channel not in channels:
-                channels[carried.channel] = _open(folder, carried.channel)
+                channels[carried.channel] = _open(folder, carried.channel, bundle)
             _pass_on(channels.get(carried.channel), carried.data)
             if not carried.data:
                 channels.pop(carried.channel, None)
@@ -47,9 +50,10 @@ def _for_here(record: SessionRecord) -> SessionRecord:
     return replace(record, spec=replace(record.spec, login=None, settings=settings))
 
 
-def _open(folder: SessionFolder, channel: int) -> socket.socket | None:
+def _open(folder: SessionFolder, channel: int, bundle: OwnBundle) -> socket.socket | None:
     try:
         while (controller := _connect(folder)) is None and not folder.final_snapshot():
+            bundle.restore_all(thorough=True)  # a new controller runs from it
             asyncio.run(_revive(Connection(folder)))
     except ClusterError as error:
         _send(Carried(channel, frames.pack(Refused(str(error), bad_input=False))))

@@ -32,11 +32,15 @@ def mark_left(folder: SessionFolder, owner: Owner) -> None:
         _left_marker(folder, owner).touch()
 
 
+def has_left(folder: SessionFolder, owner: Owner) -> bool:
+    return _has_appeared(_left_marker(folder, owner))
+
+
 def wait_for_predecessor(folder: SessionFolder) -> None:
     """Returns when the latest controller of another host can no longer change the history."""
     last = next((owner for owner in folder.owners() if not owner.is_here), None)
     give_up = time.monotonic() + _PATIENCE_SECONDS
-    while last and not _has_appeared(_left_marker(folder, last)):
+    while last and not has_left(folder, last):
         if time.monotonic() > give_up and _replace_with_copies(folder.path):
             _left_marker(folder, last).touch()
         time.sleep(0.05)

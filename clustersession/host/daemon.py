@@ -4,10 +4,13 @@ import asyncio
 import gc
 import os
 import resource
+import signal
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from clustersession.host.processes import keep_buffers_on_the_heap
+from clustersession.host.tasks import TaskOwner
+from clustersession.host.temp_files import TempFiles, listen_at
 from clustersession.model.debug import log_and_ignore
 
 Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
@@ -27,9 +30,18 @@ def raise_file_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
 
 
-async def open_for_clients(handler: Handler, address: Path) -> None:
+def leave_on_signals(leave: Callable[[], object]) -> None:
+    """A reboot, a logout or a hub's idle cull sends these, and none of them means to stop."""
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, leave)
+
+
+def open_for_clients(handler: Handler, address: Path, files: TempFiles, tasks: TaskOwner) -> None:
     """Standard output is closed then, which tells the client that started us."""
-    address.unlink(missing_ok=True)
-    await asyncio.start_unix_server(handler, address, backlog=1024)
-    address.chmod(0o600)
+
+    def listen() -> None:
+        tasks.start(asyncio.start_unix_server(handler, sock=listen_at(str(address)), backlog=1024))
+
+    listen()
+    files.keep(str(address), listen)
     os.dup2(2, 1)

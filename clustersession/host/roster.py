@@ -1,5 +1,9 @@
-"""A node's roster lists the roots of its process trees, so that anyone can end them all."""
+"""A node's roster lists the roots of its process trees, so that anyone can end them all.
 
+A cleaner can remove the roster, so the node's processes also carry a mark in their environment.
+"""
+
+import contextlib
 import os
 import shutil
 import time
@@ -9,6 +13,8 @@ from clustersession.host import processes, trees
 from clustersession.host.processes import Process
 from clustersession.model.debug import log_and_ignore
 
+NODE_VARIABLE = "CLUSTERSESSION_AGENT"  # the node's folder
+_ENDING = ".ending"
 _POLL_SECONDS = 0.005
 _DEADLINE_SECONDS = 30.0
 
@@ -21,15 +27,17 @@ def write_roster(folder: str, roots: Iterable[Process]) -> None:
 
 def end_node(folder: str) -> None:
     """End a node from outside. Its folder moves first, so that a late starter finds none."""
-    ending = folder if folder.endswith(".ending") else f"{folder}.ending"
-    with log_and_ignore(FileNotFoundError):
+    ending = folder.removesuffix(_ENDING) + _ENDING
+    with log_and_ignore(OSError):
         os.rename(folder, ending)
     clear_out(ending)
 
 
 def clear_out(folder: str) -> None:
     """Kill every process of the node but this one, see them gone, and remove its folder."""
-    roots, start = _read_roster(folder), time.monotonic()
+    usual, roots, start = folder.removesuffix(_ENDING), _read_roster(folder), time.monotonic()
+    if not roots:
+        roots = {process.pid: process.started for process in marked_processes().get(usual, ())}
     while members := _members(roots):
         # A child stays ours after its parent has died and init has adopted it.
         roots.update((member.pid, member.started) for member in members)
@@ -39,7 +47,26 @@ def clear_out(folder: str) -> None:
         trees.kill_all(members, spare_janitors=waited < trees.JANITOR_SECONDS)
         time.sleep(_POLL_SECONDS + waited / 4)
     trees.remove_shared_tensors(roots)
-    shutil.rmtree(folder, ignore_errors=True)
+    for each in {folder, usual}:  # the agent may have made its folder again in its last moment
+        shutil.rmtree(each, ignore_errors=True)
+
+
+def marked_processes() -> dict[str, list[Process]]:
+    """This user's live processes that belong to any node, by the node's folder."""
+    found: dict[str, list[Process]] = {}
+    for pid in processes.all_pids():
+        if (folder := _mark_of(pid)) and (process := processes.look(pid)) and not process.zombie:
+            found.setdefault(folder, []).append(process)
+    return found
+
+
+def _mark_of(pid: int) -> str:
+    with contextlib.suppress(OSError):  # it has ended meanwhile
+        if os.stat(f"/proc/{pid}").st_uid == os.getuid():
+            environment = b"\0" + processes.proc_file(pid, "environ")
+            value = environment.partition(f"\0{NODE_VARIABLE}=".encode())[2]
+            return os.fsdecode(value.partition(b"\0")[0])
+    return ""
 
 
 def _read_roster(folder: str) -> dict[int, float]:

@@ -3,6 +3,7 @@
 import io
 import os
 import socket
+import time
 
 from clustersession.host.libraries import import_cloudpickle
 from clustersession.model.errors import ClusterError
@@ -10,6 +11,7 @@ from clustersession.model.records import Blob
 from clustersession.protocol import frames, rank, values
 
 _BLOB_BYTES = 1 << 20
+_RESTORE_SECONDS = 10.0
 
 
 def worker_folder() -> str | None:
@@ -21,11 +23,20 @@ def job_id() -> int:
     return int(os.environ["CLUSTERSESSION_JOB"])
 
 
+def wait_until_restored(path: str) -> None:
+    """The agent soon makes again what a cleaner of the temp folder has removed."""
+    give_up = time.monotonic() + _RESTORE_SECONDS
+    while not os.path.exists(path) and time.monotonic() < give_up:
+        time.sleep(0.05)
+
+
 def connect(folder: str | None = None) -> socket.socket:
+    address = f"{folder or worker_folder()}/{rank.SOCKET}"
+    wait_until_restored(address)
     connection = socket.socket(socket.AF_UNIX)
     connection.settimeout(None)  # whatever default the script has set
     try:
-        connection.connect(f"{folder or worker_folder()}/{rank.SOCKET}")
+        connection.connect(address)
     except OSError:
         connection.close()
         raise

@@ -14,9 +14,13 @@ import os
 import socket
 import stat
 import sys
-from typing import Any
+import time
+from typing import Any, NoReturn
 
 AGENT_GONE = "The agent has ended."  # on stderr, since a link's exit status cannot be trusted
+ARCHIVE = "archive.zip"  # in an installed bundle, for its processes to mend it from
+_MANIFEST = "manifest"
+_RESTORE_SECONDS = 10.0  # for an agent to make its socket again
 _FOR_PYTHON = ("LD_LIBRARY_PATH", "PYTHONHOME")
 # Lightning and others would take these for the rank's own, and trust them over RANK.
 _TASK_VARIABLES = (
@@ -32,7 +36,7 @@ def main() -> None:
     base, marker = private_base(request["tmp"]), request["marker"]
     bundle = os.path.join(base, "bundle-" + request["bundle"])
     arrival = {
-        "cached": os.path.exists(os.path.join(bundle, "clustersession", "__init__.py")),
+        "cached": is_whole(bundle),
         "host": socket.gethostname(),
         "base": base,
         "copies": private_base("/var/tmp") if needs_a_disk(request) else base,
@@ -60,7 +64,8 @@ def attend(base: str, bundle: str, request: dict[str, Any]) -> None:
     if "config" in request and not os.path.exists(folder):
         for stray in request["strays"]:
             end(base, stray, spare=None, keep_files=True)  # they may be results
-        end(base, request["node"], spare=name, keep_files=True)
+        if request["boot"] > 1:
+            end(base, request["node"], spare=name, keep_files=True)
         keeper = start(bundle, folder, request["config"], request["key"])
     if request["task"] == "link":
         relay(folder, request["marker"])
@@ -127,7 +132,16 @@ def is_private(path: str) -> bool:
     return stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o022
 
 
+def is_whole(bundle: str) -> bool:
+    try:
+        with open(os.path.join(bundle, _MANIFEST)) as manifest:
+            return all(os.path.exists(f"{bundle}/{name}") for name in manifest.read().splitlines())
+    except OSError:
+        return False
+
+
 def install(bundle: str, archive: bytes) -> None:
+    """A bundle that is there in part may be in use, so it only gets the files that it lacks."""
     import io
     import shutil
     import tempfile
@@ -135,23 +149,34 @@ def install(bundle: str, archive: bytes) -> None:
 
     draft = tempfile.mkdtemp(prefix="unpacking-", dir=os.path.dirname(bundle))
     try:
-        zipfile.ZipFile(io.BytesIO(archive)).extractall(draft)
-        if not os.path.exists(os.path.join(bundle, "clustersession", "__init__.py")):
-            shutil.rmtree(bundle, ignore_errors=True)  # what a cleaner of old files has left
+        opened = zipfile.ZipFile(io.BytesIO(archive))
+        opened.extractall(draft)
+        names = [*opened.namelist(), ARCHIVE, _MANIFEST]
+        for name, content in ((ARCHIVE, archive), (_MANIFEST, "\n".join(names).encode())):
+            with open(os.path.join(draft, name), "wb") as file:
+                file.write(content)
+        try:
             os.rename(draft, bundle)
+        except OSError:
+            for name in names:
+                if not os.path.exists(target := os.path.join(bundle, name)):
+                    os.makedirs(os.path.dirname(target), 0o700, exist_ok=True)
+                    os.rename(os.path.join(draft, name), target)
     except OSError:
-        if not os.path.isdir(bundle):  # otherwise another node on this host was quicker
+        if not is_whole(bundle):  # otherwise another node on this host was quicker
             raise
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
 def end(base: str, node: str, spare: str | None, keep_files: bool) -> None:
-    for name in os.listdir(base):
-        if name.startswith(node + "-") and name != spare:
-            from clustersession.host.roster import end_node
+    from clustersession.host import roster
 
-            end_node(os.path.join(base, name))
+    listed = {os.path.join(base, name) for name in os.listdir(base)}
+    for folder in listed | roster.marked_processes().keys():
+        name = os.path.basename(folder)
+        if name.startswith(node + "-") and name != spare:
+            roster.end_node(folder)
     if not keep_files:
         import shutil
 
@@ -160,6 +185,8 @@ def end(base: str, node: str, spare: str | None, keep_files: bool) -> None:
 
 def start(bundle: str, folder: str, config: dict[str, Any], key: str) -> Any:
     import subprocess
+
+    from clustersession.host.roster import NODE_VARIABLE
 
     os.mkdir(folder, 0o700)
     with open(os.path.join(folder, "config.json"), "w") as file:
@@ -174,6 +201,7 @@ def start(bundle: str, folder: str, config: dict[str, Any], key: str) -> Any:
     with open(os.path.join(folder, "environment.json"), "w") as file:
         json.dump(env, file)
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [bundle, env.get("PYTHONPATH")]))
+    env[NODE_VARIABLE] = folder
     # The socket listens before the agent exists, so that nobody has to poll for it.
     with socket.socket(socket.AF_UNIX) as listener, open(f"{folder}/agent.log", "wb") as log:
         listener.bind(os.path.join(folder, "link.sock"))
@@ -193,13 +221,10 @@ def relay(folder: str, marker: str) -> None:
     import contextlib
     import threading
 
-    agent = socket.socket(socket.AF_UNIX)
     log = None
-    try:
+    with contextlib.suppress(FileNotFoundError):
         log = os.open(os.path.join(folder, "agent.log"), os.O_RDONLY)
-        agent.connect(os.path.join(folder, "link.sock"))
-    except (FileNotFoundError, ConnectionRefusedError):
-        exit_with_agent_log(log)
+    agent = connect(folder, log)
     answer(marker, "linked")
 
     def to_agent() -> None:
@@ -216,7 +241,26 @@ def relay(folder: str, marker: str) -> None:
     exit_with_agent_log(log)
 
 
-def exit_with_agent_log(log: int | None) -> None:
+def connect(folder: str, log: int | None) -> socket.socket:
+    """A missing socket does not show that the agent has ended, since a cleaner may have been by."""
+    give_up = time.monotonic() + _RESTORE_SECONDS
+    while True:
+        agent = socket.socket(socket.AF_UNIX)
+        try:
+            agent.connect(os.path.join(folder, "link.sock"))
+            return agent
+        except ConnectionRefusedError:
+            exit_with_agent_log(log)
+        except FileNotFoundError:
+            from clustersession.host.roster import marked_processes
+
+            agent.close()
+            if time.monotonic() > give_up or folder not in marked_processes():
+                exit_with_agent_log(log)
+            time.sleep(0.1)
+
+
+def exit_with_agent_log(log: int | None) -> NoReturn:
     tail = b"" if log is None else os.pread(log, 2000, max(0, os.fstat(log).st_size - 2000))
     os.write(2, b"%b %b\n" % (AGENT_GONE.encode(), tail.strip().rpartition(b"\n")[2]))
     os._exit(1)

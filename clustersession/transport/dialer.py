@@ -33,7 +33,6 @@ class Dialer:
         self._spec, self._provider, self._desk = spec, provider, desk
         self._key = _ranks_key(desk.folder)
         self._arrivals: dict[str, opening.Arrival] = {}
-        self._holders: dict[str, Link] = {}
         self._touched = {*desk.held, *strays, *with_files}  # nodes that may have anything of ours
         self.strays = dict(strays)  # released nodes that may still have processes
 
@@ -43,8 +42,9 @@ class Dialer:
             first = await self._start(node, allocation, boot)
             if not allocation.needs_holder:
                 return first
-            await self._drop_holder(node)
-            self._holders[node] = first
+            # The holder stays without its link. A `srun` that is left here would pass this host's
+            # SIGTERM on to it, while one that is killed with its whole process group does not.
+            await first.close()
         return await self._open(node, allocation, {"task": "link", "boot": boot})
 
     async def end(self, node: str, allocation: Allocation, keep_files: bool = False) -> None:
@@ -60,7 +60,6 @@ class Dialer:
     async def forget(self, node: str) -> None:
         if node not in self.strays:
             self._arrivals.pop(node, None)
-        await self._drop_holder(node)
 
     async def serve(self, node: str, allocation: Allocation) -> Link:
         """A link to a process there that runs operations."""
@@ -124,10 +123,6 @@ class Dialer:
             self._arrivals[node] = await shake.send(request)
             await shake.cue()
         return shake.link
-
-    async def _drop_holder(self, node: str) -> None:
-        if holder := self._holders.pop(node, None):
-            await holder.close()
 
     def _name(self, node: str) -> str:
         return f"{self._desk.session_id}-{node}"

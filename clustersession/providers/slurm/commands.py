@@ -4,6 +4,7 @@ import asyncio
 import math
 import os
 import re
+import signal
 import tempfile
 import time
 from collections.abc import Sequence
@@ -15,6 +16,8 @@ from clustersession.providers.hostlists import expand
 from clustersession.providers.subprocess_link import SubprocessLink, run_to_end
 
 _COMMAND_SECONDS = 120.0
+# As at a logout or a reboot. A site's wrapper in shell reports 128 plus the number.
+_SIGNALLED = {status for n in (signal.SIGTERM, signal.SIGHUP) for status in (-n, 128 + n)}
 _FORMAT = "%A|%j|%T|%D|%L|%l|%S|%N|%r"
 _PASSING = re.compile(
     "Socket timed out|Unable to contact slurm controller|temporarily unavailable|Zero Bytes were"
@@ -216,9 +219,12 @@ async def _checked(argv: list[str], cluster: str) -> str:
 
 async def _run(argv: list[str]) -> tuple[int, str, str]:
     try:
-        return await asyncio.wait_for(run_to_end(argv, clean_environment()), _COMMAND_SECONDS)
+        result = await asyncio.wait_for(run_to_end(argv, clean_environment()), _COMMAND_SECONDS)
     except asyncio.TimeoutError:
         raise TransientError(f"{argv[0]} did not answer in {_COMMAND_SECONDS:.0f} s") from None
+    if result[0] in _SIGNALLED:
+        raise TransientError(f"{argv[0]} was ended by a signal")
+    return result
 
 
 def _error(what: str, said: str) -> ClusterError:

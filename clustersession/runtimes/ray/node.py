@@ -131,11 +131,14 @@ class RayNode(Worker):
 
     def _describe_job(self) -> None:
         """A new worker of Ray's waits for this file, and so for the job's own files."""
+        path = f"{self._folder}/{JOB_LAUNCH}"
         with log_and_ignore(OSError):
             if self.order.staging:
-                os.unlink(f"{self._folder}/{JOB_LAUNCH}")
+                self._context.files.drop(path)
+                os.unlink(path)
             else:
                 self._context.launcher.describe(self.order, self._folder, JOB_LAUNCH)
+                self._context.files.keep_file(path)
 
     def _read_logs(self) -> None:
         self._find_logs()

@@ -153,6 +153,29 @@ class Session:
     logs = _method(session.AsyncSession.logs)
 
 
-start = _function(starting.start, Session)
+def _undone_if_interrupted(
+    call: Callable[P, Coroutine[Any, Any, session.AsyncSession]],
+) -> Callable[P, Session]:
+    """An interrupt can also come after the start is over, and before its caller has the session."""
+
+    @functools.wraps(call)
+    def blocking(*args: P.args, **kwargs: P.kwargs) -> Session:
+        made = []
+
+        async def make() -> None:
+            made.append(await call(*args, **kwargs))
+
+        try:
+            run_blocking(make())
+            return Session(made[0])
+        except BaseException as error:
+            if made:
+                run_blocking(starting.undo_start(made[0], error))
+            raise
+
+    return blocking
+
+
+start = _undone_if_interrupted(starting.start)
 attach = _function(starting.attach, Session)
 sessions = _function(starting.sessions, lambda found: [Session(each) for each in found])

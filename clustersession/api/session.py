@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from clustersession.client import dashboards, floods, programs, tables
-from clustersession.client.background_loop import run_blocking
 from clustersession.client.connection import Connection
 from clustersession.client.job import AsyncJob
+from clustersession.client.latest import follow_if_awaited, latest_snapshot
 from clustersession.client.logs import LogReader, Nodes, Pattern, Ranks, rank_numbers
 from clustersession.client.runtimes import ConfiguredRuntime, choose_runtime
 from clustersession.client.terminal import run_shell
@@ -43,9 +43,10 @@ class AsyncSession:
     def __init__(self, connection: Connection, created: bool = False) -> None:
         self._connection, self._created = connection, created
         self.name = connection.name
+        follow_if_awaited(connection)
 
     def __repr__(self) -> str:
-        snapshot = run_blocking(self._connection.snapshot())
+        snapshot = latest_snapshot(self._connection)
         return f"<Session {self.name!r}: {snapshot.state}, {counted(len(snapshot.nodes), 'node')}>"
 
     async def __aenter__(self) -> Self:
@@ -58,7 +59,7 @@ class AsyncSession:
     @property
     def state(self) -> SessionState:
         """Its state: starting, ready, changing, stopping or stopped."""
-        return run_blocking(self._connection.snapshot()).state
+        return latest_snapshot(self._connection).state
 
     def dashboard(self) -> "DOMWidget":
         """Return a widget with live charts, logs and controls.
@@ -256,7 +257,7 @@ class AsyncSession:
             timeout: How long to wait before `Timeout` is raised. By default there is no limit.
         """
         waiting = Wait(f"{node} to be released", timeout)
-        await self._connection.submit(Kill(str(node), bool(replace)))
+        await waiting.submit(self._connection, Kill(str(node), bool(replace)))
         if wait:
             await waiting.until(
                 self._connection,
@@ -276,7 +277,7 @@ class AsyncSession:
             timeout: How long to wait before `Timeout` is raised. By default there is no limit.
         """
         waiting = Wait(f"{node} to restart", timeout)
-        restarts = (await self._connection.submit(Restart(str(node)))).answer
+        restarts = (await waiting.submit(self._connection, Restart(str(node)))).answer
 
         def obstacle(snapshot: Snapshot) -> str | None:
             view = next((n for n in snapshot.nodes if n.node == node), None)
@@ -301,7 +302,7 @@ class AsyncSession:
         """
         wanted = checks.whole_number(n, "The number of nodes", 0, checks.MOST_NODES)
         waiting = Wait(counted(wanted, "node"), timeout)
-        await self._connection.submit(Scale(wanted))
+        await waiting.submit(self._connection, Scale(wanted))
         if wait:
             await wait_until_ready(self._connection, waiting, wanted)
 
@@ -314,7 +315,7 @@ class AsyncSession:
         """
         waiting = Wait(f"session {self.name!r} to stop", timeout)
         await ray.disconnect(self._connection)
-        await self._connection.submit(Stop())
+        await waiting.submit(self._connection, Stop())
         if wait:
             await wait_until_stopped(self._connection, waiting)
 
@@ -437,7 +438,7 @@ async def wait_until_stopped(connection: Connection, wait: Wait) -> None:
     )
     for message in last.left_behind:
         logging.getLogger("clustersession").warning(message)
-    await connection.controller_gone()
+    await wait.ask(connection.controller_gone())
 
 
 def _service_obstacle(snapshot: Snapshot) -> str | None:

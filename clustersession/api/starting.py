@@ -10,17 +10,21 @@ from clustersession.api.session import AsyncSession, wait_until_ready, wait_unti
 from clustersession.api.specs import session_spec, with_given
 from clustersession.client import profiles
 from clustersession.client.connection import Connection
+from clustersession.client.latest import first_look
 from clustersession.client.waiting import Wait
 from clustersession.history import sessions as stored
 from clustersession.host.processes import require_linux
 from clustersession.model import checks
+from clustersession.model.commands import Stop
+from clustersession.model.debug import log_and_ignore
 from clustersession.model.durations import Duration
-from clustersession.model.errors import BadInput
+from clustersession.model.errors import BadInput, ClusterError, Timeout
 from clustersession.model.specs import Capacity, SessionSpec
 from clustersession.model.words import counted, suggestion
 from clustersession.protocol.requests import Doctor
 from clustersession.providers import DEFAULT_PROVIDER, ProviderSpec, find_provider
 
+_UNDO_SECONDS = 20.0  # for the controller to hear that a start is given up
 _log = logging.getLogger("clustersession")
 
 
@@ -87,41 +91,68 @@ async def start(
     spec = session_spec(chosen, name, with_given(profile, given))
     waiting = Wait(f"session {spec.name!r}", timeout)
     if takeover and (last := stored.newest(spec.name)):
-        await Connection(last).take_over()
+        await waiting.ask(Connection(last).take_over())
     connection, created = await _create_or_find(spec, chosen, waiting)
     session = AsyncSession(connection, created)
     try:
-        snapshot = await connection.snapshot()
+        snapshot = await waiting.ask(connection.snapshot())
         if wait and (created or snapshot.state == "starting"):
             await wait_until_ready(connection, waiting, None)
         if wait and created and spec.remote:
-            for report in (await connection.read(Doctor(record=True))).reports:
-                for problem in report.problems:
-                    _log.warning(problem)
-    except BaseException:
-        if created and connection.folder.owner():  # the caller never gets it, so could not stop it
-            await asyncio.shield(session.stop())
+            await _warn_of_problems(connection, waiting)
+    except BaseException as error:
+        await undo_start(session, error)
         raise
     return session
 
 
-async def attach(name: str | None = None, *, takeover: bool = False) -> AsyncSession:
+async def undo_start(session: AsyncSession, cause: BaseException) -> None:
+    """Stop a session that this process has just made, and that its user has not been given."""
+    connection = session._connection
+    if not session._created or connection.folder.is_abandoned:
+        return
+    with log_and_ignore(OSError):  # first, so that a second interrupt cannot save the session
+        connection.folder.abandon()
+    if not isinstance(cause, Exception):
+        _log.warning("The start was interrupted, so session %r is being stopped.", session.name)
+    try:
+        await Wait(f"session {session.name!r} to stop", _UNDO_SECONDS).submit(connection, Stop())
+        await wait_until_stopped(connection, Wait(f"session {session.name!r} to stop", None))
+    except ClusterError as error:
+        _log.warning("Session %r stops as soon as its controller can: %s", session.name, error)
+
+
+async def _warn_of_problems(connection: Connection, wait: Wait) -> None:
+    with log_and_ignore(Timeout):  # the nodes are ready, which is what was waited for
+        for report in (await wait.ask(connection.read(Doctor(record=True)))).reports:
+            for problem in report.problems:
+                _log.warning(problem)
+
+
+async def attach(
+    name: str | None = None, *, takeover: bool = False, timeout: Duration | None = None
+) -> AsyncSession:
     """Return the newest session of a name. One that has ended opens read-only.
 
     Args:
         name: By default the only live session or, if there is none, the last one.
         takeover: Move its controller here, from another host that shares this home.
+        timeout: How long to wait for its controller before `Timeout` is raised. By default that
+            is raised after a minute of silence.
     """
     connection = Connection(_default() if name is None else _named(checks.session_name(name)))
+    waiting = Wait(f"session {connection.name!r}", timeout)
     if takeover:
-        await connection.take_over()
-    await connection.snapshot()
+        await waiting.ask(connection.take_over())
+    await waiting.ask(connection.snapshot())
     return AsyncSession(connection)
 
 
 async def sessions() -> list[AsyncSession]:
     """Return the newest session of each name, live or ended."""
-    return [AsyncSession(Connection(folder)) for folder in stored.newest_of_each_name()]
+    found = [AsyncSession(Connection(folder)) for folder in stored.newest_of_each_name()]
+    await asyncio.gather(*(first_look(session._connection) for session in found))
+    return found
 
 
 def live_names() -> list[str]:
@@ -149,7 +180,7 @@ async def _create_or_find(
         last = stored.newest(spec.name)
         if last and not last.has_ended:
             connection = Connection(last)
-            if (await connection.snapshot()).state not in ("stopping", "stopped"):
+            if (await wait.ask(connection.snapshot())).state not in ("stopping", "stopped"):
                 _check_same(last.record().spec, spec)
                 return connection, False
             await wait_until_stopped(connection, wait)

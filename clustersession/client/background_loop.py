@@ -15,6 +15,7 @@ from clustersession.model.errors import ClusterError
 
 T = TypeVar("T")
 _UNDO_SECONDS = 30.0
+_WAKE_SECONDS = 0.2
 _Calls = queue.SimpleQueue[Callable[[], None] | None]
 _calls: contextvars.ContextVar[_Calls] = contextvars.ContextVar("calls")
 
@@ -27,12 +28,20 @@ def run_blocking(work: Coroutine[Any, Any, T]) -> T:
         started.append(asyncio.create_task(work))
         started[0].add_done_callback(lambda _: calls.put(None))
 
-    loop().call_soon_threadsafe(start)
+    def abandon() -> None:
+        if started:
+            _abandon(started[0])
+        else:  # it was interrupted before it was handed over
+            work.close()
+            calls.put(None)
+
+    background = loop()
     try:
-        while call := calls.get():
+        background.call_soon_threadsafe(start)
+        while call := _next_call(calls):
             call()
     except BaseException:  # interrupted: let it undo what it had begun
-        loop().call_soon_threadsafe(lambda: _abandon(started[0]))
+        background.call_soon_threadsafe(abandon)
         with contextlib.suppress(queue.Empty):
             while not (started and started[0].done()) and calls.get(timeout=_UNDO_SECONDS):
                 pass
@@ -41,6 +50,13 @@ def run_blocking(work: Coroutine[Any, Any, T]) -> T:
         return started[0].result()
     except ClusterError as error:
         raise error.with_traceback(None) from error.__cause__  # our frames would tell nothing
+
+
+def _next_call(calls: _Calls) -> Callable[[], None] | None:
+    """Python misses a signal that comes just before it blocks, until it next wakes."""
+    while True:
+        with contextlib.suppress(queue.Empty):
+            return calls.get(timeout=_WAKE_SECONDS)
 
 
 def _abandon(task: asyncio.Task[Any]) -> None:

@@ -54,16 +54,28 @@ class Connection:
         self._owner: Owner | None = None
         self._wants_debug_log = debug.is_wanted()
         self._sockets = SocketPool()
+        self.latest: Snapshot | None = None
+        self.is_followed = False  # whether properties are read from `latest`
 
     async def submit(self, command: Command, code: bytes | None = None) -> Accepted:
         accepted: Accepted = await self._ask(Submit(secrets.token_hex(8), command, code))
         if accepted.warning:
             _log.warning(accepted.warning)
+        if self.is_followed:  # so that they show the command's effect at once
+            with log_and_ignore(ClusterError):
+                await self.snapshot()
         return accepted
 
     async def snapshot(self, watch: Watch | None = None) -> Snapshot:
         snapshot: Snapshot = await self._ask(watch or Watch())
+        self.remember(snapshot)
         return snapshot
+
+    def remember(self, snapshot: Snapshot) -> None:
+        """Answers to requests that overlap can arrive in any order."""
+        known = self.latest
+        if known is None or snapshot.state == "stopped" or snapshot.version >= known.version:
+            self.latest = snapshot
 
     async def read(self, request: Request) -> Any:
         return await self._ask(request)

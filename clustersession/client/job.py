@@ -6,8 +6,8 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from clustersession.client import blobs, dashboards, floods, tables
-from clustersession.client.background_loop import run_blocking
 from clustersession.client.connection import Connection
+from clustersession.client.latest import latest_snapshot
 from clustersession.client.logs import LogReader, Nodes, Pattern, Ranks
 from clustersession.client.waiting import Wait
 from clustersession.diagnosis.stacks import Stacks, merge
@@ -57,17 +57,17 @@ class AsyncJob:
         That is pending, running, recovering, waiting or paused, and in the end succeeded, failed or
         cancelled.
         """
-        return run_blocking(self._view()).state
+        return view.state if (view := self._latest_view()) else "pending"
 
     @property
     def attempt(self) -> int:
         """The number of its present attempt: 0 while it is pending, then 1, 2 and so on."""
-        return run_blocking(self._view()).attempt
+        return view.attempt if (view := self._latest_view()) else 0
 
     @property
     def step(self) -> int | None:
         """The latest step that it reported, or None."""
-        return run_blocking(self._view()).step
+        return view.step if (view := self._latest_view()) else None
 
     def dashboard(self) -> "DOMWidget":
         """Return a widget with live charts, logs and controls.
@@ -138,7 +138,7 @@ class AsyncJob:
             timeout: How long to wait before `Timeout` is raised. By default there is no limit.
         """
         waiting = Wait(f"job {self.id} to stop", timeout)
-        await self._connection.submit(Cancel(self.id))
+        await waiting.submit(self._connection, Cancel(self.id))
         if wait:
             await waiting.until(
                 self._connection,
@@ -229,6 +229,11 @@ class AsyncJob:
         """Return a table of what the ranks reported. Very old rows are thinned."""
         return await tables.history(self._connection, self.id)
 
+    def _latest_view(self) -> JobView | None:
+        """None if the latest snapshot is older than the job."""
+        jobs = latest_snapshot(self._connection).jobs
+        return jobs[self.id - 1] if self.id <= len(jobs) else None
+
     async def _view(self) -> JobView:
         return (await self._connection.snapshot()).jobs[self.id - 1]
 
@@ -263,7 +268,7 @@ class AsyncJob:
             return None if await reader.finds_any() else view
 
         with log_and_ignore(Unreachable):  # it looks once even with a timeout of 0
-            if await reader.read_page() or reader.unfinished:
+            if await wait.ask(reader.read_page()) or reader.unfinished:
                 return
         async with wait.deadline():
             while view := await wait.despite_outages(look):
@@ -284,7 +289,7 @@ class AsyncJob:
 
     async def _set_paused(self, paused: bool, wait: Wait) -> None:
         await self._reach_loop(wait)
-        await self._connection.submit(Pause(self.id, paused))
+        await wait.submit(self._connection, Pause(self.id, paused))
 
         def obstacle(snapshot: Snapshot) -> str | None:
             view = self._within(snapshot)
@@ -303,7 +308,7 @@ class AsyncJob:
         """Each rank's pickled value or output, and its traceback."""
         wait = Wait(f"job {self.id} to run the code, which stays queued until it has", timeout)
         await self._reach_loop(wait)
-        edit = (await self._connection.submit(Evaluate(self.id, code, shows))).answer
+        edit = (await wait.submit(self._connection, Evaluate(self.id, code, shows))).answer
 
         def obstacle(snapshot: Snapshot) -> str | None:
             view = self._within(snapshot)

@@ -9,22 +9,26 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
 from clustersession.client.connection import Connection
+from clustersession.model.commands import Command
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.durations import Duration, seconds
 from clustersession.model.errors import Timeout, Unreachable
 from clustersession.model.snapshot import Snapshot
-from clustersession.protocol.requests import Watch
+from clustersession.protocol.requests import Accepted, Watch
 
 T = TypeVar("T")
 _QUIET_SECONDS = 2.0
+_LEAST_SECONDS = 2.0  # for one request, so that a timeout of 0 still looks and still commands
 
 
 class Wait:
+    """One call's wait. Its time runs from its making, through all of the call's requests."""
+
     def __init__(self, goal: str, timeout: Duration | None) -> None:
         self._goal = goal
         self._timeout = None if timeout is None else seconds(timeout, "timeout")
         self._reason = self._shown = ""
-        self._spoke_at = time.monotonic()
+        self._began = self._spoke_at = time.monotonic()
 
     def because(self, reason: str) -> None:
         """Why it is not over yet; empty when all is going as it should."""
@@ -37,18 +41,29 @@ class Wait:
             print(f"Waiting for {self._goal}. {reason}", file=sys.stderr, flush=True)
 
     @contextlib.asynccontextmanager
-    async def deadline(self) -> AsyncIterator[None]:
-        timer = asyncio.timeout(self._timeout)
+    async def deadline(self, least: float = 0, reason: str = "") -> AsyncIterator[None]:
+        left = None
+        if self._timeout is not None:
+            left = max(least, self._began + self._timeout - time.monotonic())
+        timer = asyncio.timeout(left)
         try:
             async with timer:
                 yield
         except TimeoutError:
             if not timer.expired():
                 raise
-            message = (
-                f"Timed out after {self._timeout:g} s waiting for {self._goal}. {self._reason}"
-            )
-            raise Timeout(message.strip()) from None
+            message = f"Timed out after {self._timeout:g} s waiting for {self._goal}."
+            raise Timeout(f"{message} {reason or self._reason}".strip()) from None
+
+    async def ask(self, request: Awaitable[T]) -> T:
+        """One request, which is made even if the time is up."""
+        async with self.deadline(_LEAST_SECONDS, "The session's controller has not answered."):
+            return await request
+
+    async def submit(self, connection: Connection, command: Command) -> Accepted:
+        reason = "The session's controller has not answered, and may still carry the command out."
+        async with self.deadline(_LEAST_SECONDS, reason):
+            return await connection.submit(command)
 
     async def until(
         self,
@@ -59,7 +74,7 @@ class Wait:
         """Until there is no obstacle. It looks once even with a timeout of 0."""
         snapshot = None
         with log_and_ignore(Unreachable):
-            snapshot = await connection.snapshot()
+            snapshot = await self.ask(connection.snapshot())
         async with self.deadline():
             snapshot = snapshot or await self.despite_outages(connection.snapshot)
             while (reason := obstacle(snapshot)) is not None:

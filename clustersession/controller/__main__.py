@@ -19,9 +19,20 @@ from clustersession.history.sessions import Owner, SessionFolder
 from clustersession.history.writer import StorageError
 from clustersession.host import daemon
 from clustersession.host.libraries import add_bundled_libraries
+from clustersession.host.tasks import TaskOwner
+from clustersession.model.commands import Stop
 from clustersession.model.debug import log_and_ignore
+from clustersession.protocol.requests import Submit
 
+_ABANDONED = Submit("abandoned", Stop())
 _STOPPING_SECONDS = 10.0  # to finish a stop, when told to leave in the middle of one
+
+
+async def stop_if_abandoned(folder: SessionFolder, controller: Controller) -> None:
+    """Only a start can be abandoned, and the client that did so may be gone."""
+    while not folder.is_abandoned:
+        await asyncio.sleep(1)
+    controller.submit(_ABANDONED)
 
 
 async def control(folder: SessionFolder, owner: Owner) -> None:
@@ -42,6 +53,10 @@ async def control(folder: SessionFolder, owner: Owner) -> None:
     daemon.leave_on_signals(leave_soon)
     takeover.watch_for_successor(folder, owner, controller.step_down)
     upkeep.open_for_clients()
+    if folder.is_abandoned and not controller.writer.state():  # before any node is asked for
+        controller.submit(_ABANDONED)
+    tasks = TaskOwner()
+    tasks.start(stop_if_abandoned(folder, controller))
     try:
         await controller.run()
     except Exception:

@@ -8,7 +8,7 @@ from clustersession.gateway.login_files import LoginFiles
 from clustersession.gateway.login_link import GatewayChannel, LoginLink
 from clustersession.history.sessions import SessionFolder
 from clustersession.history.writer import Writer
-from clustersession.model.commands import Run
+from clustersession.model.commands import Run, Stop
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import ClusterError, ProtocolError
 from clustersession.model.snapshot import Snapshot
@@ -57,7 +57,7 @@ class Gateway:
                 await asyncio.wait_for(self._ended.wait(), _WATCH_SECONDS)
             if self._link.is_up and not self._ended.is_set():
                 with log_and_ignore(ClusterError, _SessionOver), contextlib.ExitStack() as channels:
-                    reply, _ = await self._forward(Watch(), channels)
+                    reply, _ = await self._forward(self._own_request(), channels)
                     if isinstance(reply, Snapshot):
                         await self._files.fetch_results(reply, everything=True)
         await self._link.close()
@@ -75,6 +75,9 @@ class Gateway:
         shells: list[GatewayChannel] = []
         with contextlib.ExitStack() as channels:
             request = await frames.receive(Request, caller.source)
+            if self._folder.is_abandoned and not self._link.was_ever_up:
+                self._give_up(None)
+                return False
 
             async def answer() -> Reply:
                 await self._link.bring_up()
@@ -159,6 +162,10 @@ class Gateway:
             if not self._ended.is_set():
                 self._folder.end(await self._files.finish())
                 self._ended.set()
+
+    def _own_request(self) -> Request:
+        """The client that abandoned the start may have gone before it could stop the session."""
+        return Submit("abandoned", Stop()) if self._folder.is_abandoned else Watch()
 
     def _give_up(self, problem: str | None) -> None:
         """Nothing was ever started there, so there is nothing to stop, and no reason to log in."""

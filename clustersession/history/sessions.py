@@ -99,6 +99,14 @@ class SessionFolder:
     def has_ended(self) -> bool:
         return (self.path / "final.json").exists()
 
+    def abandon(self) -> None:
+        """Its start was given up. Any controller stops it, also one that is yet to come."""
+        (self.path / "abandoned").touch()
+
+    @property
+    def is_abandoned(self) -> bool:
+        return (self.path / "abandoned").exists()
+
     def reserve_ending(self) -> None:
         """Set aside the space for the final snapshot, so that a full disk cannot prevent it."""
         (self.path / "final.reserved").write_bytes(bytes(256 << 10))

@@ -46,6 +46,9 @@ class Pool:
             leaving = any(map(self._desk.is_leaving, self._taken))
             if failures and not leaving and not self._seen & failures.keys():
                 raise Hopeless(why)
+            if not failures and not leaving and self._desk.set_aside:  # none will ever come free
+                aside = ", ".join(self._desk.set_aside)
+                raise Hopeless(f"every host is in use, or set aside for failing ({aside})")
             self._desk.notice(node, f"no free host answers ({why})" if why else "", None)
             self._freed.clear()
             with contextlib.suppress(asyncio.TimeoutError):

@@ -17,7 +17,7 @@ from clustersession.host.libraries import import_cloudpickle
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.specs import Code, Source
 from clustersession.protocol import frames, rank
-from clustersession.rank import channel, inspection, pinned_imports
+from clustersession.rank import channel, inspection, pinned_imports, shared_tensors
 
 _TRACEBACK_CHARACTERS = 32_000
 
@@ -27,6 +27,7 @@ def run() -> None:
     # A killed rank cannot remove the sockets of its DataLoader, but the agent can from here.
     process: Any = multiprocessing.current_process()
     process._config["tempdir"] = folder
+    shared_tensors.keep_sockets_reachable(folder)
     inspection.open_up(folder)
     try:
         with open(f"{folder}/{rank.LAUNCH}", "rb") as file:

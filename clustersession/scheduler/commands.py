@@ -83,6 +83,12 @@ def _scale(turn: Turn, wanted: int) -> None:
         raise BadInput(f"A session cannot have {wanted} nodes.")
     if state.capacity and wanted > state.capacity.nodes:
         raise BadInput(f"Cannot have {counted(wanted, 'node')}: {state.capacity.reason}.")
+    if state.capacity and wanted > state.capacity.nodes - len(state.set_aside):
+        aside = f"{', '.join(state.set_aside)} {'is' if len(state.set_aside) == 1 else 'are'}"
+        raise BadInput(
+            f"Cannot have {counted(wanted, 'node')}: {state.capacity.reason}, and {aside} set "
+            "aside for failing. A new session would try all again."
+        )
     if wanted != state.wanted:
         turn.changes_nodes = True
         turn.note("scale", f"Scaling from {state.wanted} to {counted(wanted, 'node')}.")

@@ -2,9 +2,10 @@
 
 from clustersession.model.snapshot import Cost
 from clustersession.model.words import length_in_words
-from clustersession.scheduler.state import Node, State
+from clustersession.scheduler.state import JobRecord, Node, State
 from clustersession.scheduler.turn import Turn
 
+_HANGS = "Job {} hangs, so the session counts as idle"
 _WARN_AT = 0.8  # of either limit
 _LAST_SECONDS = 120.0  # of the budget, kept for a checkpoint and for fetching outputs
 
@@ -62,9 +63,21 @@ def _is_stranded(state: State) -> bool:
     return bool(state.unreplaced) or 0 < state.wanted < (job.spec.size or (1,))[0]
 
 
+def _hung_job(state: State) -> JobRecord | None:
+    """The job, if it hangs and is all the work there is. A `hang_timeout` ends a hang by itself."""
+    job = state.current_job
+    if job is None or job.alarm is None or job.alarm.kind != "hang" or job.spec.hang_timeout:
+        return None
+    others = (each for runtime, each in state.services.items() if runtime != job.spec.runtime)
+    return None if any(each.is_busy for each in others) else job
+
+
 def _idle(turn: Turn) -> str | None:
-    state, limit = turn.state, turn.state.spec.idle_timeout
-    if limit is None or (state.is_busy and not _is_stranded(state)) or not state.started:
+    state, limit, hung = turn.state, turn.state.spec.idle_timeout, _hung_job(turn.state)
+    is_idle = not state.is_busy or _is_stranded(state) or hung
+    if limit is None or not is_idle or not state.started:
+        if (job := state.current_job) and job.warning.startswith(_HANGS.format(job.id)):
+            job.warning = ""
         state.idle_since = None
         return None
     if state.idle_since is None:
@@ -72,7 +85,13 @@ def _idle(turn: Turn) -> str | None:
     stop_at = state.idle_since + limit
     if not state.idle_warned and turn.passed(state.idle_since + _WARN_AT * limit):
         state.idle_warned, left = True, length_in_words(stop_at - turn.now)
-        turn.note("idle_warning", f"The session is idle, and stops in {left} unless it is used.")
+        message = f"The session is idle, and stops in {left} unless it is used."
+        if hung:
+            message = hung.warning = f"{_HANGS.format(hung.id)} and stops in {left}."
+        turn.note("idle_warning", message)
     if not turn.passed(stop_at):
         return None
+    if hung:
+        hung.diagnosis = hung.alarm
+        return f"The session is stopping, since job {hung.id} has hung for {limit:g} s."
     return f"The session is stopping, having been idle for {limit:g} s."

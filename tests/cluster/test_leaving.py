@@ -1,17 +1,20 @@
-"""The controller's host sends SIGTERM to everything, or a cleaner empties the hosts' /tmp."""
+"""SIGTERM to all on the controller's host, emptied temp folders, and interrupted starts."""
 
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
 import clustersession as cs
-from tests.cluster.bed import bed, host_of, provider
+from clustersession.history.sessions import newest
+from tests.cluster.bed import bed, host_of, provider, queue
 from tests.cluster.test_controllers import count_from_n4, finish_counting
 from tests.cluster.test_slurm import pretend
 from tests.integration.helpers import PATIENCE, controller_pid, messages, write
+from tests.integration.test_interrupted_start import MAIN
 from tests.integration.test_sessions import COUNT
 from tests.isolation import until
 
@@ -41,8 +44,7 @@ def test_training_outlives_a_signal_to_all_on_the_controllers_host(kind, name):
 def test_training_outlives_sigterm_on_both_the_laptop_and_the_login_host():
     with cs.start(cs.Slurm(cpus=4, login="n4", options=["--exclude=n4"]), nodes=2, warm=False) as s:
         counting(s)
-        gateway = psutil.Process(controller_pid(s))
-        os.kill(gateway.pid, signal.SIGTERM)
+        os.kill(controller_pid(s), signal.SIGTERM)
         until(lambda: not s._async._connection.folder.owner().is_alive)
         signal_all_on("n4", "TERM")
         finish_counting(s)
@@ -66,3 +68,12 @@ def test_a_run_outlives_an_emptied_temp_folder_on_the_login_host_and_the_node():
         Path("stop").touch()
         job.wait(PATIENCE)
         assert (job.attempt, messages(s, "node_lost")) == (2, [])
+
+
+@pytest.mark.parametrize("moment", ["at once", "queued"])
+def test_an_interrupted_start_through_a_login_host_leaves_nothing(moment):
+    argv = ["up", "slurm", "--login", "n4", "--no-warm", "--nodes", "4"]
+    with subprocess.Popen([sys.executable, "-c", MAIN, *argv]) as up:
+        until(queue if moment == "queued" else lambda: newest("default"))
+        up.send_signal(signal.SIGINT)
+    assert (up.returncode, newest("default").has_ended, queue()) == (130, True, [])

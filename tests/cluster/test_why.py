@@ -16,6 +16,16 @@ def test_a_host_with_a_faulty_gpu_is_set_aside_and_the_job_goes_on_elsewhere(kin
         assert "n1 is set aside" in messages(s, "host_set_aside")[0]
         s.scale(3, timeout=PATIENCE)
         assert sorted(s.nodes().host) == HOSTS[1:]
+        if kind == "ssh":
+            with pytest.raises(cs.BadInput, match="4 hosts, and n1 is set aside"):
+                s.scale(4, timeout=PATIENCE)
+
+
+def test_a_host_that_is_listed_twice_is_set_aside_with_both_its_places():
+    with cs.start(cs.SSH(["n1", "n1", "n2"]), warm=False) as s:
+        s.run(["sh", "-c", FAULTY]).wait(PATIENCE)
+        with pytest.raises(cs.ClusterError, match=r"set aside for failing \(n1\)"):
+            s.scale(2, timeout=PATIENCE)
 
 
 def test_without_a_spare_host_the_job_fails_in_place_of_waiting_for_ever():

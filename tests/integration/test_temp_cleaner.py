@@ -1,6 +1,7 @@
 """A cleaner ages our files away, or empties the temp folder in the middle of a run."""
 
 import fcntl
+import itertools
 import os
 import shutil
 import signal
@@ -73,6 +74,29 @@ def test_a_run_goes_on_and_can_restart_after_the_folder_is_emptied(session, base
     assert session.shell("node-0", ["true"]) == 0
     Path("stop").touch()
     assert (job.wait(PATIENCE), job.attempt, messages(session, "node_lost")) == ([64], 2, [])
+
+
+def test_the_socket_through_which_loader_workers_pass_tensors_outlives_its_name(session, base):
+    def load():
+        import multiprocessing
+
+        def work():
+            while True:
+                batches.put(multiprocessing.Pipe()[0])  # passed as a tensor's descriptor is
+
+        context = multiprocessing.get_context("fork")
+        batches = context.Queue(1)
+        context.Process(target=work, daemon=True).start()
+        for step in itertools.count():
+            batches.get().close()
+            cs.report(step, loss=0)
+            time.sleep(0.01)
+
+    job = session.run(load)
+    job.wait_for(step=1, timeout=PATIENCE)
+    empty(base)
+    job.wait_for(step=job.step + 20, timeout=PATIENCE)
+    assert job.attempt == 1
 
 
 def test_stop_ends_ranks_that_have_neither_an_agent_nor_a_roster(session, base):

@@ -23,6 +23,7 @@ def main() -> None:
         error.show()
         sys.exit(error.exit_code)
     except click.Abort:
+        click.echo("Interrupted.", err=True)
         sys.exit(130)
     except ClusterError as error:
         click.echo(f"Error: {error}", err=True)

@@ -9,8 +9,8 @@ from typing import Any
 import anywidget
 import traitlets
 
-from clustersession.client.background_loop import run_blocking
 from clustersession.client.connection import Connection
+from clustersession.client.latest import latest_snapshot
 from clustersession.client.screens import kernel_shell
 from clustersession.diagnosis.health import job_in_focus
 from clustersession.frontends.jupyter.views.overview import summary
@@ -45,7 +45,7 @@ class Dashboard(anywidget.AnyWidget):
 
     def _repr_mimebundle_(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         data, metadata = super()._repr_mimebundle_(**options) or ({}, {})
-        snapshot = run_blocking(self._connection.snapshot())
+        snapshot = latest_snapshot(self._connection)
         job = snapshot.jobs[self._job - 1] if self._job else job_in_focus(snapshot)
         text, html = summary(snapshot, job)
         ours = {

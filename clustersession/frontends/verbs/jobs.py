@@ -92,9 +92,9 @@ async def run(
         session = await starting.attach(name)
     try:
         job = await session.run([target] if no_python else target, **options)
-    except BadInput:
+    except BaseException as error:
         if own:
-            await session.stop()
+            await starting.undo_start(session, error)
         raise
     frontend.get().set_result(job)
     if detach:
@@ -185,11 +185,11 @@ async def cancel(
     numbered: int | None, name: str | None, job_id: int | None, timeout: str | None, as_json: bool
 ) -> None:
     """End a job, or interrupt the running cell. The nodes stay."""
-    connection = (await starting.attach(name))._connection
+    connection = (await starting.attach(name, timeout=timeout))._connection
     if numbered is None and job_id is None and (cell := await client.halt_running(connection)):
         show({"cell": cell}, Text(f"Cell {cell} was interrupted."), as_json)
         return
-    job = await chosen_job(name, job_id if numbered is None else numbered)
+    job = await chosen_job(name, job_id if numbered is None else numbered, timeout)
     await job.cancel(timeout=timeout)
     await show_job(job, as_json)
 
@@ -201,7 +201,7 @@ async def cancel(
 @json_option
 async def pause(name: str | None, job_id: int | None, timeout: str | None, as_json: bool) -> None:
     """Hold an elastic loop at its next step boundary."""
-    job = await chosen_job(name, job_id)
+    job = await chosen_job(name, job_id, timeout)
     await job.pause(timeout)
     await show_job(job, as_json)
 
@@ -213,7 +213,7 @@ async def pause(name: str | None, job_id: int | None, timeout: str | None, as_js
 @json_option
 async def resume(name: str | None, job_id: int | None, timeout: str | None, as_json: bool) -> None:
     """Let a paused loop go on."""
-    job = await chosen_job(name, job_id)
+    job = await chosen_job(name, job_id, timeout)
     await job.resume(timeout)
     await show_job(job, as_json)
 
@@ -228,12 +228,13 @@ async def evaluate(
     code: str, name: str | None, job_id: int | None, timeout: str | None, as_json: bool
 ) -> None:
     """Run CODE on every rank of an elastic loop, and print each rank's value."""
-    values = [repr(value) for value in await (await chosen_job(name, job_id)).eval(code, timeout)]
+    job = await chosen_job(name, job_id, timeout)
+    values = [repr(value) for value in await job.eval(code, timeout)]
     show(values, Text("\n".join(f"[{r}] {value}" for r, value in enumerate(values))), as_json)
 
 
-async def chosen_job(name: str | None, job_id: int | None) -> AsyncJob:
-    session = await starting.attach(name)
+async def chosen_job(name: str | None, job_id: int | None, timeout: str | None = None) -> AsyncJob:
+    session = await starting.attach(name, timeout=timeout)
     return await (_current_job(session) if job_id is None else session.job(job_id))
 
 

@@ -73,7 +73,7 @@ async def events(name: str | None, as_json: bool) -> None:
 @json_option
 async def kill(name: str | None, as_json: bool, **options: Any) -> None:
     """End a node now, and release it."""
-    session = await starting.attach(name)
+    session = await starting.attach(name, timeout=options["timeout"])
     await session.kill(**options)
     await _show_headline(session, as_json)
 
@@ -86,7 +86,7 @@ async def kill(name: str | None, as_json: bool, **options: Any) -> None:
 @json_option
 async def restart(name: str | None, as_json: bool, **options: Any) -> None:
     """Give a node new processes on the same allocation."""
-    session = await starting.attach(name)
+    session = await starting.attach(name, timeout=options["timeout"])
     await session.restart(**options)
     await _show_headline(session, as_json)
 
@@ -99,7 +99,7 @@ async def restart(name: str | None, as_json: bool, **options: Any) -> None:
 @json_option
 async def scale(name: str | None, as_json: bool, **options: Any) -> None:
     """Change the number of nodes to N."""
-    session = await starting.attach(name)
+    session = await starting.attach(name, timeout=options["timeout"])
     await session.scale(**options)
     await _show_headline(session, as_json)
 
@@ -112,7 +112,7 @@ async def scale(name: str | None, as_json: bool, **options: Any) -> None:
 @json_option
 async def down(named: str | None, name: str | None, as_json: bool, **options: Any) -> None:
     """Stop a session and release its nodes. Its history stays."""
-    session = await starting.attach(named or name)
+    session = await starting.attach(named or name, timeout=options["timeout"])
     await session.stop(**options)
     await _show_headline(session, as_json)
 

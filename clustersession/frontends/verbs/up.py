@@ -1,5 +1,6 @@
 """`up`: start a session. Its flags for providers come from what the providers declare."""
 
+import asyncio
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -67,10 +68,14 @@ async def up(
     provider = provider or _implied_provider(flags, settings)
     chosen, arguments = profiles.resolve(provider, flags.typed(settings))
     session = await starting.start(chosen, **with_given(arguments, given))
-    frontend.get().set_result(session)
-    for extension in extensions:
-        await extension(session, given["timeout"])
-    await show_status(session, as_json)
+    try:
+        frontend.get().set_result(session)
+        for extension in extensions:
+            await extension(session, given["timeout"])
+        await show_status(session, as_json)
+    except asyncio.CancelledError as interrupt:
+        await starting.undo_start(session, interrupt)
+        raise
 
 
 def _implied_provider(flags: ProviderFlags, given: Mapping[str, Any]) -> str:

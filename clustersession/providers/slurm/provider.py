@@ -224,8 +224,11 @@ class SlurmProvider:
                 await self._fit(job, len(served))
             start = f", expected to start at {job.start}" if job.start else ""
             reason = _reason_in_words(job.reason)
+            aside = ", ".join(self._desk.set_aside)
+            without = f", and cannot use {aside} (set aside for failing)" if aside else ""
             for node in served:
-                self._desk.notice(node, f"Slurm job {job.id} is queued{reason}{start}", None)
+                detail = f"Slurm job {job.id} is queued{reason}{start}{without}"
+                self._desk.notice(node, detail, None)
         if self._inherited is None and any(job.id == self._request.borrowed for job in queued):
             return  # More nodes are modelled on that job, whose size is known once it runs.
         missing = len(waiting) - sum(nodes for nodes, _ in self._unlisted.values())

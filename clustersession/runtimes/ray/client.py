@@ -54,7 +54,7 @@ def view_in(snapshot: Snapshot) -> RayView | None:
 
 
 async def bring_up(connection: Connection, folder: str, wait: Wait) -> RayView:
-    await connection.submit(StartRay(folder))
+    await wait.submit(connection, StartRay(folder))
 
     def obstacle(snapshot: Snapshot) -> str | None:
         if (ray := view_in(snapshot)) is None:

@@ -35,10 +35,10 @@ async def ray(
     name: str | None, dashboard: bool, stop: bool, timeout: str | None, as_json: bool
 ) -> None:
     """Bring Ray up on the nodes. In a notebook, connect the kernel to it too."""
-    session = await starting.attach(name)
+    session = await starting.attach(name, timeout=timeout)
     connection = session._connection
     if stop:
-        await connection.submit(StopRay())
+        await Wait("Ray to stop", timeout).submit(connection, StopRay())
         show(None, Text("Ray is stopped."), as_json)
         return
     await _bring_up(session, timeout)

@@ -12,6 +12,9 @@ from clustersession.providers.ssh.routes import HandshakeRefused, Route
 
 _KEEPALIVE_SECONDS, _KEEPALIVES = 3, 3
 _TAIL_BYTES = 4000
+# Each packet costs time in Python, and far more of it with asyncssh's first choice, ChaCha20.
+_CIPHERS = "^aes256-gcm@openssh.com,aes128-gcm@openssh.com"
+_PACKET_BYTES = 128 << 10
 _ONLY_OPENSSH = (
     *("proxycommand", "knownhostscommand", "revokedhostkeys", "pkcs11provider"),
     *("bindaddress", "bindinterface", "setenv"),
@@ -77,7 +80,9 @@ class AsyncsshConnection:
 
     async def open_shell(self) -> ChannelLink:
         try:
-            _, channel = await self.connection.create_session(ChannelLink, "sh", encoding=None)
+            _, channel = await self.connection.create_session(
+                ChannelLink, "sh", encoding=None, max_pktsize=_PACKET_BYTES
+            )
         except (asyncssh.Error, OSError) as error:
             raise ClusterError(f"its SSH connection refused a channel ({error})") from None
         assert isinstance(channel, ChannelLink)
@@ -106,6 +111,7 @@ async def connect(route: Route, jump: AsyncsshConnection | None) -> AsyncsshConn
             preferred_auth="publickey",
             x509_trusted_certs=None,
             gss_host=None,
+            encryption_algs=_CIPHERS,
             connect_timeout=route.seconds,
             keepalive_interval=_KEEPALIVE_SECONDS,
             keepalive_count_max=_KEEPALIVES,

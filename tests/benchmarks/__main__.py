@@ -8,7 +8,7 @@ import sys
 import tempfile
 
 import clustersession as cs
-from tests.benchmarks import cells, cluster, floods, local, pages, rays, scale, why
+from tests.benchmarks import cells, cluster, files, floods, local, pages, rays, scale, why
 from tests.isolation import leave_the_network
 
 
@@ -20,7 +20,7 @@ with tempfile.TemporaryDirectory() as folder:
     os.environ["CLUSTERSESSION_HOME"] = folder
     os.chdir(folder)
     if "TESTBED_DIR" in os.environ:
-        for benchmark in chosen((*cluster.BENCHMARKS, *rays.BENCHMARKS)):
+        for benchmark in chosen((*cluster.BENCHMARKS, *files.BENCHMARKS, *rays.BENCHMARKS)):
             benchmark()
         sys.exit()
     leave_the_network()

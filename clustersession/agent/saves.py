@@ -16,7 +16,6 @@ from clustersession.model.specs import Program
 
 # The longest pause between two files of one save: in a folder of its own, and in the job's.
 _PAUSE_SECONDS, _TOP_PAUSE_SECONDS = 3.0, 1.0
-_STALLED_SECONDS = 30.0  # an open file that has not grown for this long is no save
 _DOUBTFUL_SECONDS = 20.0  # the longest wait for an open text file, which may be a log
 _PAUSES_SECONDS = 60.0  # and for files that keep coming
 _SCAN_SECONDS = 0.05
@@ -59,7 +58,7 @@ class SaveWatch:
         waited, was_open = time.monotonic() - self._since, set()
         for path, is_save in open_files.open_for_writing(pids).items():
             was_open.add(path)
-            if is_save and _age(path) < _STALLED_SECONDS:
+            if is_save and open_files.is_growing(path):
                 self._save_folders.add(os.path.dirname(path))
                 if waited < _DOUBTFUL_SECONDS or not open_files.ends_with_newline(path):
                     return True
@@ -111,9 +110,3 @@ class SaveWatch:
         if not _PART_OF_A_SAVE.search(f"{folder}/{name}"):
             name = re.sub(r"\d+", "", name)
         return os.path.join(re.sub(r"\d+", "", folder), name)
-
-
-def _age(path: str) -> float:
-    with log_and_ignore(OSError):
-        return time.time() - os.stat(path).st_mtime
-    return float("inf")  # it has no name any more, as a temporary file has not

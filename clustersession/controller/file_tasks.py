@@ -11,9 +11,10 @@ from dataclasses import replace
 from clustersession.controller.checkpoint_backup import CheckpointBackup
 from clustersession.controller.fleet import Fleet
 from clustersession.controller.folders import Folders
-from clustersession.files import uploads
+from clustersession.files import credentials, uploads
+from clustersession.files.collecting import Fetched, Selection
 from clustersession.files.hosts import FileError, Location, first_few
-from clustersession.files.synchroniser import Fetched, HomeListing, Selection, Sent
+from clustersession.files.synchroniser import HomeListing, Sent
 from clustersession.host.tasks import TaskOwner
 from clustersession.model.checkpoint_names import run_id
 from clustersession.model.errors import BadInput, ClusterError, Hopeless
@@ -125,7 +126,9 @@ class FileTasks:
         """Once for each version, so that all nodes get the same files."""
         if self._listing is None or self._listing[0] != task.version:
             synchroniser = self._folders.workspace(task.folder).synchroniser
-            listing = asyncio.ensure_future(synchroniser.list_home(self._state.spec.sync_limit))
+            job, limit = self._state.job(task.job), self._state.spec.sync_limit
+            is_restart = task.running or (job is not None and job.attempt > 1)
+            listing = asyncio.ensure_future(synchroniser.list_home(limit, is_restart))
             listing.add_done_callback(lambda done: done.cancelled() or done.exception())
             self._listing = task.version, listing
         found = await asyncio.shield(self._listing[1])
@@ -196,11 +199,7 @@ class FileTasks:
 
     def _tell_credentials(self, folder: str, paths: list[str], job: int | None) -> None:
         if paths:
-            message = (
-                f"Credentials in {folder} are not copied to the nodes: {first_few(paths)}. "
-                "Name one in `upload` if a script needs it."
-            )
-            self._say_once("credentials", message, job)
+            self._say_once("credentials", credentials.notice(folder, paths), job)
 
     def _tell_fetched(self, task: Collect, fetched: Fetched) -> None:
         job = task.job or None
@@ -208,11 +207,7 @@ class FileTasks:
             what = f"{counted(fetched.files, 'file')} ({size_in_words(fetched.bytes)})"
             self._post(Noted("fetched", f"{what} came home from {task.node}.", task.node, job))
         if fetched.other_versions:
-            message = (
-                "Some files have more than one version, and the others are kept beside them: "
-                f"{first_few(fetched.other_versions)}."
-            )
-            self._say_once("file_conflict", message, job)
+            self._say_once("file_conflict", fetched.notice, job)
         if fetched.left and not task.ended and not task.running:
             message = (
                 f"Other nodes will not see {first_few(fetched.left)} on {task.node}, since "

@@ -41,6 +41,4 @@ async def restore(home: Location, there: Location, run: str, owner: str) -> None
     else:
         others = sorted((await home.list(PATTERN)).items(), key=lambda item: item[1].mtime)
         newest = dict(others[-1:])
-    transfer.require_unchanged(
-        home, (await transfer.copy_differing(home, there, newest, owner)).changed
-    )
+    await transfer.copy_differing(home, there, newest, owner)

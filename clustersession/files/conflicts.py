@@ -30,6 +30,7 @@ class Incoming(NamedTuple):
     before: Synced | None
     interrupted: bool  # its writer died with the file open
     chosen: bool  # it is among the job's outputs, or the job names none
+    torn_folder: str | None  # that it lies in, whose writer died before it was whole
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class HomeFolder:
             expected = {
                 file.path: Arrived(file.entry, origin.copy, origin.job)
                 for file in files
-                if file.chosen and file.entry.kind == "file"
+                if file.chosen and not file.torn_folder and file.entry.kind == "file"
             }
             self._arriving.update(expected)
             changes: dict[str, Arrived | None] = {}
@@ -107,6 +108,8 @@ class HomeFolder:
                 try:
                     checked_path(self.path, file.path)
                     land = self._land if file.chosen else self._land_in_relay
+                    if file.torn_folder:
+                        land = self._land_torn
                     home = land(file, origin, changes, landed)
                     landed.synced[file.path] = Synced(file.entry, home, "collected")
                 except OSError as error:
@@ -168,8 +171,20 @@ class HomeFolder:
         self._drop_own_older_version(path, origin, changes)
         return entry
 
+    def _land_torn(
+        self, file: Incoming, origin: Origin, changes: dict[str, Arrived | None], landed: Landed
+    ) -> Entry | None:
+        """The whole folder gets another name, or the next attempt would try to load it."""
+        folder = f"{file.torn_folder}.unfinished-{origin.copy}"
+        if file.chosen:
+            path = folder + file.path.removeprefix(file.torn_folder or "")
+            put_in_place(file.draft, file.entry, join(self.path, path))
+            if path == folder:
+                landed.other_versions.append(folder)
+        return None
+
     def _land_in_relay(
-        self, file: Incoming, origin: Origin, changes: dict[str, Arrived | None], _: Landed
+        self, file: Incoming, origin: Origin, changes: dict[str, Arrived | None], landed: Landed
     ) -> Entry | None:
         """Nobody has asked for these, so only the newest whole version is kept."""
         present, earlier = self._entry(file.path), self._arrived.rows.get(file.path)

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 
+from clustersession.files.hosts import first_few
 from clustersession.model.debug import log_and_ignore
 from clustersession.protocol.operations import Entry
 
@@ -48,6 +49,13 @@ def _holds_credentials(file: str, entry: Entry) -> bool:
             content = opened.read(_KEY_BYTES.stop)
             return b"PRIVATE KEY" in content and _PRIVATE_KEY.search(content) is not None
     return False
+
+
+def notice(folder: str, paths: list[str]) -> str:
+    return (
+        f"Credentials in {folder} are not copied to the nodes: {first_few(paths)}. "
+        "Name one in `upload` if a script needs it."
+    )
 
 
 def is_env_file(path: str) -> bool:

@@ -8,6 +8,7 @@ changed in the copy. Neither overwrites a change that the other has yet to carry
 import asyncio
 import hashlib
 import os
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Mapping
@@ -15,16 +16,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from clustersession.files import credentials, transfer
-from clustersession.files.conflicts import HomeFolder, Incoming, Origin, Results
+from clustersession.files.collecting import Collection, Fetched, Selection
+from clustersession.files.conflicts import HomeFolder, Origin, Results
 from clustersession.files.hosts import Location, local
 from clustersession.files.records import Synced, Table
-from clustersession.files.workdir import Workdir, is_loop_checkpoint, list_workdir, stays_at_home
-from clustersession.host.open_files import has_log_name
-from clustersession.model.errors import ClusterError
+from clustersession.files.workdir import Workdir, list_workdir, stays_at_home
+from clustersession.model.errors import BadInput
 from clustersession.protocol.operations import Entry, MarkCopy, Remove, Scan, Scanned
-
-_NEW_FOLDER_SECONDS = 10.0  # after this, a new folder that keeps gaining files is fetched anyway
-_SEND_TRIES = 4
 
 
 @dataclass(frozen=True)
@@ -35,32 +33,10 @@ class HomeListing:
     results: Results
 
 
-@dataclass(frozen=True)
-class Selection:
-    """Which of a copy's changes to fetch."""
-
-    job: str  # unique among sessions, and ending in the job's number
-    outputs: tuple[str, ...] | None = None  # patterns; None is everything
-    running: bool = False  # ranks may be writing there now
-    ended: bool = False  # the job will not run again
-    # Of what `outputs` leaves out, this much is fetched all the same, for other nodes alone.
-    relay_bytes: int = 0
-    with_loop_checkpoints: bool = False
-    closes: bool = True  # what an ended job's `outputs` left out is not fetched for a later job
-
-
 @dataclass
 class Sent:
     files: int = 0
     credentials: list[str] = field(default_factory=list)  # that were left out
-
-
-@dataclass
-class Fetched:
-    files: int = 0
-    bytes: int = 0
-    other_versions: list[str] = field(default_factory=list)
-    left: list[str] = field(default_factory=list)  # too large to pass on to other nodes
 
 
 class Synchroniser:
@@ -69,32 +45,27 @@ class Synchroniser:
         self.home, self._only, self._records = home, only, records
         self._folder = HomeFolder(home, records)
         self._staged_at = Table(records / "staged-at", int)
+        self._listed = Table(records / "listed", bool)
         self._synced: dict[str, Table[Synced]] = {}
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._first_seen: dict[tuple[str, str], float] = {}
+        self._listing = threading.Lock()
+        self._first_seen: defaultdict[str, dict[str, float]] = defaultdict(dict)
         self._id = hashlib.sha256(os.fsencode(records)).hexdigest()[:8]
 
-    async def list_home(self, limit: int) -> HomeListing:
-        """Results travel even where `.gitignore` lists them, as it often does checkpoints."""
+    async def list_home(self, limit: int, is_restart: bool = False) -> HomeListing:
+        """Results travel even where `.gitignore` lists them, as it often does checkpoints.
 
-        def listed() -> HomeListing:
-            results = self._folder.results()
-            workdir = list_workdir(self.home, limit, results.here)
-            for path, entry in results.here.items():
-                if not stays_at_home(path) and not credentials.is_credential_path(path):
-                    workdir.entries[path] = entry
-            for path in results.relayed:
-                workdir.entries.pop(path, None)
-            return HomeListing(workdir, results)
-
-        return await asyncio.to_thread(listed)
+        A job that restarts is not failed by a folder that has outgrown the limit meanwhile. It
+        goes on with the paths that it began with.
+        """
+        return await asyncio.to_thread(self._list_home, limit, is_restart)
 
     async def watch(self, name: str, copy: Location) -> None:
         """Send nothing, but take note of what is there, so that `collect` fetches only news."""
         async with self._locks[name]:
             self._staged_at.update({name: time.time_ns()})
             if (table := self._table(name)).is_new:
-                present = (await self._scan(copy, ()))[0]
+                present = await self._entries(copy)
                 table.update({path: Synced(entry, None, "left") for path, entry in present.items()})
 
     async def stage(
@@ -109,7 +80,7 @@ class Synchroniser:
         async with self._locks[name]:
             started, table = time.time_ns(), self._table(name)
             marked = await copy.host.call(MarkCopy(copy.path, forget_saves=not running))
-            present = (await self._scan(copy, ()))[0]
+            present = await self._entries(copy)
             if not marked.was_whole and not table.is_new:  # a cleaner of old files has been there
                 table.update(dict.fromkeys(table.rows.keys() - present.keys()))
             if table.is_new:  # whatever is there, no job of ours has made it
@@ -118,7 +89,7 @@ class Synchroniser:
                 self._staged_at.update({name: started})
             wanted = {**workdir.entries, **results.relayed}
             if await self._remove_unwanted(table, copy, wanted, running):
-                present = (await self._scan(copy, ()))[0]
+                present = await self._entries(copy)
             sent = Sent(credentials=list(workdir.credentials))
             sources = {self.home: workdir.entries, self._folder.relay: results.relayed}
             for root, entries in sources.items():
@@ -140,29 +111,11 @@ class Synchroniser:
             table, fetched = self._table(name), fetched or Fetched()
             if table.is_new:  # nothing was ever sent there
                 return fetched
-            present, scanned = await self._scan(copy, selection.outputs or ())
-            changed = _changed(present, table.rows, selection)
-            whole = self._whole(name, changed, scanned, selection)
-            chosen = set(whole if selection.outputs is None else scanned.outputs)
-            wanted = _within_relay_limit(whole, chosen, selection.relay_bytes)
-            copied = await self._fetch(name, copy, wanted, chosen, scanned, selection, fetched)
-            left = {path: entry for path, entry in whole.items() if path not in wanted}
-            if selection.ended and selection.closes and not selection.running:
-                table.update({p: self._left(p, entry) for p, entry in left.items()})
-            fetched.left += [path for path, entry in left.items() if entry.kind == "file"]
-            unlisted = {
-                path: why
-                for path, why in scanned.errors.items()
-                if selection.outputs is None or path in chosen
-            }
-            copied.unreadable.update(unlisted)
-            copied.raise_errors(copy.path, self.home)
-            if copied.changed and not selection.running:
-                raise ClusterError(f"{min(copied.changed)} changed while it was being fetched")
-            # An old checkpoint may go only once the one that follows it is here.
-            pending = (changed.keys() - whole.keys()) | copied.changed
-            if not scanned.errors and all(map(has_log_name, pending)):
-                await self._follow_deletions(table, present, scanned, selection)
+            scanned = await self._scan(copy, selection.outputs or ())
+            origin = Origin(name, selection.job, self._staged_at.rows.get(name, 0), selection.ended)
+            collection = Collection(self._folder, table, scanned, selection, origin)
+            drafts = self._drafts(name, local(self.home))
+            await collection.run(copy, drafts, self._first_seen[name], fetched)
             return fetched
 
     def last_seen(self, name: str) -> dict[str, Entry]:
@@ -204,16 +157,32 @@ class Synchroniser:
     def _drafts(self, name: str, folder: Location) -> Location:
         return transfer.drafts_in(folder, f"{self._id}-{name}")
 
-    def _left(self, path: str, entry: Entry) -> Synced:
-        return Synced(entry, self._folder.current(path), "left")
+    def _list_home(self, limit: int, is_restart: bool) -> HomeListing:
+        results, earlier = self._folder.results(), self._listed.rows
+        with self._listing:
+            try:
+                workdir = list_workdir(self.home, limit, results.here)
+            except BadInput:
+                if not is_restart:
+                    raise
+                workdir = list_workdir(self.home, limit, earlier, only_exempt=True)
+            gone = dict.fromkeys(earlier.keys() - workdir.entries.keys())
+            self._listed.update({**gone, **{p: True for p in workdir.entries if p not in earlier}})
+        for path, entry in results.here.items():
+            if path in workdir.entries or _may_travel(path):
+                workdir.entries[path] = entry
+        for path in results.relayed:
+            workdir.entries.pop(path, None)
+        return HomeListing(workdir, results)
 
-    async def _scan(
-        self, copy: Location, outputs: tuple[str, ...]
-    ) -> tuple[dict[str, Entry], Scanned]:
+    async def _scan(self, copy: Location, outputs: tuple[str, ...]) -> Scanned:
         only = self._only
         scan = Scan(copy.path, outputs) if only is None else Scan(copy.path, (only,), True)
         scanned: Scanned = await copy.host.call(scan)
-        return scanned.rows or {}, scanned
+        return scanned
+
+    async def _entries(self, copy: Location) -> dict[str, Entry]:
+        return (await self._scan(copy, ())).rows or {}
 
     async def _remove_unwanted(
         self, table: Table[Synced], copy: Location, wanted: Mapping[str, Entry], running: bool
@@ -224,7 +193,7 @@ class Synchroniser:
             for path, synced in table.rows.items()
             if synced.how in removable
             and (path not in wanted or wanted[path].kind != synced.copy.kind)
-            and not (stays_at_home(path) or credentials.is_credential_path(path))
+            and _may_travel(path)
         }
         if unwanted:
             await copy.host.call(Remove(copy.path, dict(unwanted)))
@@ -240,113 +209,20 @@ class Synchroniser:
         present: Mapping[str, Entry],
         sent: Sent,
     ) -> None:
-        """A file that changes here while it is sent is sent again."""
         secret = await asyncio.to_thread(credentials.among, home.path, outdated)
         sent.credentials += secret
-        for path in secret:
-            del outdated[path]
-        for _ in range(_SEND_TRIES):
-            entries = {path: credentials.as_sent(path, e) for path, e in outdated.items()}
-            same = await transfer.same_content(home, entries, copy, present)
-            differing = {path: entry for path, entry in entries.items() if path not in same}
-            copied = await transfer.copy_entries(home, copy, differing, self._id, expected=present)
-            there = {**{path: present[path] for path in same}, **copied.entries}
-            self._table(name).update({p: Synced(e, outdated[p], "sent") for p, e in there.items()})
-            sent.files += sum(entry.kind == "file" for entry in copied.entries.values())
-            copied.raise_errors(home.path, copy.path)
-            if not copied.changed:
-                return
-            outdated = await home.stat(*copied.changed)
-        transfer.require_unchanged(home, [path for path in outdated if not has_log_name(path)])
+        entries = {p: credentials.as_sent(p, e) for p, e in outdated.items() if p not in secret}
+        same = await transfer.same_content(home, entries, copy, present)
+        differing = {path: entry for path, entry in entries.items() if path not in same}
+        copied = await transfer.copy_entries(home, copy, differing, self._id, expected=present)
+        there = {**{path: present[path] for path in same}, **copied.entries}
+        self._table(name).update({p: Synced(e, outdated[p], "sent") for p, e in there.items()})
+        sent.files += sum(entry.kind == "file" for entry in copied.entries.values())
+        copied.raise_errors(home.path, copy.path)
 
-    def _whole(
-        self, name: str, changed: dict[str, Entry], scanned: Scanned, selection: Selection
-    ) -> dict[str, Entry]:
-        """While ranks run, leave out open files, and new folders that are still being filled."""
-        if not selection.running:
-            return changed
-        unfinished = {*scanned.writing, *scanned.interrupted}
-        saving = {_new_folder_of(path, changed) for path in unfinished if not has_log_name(path)}
-        now = time.monotonic()
-        for folder in {_new_folder_of(path, changed) for path in scanned.recent}:
-            if folder and now - self._first_seen.setdefault((name, folder), now) < (
-                _NEW_FOLDER_SECONDS
-            ):
-                saving.add(folder)
-        saving.discard(None)
-        if selection.ended:  # the folders are an ended job's, and only another job still runs
-            saving.clear()
-        return {
-            path: entry
-            for path, entry in changed.items()
-            if path not in unfinished and not (saving and _new_folder_of(path, changed) in saving)
-        }
 
-    async def _fetch(
-        self,
-        name: str,
-        copy: Location,
-        wanted: dict[str, Entry],
-        chosen: set[str],
-        scanned: Scanned,
-        selection: Selection,
-        fetched: Fetched,
-    ) -> transfer.Copied:
-        """While the job may go on, a new folder lands only when all of its files are here."""
-        copied, table = transfer.Copied(), self._table(name)
-        if not wanted:
-            return copied
-        since, interrupted = self._staged_at.rows.get(name, 0), set(scanned.interrupted)
-        origin = Origin(name, selection.job, since, selection.ended)
-        drafts = self._drafts(name, local(self.home))
-        ordered = dict(sorted(wanted.items(), key=lambda item: item[0].split("/")))
-
-        async def land(paths: list[str]) -> None:
-            moving = {_new_folder_of(p, wanted) for p in copied.changed if not has_log_name(p)}
-            if moving - {None} and not selection.ended:
-                paths = [p for p in paths if _new_folder_of(p, wanted) not in moving - {None}]
-            files = [
-                Incoming(
-                    path,
-                    wanted[path],
-                    f"{drafts.path}/{transfer.draft_name(path, wanted[path])}",
-                    table.rows.get(path),
-                    path in interrupted,
-                    path in chosen,
-                )
-                for path in paths
-            ]
-            landed = await asyncio.to_thread(self._folder.land, files, origin)
-            table.update(landed.synced)
-            copied.unwritable.update(landed.errors)
-            fetched.other_versions += landed.other_versions
-            arrived = [s.copy for s in landed.synced.values() if s.copy.kind == "file"]
-            fetched.files += len(arrived)
-            fetched.bytes += sum(entry.size for entry in arrived)
-
-        waiting: list[str] = []
-        async for paths in transfer.write_drafts(copy, drafts, ordered, copied):
-            waiting += paths
-            unfinished = not selection.ended and waiting and _new_folder_of(waiting[-1], wanted)
-            ready = len(waiting) - (_count_under(unfinished, waiting) if unfinished else 0)
-            if ready:
-                await land(waiting[:ready])
-                del waiting[:ready]
-        await land(waiting)
-        await transfer.remove_drafts(drafts)
-        return copied
-
-    async def _follow_deletions(
-        self,
-        table: Table[Synced],
-        present: dict[str, Entry],
-        scanned: Scanned,
-        selection: Selection,
-    ) -> None:
-        deleted = {path: synced for path, synced in table.rows.items() if path not in present}
-        if deleted and scanned.marked:
-            await asyncio.to_thread(self._folder.remove, deleted, selection.job)
-        table.update(dict.fromkeys(deleted))
+def _may_travel(path: str) -> bool:
+    return not stays_at_home(path) and not credentials.is_credential_path(path)
 
 
 def _is_outdated(home: Entry, before: Synced | None, there: Entry | None) -> bool:
@@ -371,40 +247,3 @@ def _is_ranks_own(
     if path not in present:
         return before.home == home
     return before.how == "collected" and path not in results.edited
-
-
-def _changed(
-    present: Mapping[str, Entry], synced: Mapping[str, Synced], selection: Selection
-) -> dict[str, Entry]:
-    return {
-        path: entry
-        for path, entry in present.items()
-        if (path not in synced or synced[path].copy != entry)
-        and (selection.with_loop_checkpoints or not is_loop_checkpoint(path))
-    }
-
-
-def _within_relay_limit(entries: dict[str, Entry], chosen: set[str], room: int) -> dict[str, Entry]:
-    wanted = {path: entry for path, entry in entries.items() if path in chosen}
-    others = [path for path in entries if path not in chosen] if room else []
-    for path in sorted(others, key=lambda path: entries[path].size):
-        room -= entries[path].size
-        if room < 0:
-            break
-        wanted[path] = entries[path]
-    return wanted
-
-
-def _new_folder_of(path: str, changed: Mapping[str, Entry]) -> str | None:
-    """The outermost folder that is new, among the path itself and those above it."""
-    found = None
-    while path:
-        if path in changed and changed[path].kind == "folder":
-            found = path
-        path = path.rpartition("/")[0]
-    return found
-
-
-def _count_under(folder: str, paths: list[str]) -> int:
-    """How many of the sorted paths, at their end, are that folder or lie in it."""
-    return len(paths) - paths.index(folder) if folder in paths else 0

@@ -7,7 +7,7 @@ import asyncio
 import hashlib
 import os
 from collections import deque
-from collections.abc import AsyncIterator, Collection, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -28,6 +28,7 @@ from clustersession.transport.remote.scanning import OWN_PREFIX
 
 _BATCH_BYTES = 2 << 20
 _BATCH_FILES = 500
+_TRIES = 4
 _BATCHES_AHEAD = 4  # this bounds the memory, and hides the link's latency
 
 
@@ -64,7 +65,11 @@ def drafts_in(folder: Location, owner: str) -> Location:
 
 
 async def write_drafts(
-    source: Location, drafts: Location, entries: Mapping[str, Entry], copied: Copied
+    source: Location,
+    drafts: Location,
+    entries: Mapping[str, Entry],
+    copied: Copied,
+    strict: bool = True,
 ) -> AsyncIterator[list[str]]:
     """Yields the paths whose drafts are complete, in their order. Failures go to `copied`."""
     names = {path: draft_name(path, e) for path, e in entries.items() if e.kind == "file"}
@@ -78,7 +83,7 @@ async def write_drafts(
     written: list[_Chunk] = []
     while True:
         while len(reading) < _BATCHES_AHEAD and (batch := next(batches, None)):
-            source.host.send(ReadChunks(source.path, [c for c in batch if c.path in names]))
+            source.host.send(ReadChunks(source.path, [c for c in batch if c.path in names], strict))
             reading.append(batch)
         batch = reading.popleft() if reading else []
         read: Chunks | None = await source.host.receive() if batch else None
@@ -108,13 +113,37 @@ async def copy_entries(
     owner: str,
     expected: Mapping[str, Entry | None] | None = None,
 ) -> Copied:
-    """With `expected`, a path that has changed at the target meanwhile is left alone."""
+    """With `expected`, a path that has changed at the target meanwhile is left alone.
+
+    A file that changes at the source is copied again. One that never stands still, as a log may
+    not, is in the end copied as far as it has got.
+    """
     copied = Copied()
-    if not entries:
-        return copied
+    for tries_left in reversed(range(_TRIES)):
+        copied.changed.clear()
+        if entries:
+            await _copy_once(source, target, entries, owner, expected, copied, tries_left > 0)
+        if not copied.changed:
+            break
+        now = await source.stat(*copied.changed)
+        entries = {path: entry._replace(mode=entries[path].mode) for path, entry in now.items()}
+    for path in entries.keys() & copied.changed:
+        copied.unreadable[path] = "it changed whenever it was being copied"
+    return copied
+
+
+async def _copy_once(
+    source: Location,
+    target: Location,
+    entries: Mapping[str, Entry],
+    owner: str,
+    expected: Mapping[str, Entry | None] | None,
+    copied: Copied,
+    strict: bool,
+) -> None:
     is_one_file = "." in entries and entries["."].kind != "folder"
     drafts = drafts_in(target / ".." if is_one_file else target, owner)
-    async for paths in write_drafts(source, drafts, entries, copied):
+    async for paths in write_drafts(source, drafts, entries, copied, strict):
         items = [(path, draft_name(path, entries[path]), entries[path]) for path in paths]
         guards = {} if expected is None else {path: expected.get(path) for path in paths}
         if items:
@@ -122,7 +151,6 @@ async def copy_entries(
             copied.entries.update(entries_of(answer.rows))
             copied.unwritable.update(answer.errors)
     await remove_drafts(drafts)
-    return copied
 
 
 async def same_content(
@@ -165,7 +193,7 @@ async def copy_tree(source: Location, target: Location, owner: str) -> Location 
     if not entries:
         return None
     target = await target_for(source, entries, target)
-    require_unchanged(source, (await copy_differing(source, target, entries, owner)).changed)
+    await copy_differing(source, target, entries, owner)
     return target
 
 
@@ -175,10 +203,6 @@ async def target_for(source: Location, entries: Mapping[str, Entry], target: Loc
     if entries.get(".", FOLDER).kind == "file" and there and there.kind != "file":
         return target / os.path.basename(source.path)
     return target
-
-
-def require_unchanged(source: Location, changed: Collection[str]) -> None:
-    raise_for(source.path, dict.fromkeys(changed, "it changed while it was being copied"))
 
 
 def _batches(

@@ -44,8 +44,7 @@ async def read_source(path: str) -> Source:
 
 async def send(source: Source, target: Location, owner: str) -> None:
     target = await transfer.target_for(source.location, source.entries, target)
-    copied = await transfer.copy_differing(source.location, target, source.entries, owner)
-    transfer.require_unchanged(source.location, copied.changed)
+    await transfer.copy_differing(source.location, target, source.entries, owner)
 
 
 async def send_into_copy(
@@ -72,4 +71,3 @@ async def send_into_copy(
         uploaded[top] = Entry("folder")
     uploaded.pop(".", None)
     await synchroniser.note_uploaded(name, uploaded, moment)
-    transfer.require_unchanged(source.location, copied.changed)

@@ -17,7 +17,7 @@ from clustersession.transport.remote.scanning import is_generated, walk
 
 MOST_FILES = 50_000
 # The names under which `conflicts` keeps other versions of a file.
-_OTHER_VERSION = re.compile(r"\.((from|unfinished)-(node-\d+|login)|before-job-\d+)(\.\d+)?$")
+_OTHER_VERSION = re.compile(r"\.((from|unfinished)-(node-\d+|login)|before-job-\d+)(\.\d+)?($|/)")
 
 
 @dataclass(frozen=True)
@@ -27,12 +27,16 @@ class Workdir:
     unreadable: dict[str, str]
 
 
-def list_workdir(folder: str, limit: int, results: Container[str] = ()) -> Workdir:
-    """The session's own `results` do not count toward the limit."""
+def list_workdir(
+    folder: str, limit: int, exempt: Container[str] = (), only_exempt: bool = False
+) -> Workdir:
+    """The `exempt` paths do not count toward the limit."""
     root, found = os.path.realpath(folder), Workdir({}, [], {})
     ignore_files = _IgnoreFiles(root)
 
     def skip(path: str, entry: Entry) -> bool:
+        if only_exempt and path not in exempt:
+            return True
         if is_generated(root, path, entry) or stays_at_home(path):
             return True
         if is_credential_path(path):
@@ -44,7 +48,7 @@ def list_workdir(folder: str, limit: int, results: Container[str] = ()) -> Workd
     total = count = 0
     for path, entry in walk(root, ".", True, found.unreadable, skip):
         found.entries[path] = entry
-        if path in results:
+        if path in exempt or path == ".":
             continue
         top = path.partition("/")[0]
         sizes[top] += entry.size

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from clustersession.files.collecting import Fetched, Selection
 from clustersession.files.hosts import FileError, Location, is_shared, local
 from clustersession.files.outputs import home_of, split_outside
-from clustersession.files.synchroniser import Fetched, Selection, Synchroniser
+from clustersession.files.synchroniser import Synchroniser
 from clustersession.model.paths import is_outside
 
 

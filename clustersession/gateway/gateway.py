@@ -151,6 +151,7 @@ class Gateway:
         match request, reply:
             case Submit(command=Run()), Accepted(answer=job):
                 self._files.job_accepted(request.id, job)
+                return Accepted(job, self._files.take_notices())
             case Submit(command=Run()), Refused(bad_input=True):
                 self._files.job_accepted(request.id, None)
             case _, Snapshot():

@@ -12,9 +12,9 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from clustersession.files import transfer, uploads
-from clustersession.files.hosts import FileError, Location, first_few, is_shared, local
-from clustersession.files.synchroniser import Fetched, Selection
+from clustersession.files import credentials, transfer, uploads
+from clustersession.files.collecting import Fetched, Selection
+from clustersession.files.hosts import FileError, Location, is_shared, local
 from clustersession.files.workspace import Workspace
 from clustersession.gateway.login_link import LoginLink
 from clustersession.history.sessions import SessionFolder
@@ -68,6 +68,7 @@ class LoginFiles:
             else _Record({}, {}, {})
         )
         self._staged: set[str] = set()
+        self._notices: list[str] = []
         self._tasks = TaskOwner()
         self._fetcher: asyncio.Task[None] | None = None
 
@@ -102,6 +103,10 @@ class LoginFiles:
             else:
                 self._record.pending[request].job = job
             self._save()
+
+    def take_notices(self) -> str:
+        notices, self._notices = self._notices, []
+        return " ".join(notices)
 
     async def send_cell(self, cell: Cell) -> Cell:
         if cell.may_import or cell.folder not in self._staged:
@@ -196,7 +201,9 @@ class LoginFiles:
                     with log_and_ignore(FileError):
                         await synchroniser.collect(_LOGIN, copy, self._selection(NO_JOB, (), True))
                 listing = await synchroniser.list_home(self._limit)
-                await synchroniser.stage(_LOGIN, copy, listing, running=has_jobs)
+                sent = await synchroniser.stage(_LOGIN, copy, listing, running=has_jobs)
+                if sent.credentials and folder not in self._staged:
+                    self._notices.append(credentials.notice(folder, sent.credentials))
                 await workspace.watch_outputs(_LOGIN, copy, outputs)
         self._staged.add(folder)
         return path
@@ -233,10 +240,7 @@ class LoginFiles:
             if pending.job:
                 self._record.pending.pop(key, None)
             if fetched.other_versions:
-                self._record.warnings[job] = (
-                    "Some files have more than one version, and the others are kept beside them: "
-                    f"{first_few(fetched.other_versions)}."
-                )
+                self._record.warnings[job] = fetched.notice
         self._save()
 
     def _selection(self, job: int, outputs: tuple[str, ...], running: bool) -> Selection:

@@ -4,11 +4,13 @@ import glob
 import json
 import os
 import re
+import time
 import zlib
 from collections.abc import Iterable
 
 from clustersession.model.debug import log_and_ignore
 
+_STALLED_SECONDS = 30.0
 _RECORD_LAG_NS = 5 * 10**9  # a list is written again every second
 _LOG_NAME = re.compile(
     r"\.(log|out|err|csv|tsv|jsonl|wandb|lock|pid|db|sqlite3?)(-wal|-shm)?$|tfevents|^log\b"
@@ -35,6 +37,13 @@ def open_for_writing(pids: Iterable[int] | None = None) -> dict[str, bool]:
 
 def has_log_name(path: str) -> bool:
     return _LOG_NAME.search(os.path.basename(path)) is not None
+
+
+def is_growing(path: str) -> bool:
+    """False for a file that has no name any more, as a temporary one has not."""
+    with log_and_ignore(OSError):
+        return time.time() - os.stat(path).st_mtime < _STALLED_SECONDS
+    return False
 
 
 def ends_with_newline(path: str) -> bool:

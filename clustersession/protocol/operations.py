@@ -59,6 +59,7 @@ class Digest:
 class ReadChunks:
     root: str
     chunks: list[Any]  # each is a path, an offset, a length, and the file's Row
+    strict: bool = True  # a file that no longer has that Row is refused
 
 
 @dataclass(frozen=True)
@@ -157,6 +158,7 @@ class Scanned:
     errors: dict[str, str]
     outputs: tuple[str, ...]  # the paths that match them
     writing: tuple[str, ...]  # files that a process has open for writing
+    saving: tuple[str, ...]  # those of them that are growing, and are no logs
     interrupted: tuple[str, ...]  # files that were open when their writer was last seen
     recent: tuple[str, ...]  # folders that have just gained or lost a file
     marked: bool  # the copy is whole, so a file that is missing was deleted by a job

@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 
 from clustersession.files import transfer, uploads
+from clustersession.files.collecting import Selection
 from clustersession.files.conflicts import HomeFolder
 from clustersession.files.hosts import FileError, LocalHost, Location, local
-from clustersession.files.synchroniser import Selection, Synchroniser
+from clustersession.files.synchroniser import Synchroniser
 from clustersession.files.workdir import list_workdir
 from clustersession.host import open_files
 from clustersession.model.errors import BadInput, ClusterError
@@ -47,11 +48,11 @@ def synchroniser():
     return Synchroniser(os.path.abspath("home"), Path("records").absolute())
 
 
-def stage(*nodes, running=False, limit=1 << 30):
+def stage(*nodes, running=False, limit=1 << 30, is_restart=False):
     async def send(node):
         home = synchroniser()
         copy = local(os.path.abspath(node))
-        return await home.stage(node, copy, await home.list_home(limit), running)
+        return await home.stage(node, copy, await home.list_home(limit, is_restart), running)
 
     return [asyncio.run(send(node)) for node in nodes]
 
@@ -210,6 +211,8 @@ def test_ignored_results_come_home_and_travel_on_beyond_the_limit():
     write("home/data", "x" * 100)
     with pytest.raises(BadInput, match=r"see data"):
         stage("node-1", limit=50)
+    stage("node-2", limit=50, is_restart=True)
+    assert files("node-2") == files("node-0")
 
 
 def test_outputs_narrow_what_comes_home_and_not_what_other_nodes_see():
@@ -285,6 +288,39 @@ def test_half_a_save_is_kept_aside_and_never_served(sign):
     stage("node-0", "node-1")
     assert files("node-0") == files("node-1") == whole
     assert sorted(files("home")) == ["ckpt.pt", "ckpt.pt.unfinished-node-0"]
+
+
+def test_a_folder_whose_writer_was_killed_is_kept_aside_whole():
+    stage("node-0")
+    for name in ("step-1/model", "step-1/optimizer", "step-2/model", "step-2/optimizer"):
+        last = write(f"node-0/saves/{name}", "1")
+    open_files.record_saves("node-0", 1, [str(last.resolve())])
+    collect("node-0")
+    stage("node-0", "node-1")
+    assert os.listdir("node-0/saves") == os.listdir("node-1/saves") == ["step-1"]
+    assert files("home/saves/step-2.unfinished-node-0") == {"model": "1", "optimizer": "1"}
+
+
+def test_an_open_log_holds_back_nothing_but_itself():
+    stage("node-0")
+    folder = write("node-0/run/ckpt", "1").parent
+    with open(folder / "progress.txt", "a") as log:
+        os.utime(folder, (0, 0))
+        print("step", file=log, flush=True)
+        collect("node-0", running=True)
+    assert files("home") == {"run/ckpt": "1"}
+
+
+def test_a_file_that_never_stands_still_is_copied_as_far_as_it_has_got():
+    class Growing(LocalHost):
+        def send(self, operation):
+            if isinstance(operation, ReadChunks):
+                write("from/output", Path("from/output").read_text() + "step\n")
+            super().send(operation)
+
+    write("from/output", "step\n")
+    asyncio.run(transfer.copy_tree(Location(Growing(), "from"), local("to"), ""))
+    assert files("to") == {"output": "step\n" * 4}
 
 
 def test_a_file_that_cannot_land_is_named_and_holds_up_no_other():

@@ -35,7 +35,7 @@ class ChunkReader:
         root, parts, errors = os.path.expanduser(operation.root), [], {}
         for index, (path, offset, length, row) in enumerate(operation.chunks):
             try:
-                data = self._read(join(root, path), offset, length, Entry(*row))
+                data = self._read(join(root, path), offset, length, Entry(*row), operation.strict)
             except (FileNotFoundError, NotADirectoryError):
                 data = None
             except OSError as error:
@@ -47,7 +47,9 @@ class ChunkReader:
                 parts.append(data)
         return Chunks(b"".join(parts), errors)
 
-    def _read(self, path: str, offset: int, length: int, entry: Entry) -> bytes | None:
+    def _read(
+        self, path: str, offset: int, length: int, entry: Entry, strict: bool
+    ) -> bytes | None:
         if self._open is None or self._open[:2] != (path, entry):
             self._close()
             self._open = path, entry, open(path, "rb", buffering=0)  # noqa: SIM115
@@ -57,7 +59,7 @@ class ChunkReader:
         if offset + length == entry.size:
             self._close()
         is_same = (found.st_size, found.st_mtime_ns) == (entry.size, entry.mtime)
-        return data if is_same and len(data) == length else None
+        return data if (is_same or not strict) and len(data) == length else None
 
     def _close(self) -> None:
         if self._open:

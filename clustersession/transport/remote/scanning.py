@@ -115,13 +115,15 @@ class Scanner:
         entries.pop(".", None)
         # These come after the listing: a file that is opened later no longer matches its entry.
         prefix = os.path.realpath(root) + "/"
-        opened = (path for path in open_files.open_for_writing() if path.startswith(prefix))
+        opened = {p: it for p, it in open_files.open_for_writing().items() if p.startswith(prefix)}
         writing = tuple(path.removeprefix(prefix) for path in opened)
+        saves = (path for path, is_save in opened.items() if is_save and _is_growing_save(path))
+        saving = tuple(path.removeprefix(prefix) for path in saves)
         interrupted = tuple(open_files.recorded_saves(root))
         recent = tuple(p for p, e in entries.items() if e.kind == "folder" and _is_recent(root, p))
         marked = is_marked(root)
         rows, self._last = None if entries == self._last else entries, entries
-        return Scanned(rows, errors, outputs, writing, interrupted, recent, marked)
+        return Scanned(rows, errors, outputs, writing, saving, interrupted, recent, marked)
 
 
 def _entries(
@@ -144,6 +146,10 @@ def _matching(
         for top in [pattern] if is_literal else glob.glob(pattern, root_dir=root, recursive=True):
             found.update(walk(root, os.path.normpath(top), follow, errors))
     return found
+
+
+def _is_growing_save(path: str) -> bool:
+    return open_files.is_growing(path) and not open_files.ends_with_newline(path)
 
 
 def _is_recent(root: str, folder: str) -> bool:

@@ -126,6 +126,8 @@ def move(source: str, target: str) -> None:
 
 
 def _write_chunk(path: str, offset: int, data: memoryview, entry: Entry) -> None:
+    if offset == 0 and entry.size > len(data):
+        _require_room(os.path.dirname(path), entry.size)
     descriptor = os.open(path, os.O_WRONLY | (0 if offset else os.O_CREAT), _OWNER_ACCESS)
     try:
         while data:
@@ -137,6 +139,13 @@ def _write_chunk(path: str, offset: int, data: memoryview, entry: Entry) -> None
             os.utime(descriptor, ns=(entry.mtime, entry.mtime))
     finally:
         os.close(descriptor)
+
+
+def _require_room(folder: str, size: int) -> None:
+    """A fetch is tried again and again, and must not fill the disk each time."""
+    disk = os.statvfs(folder)
+    if disk.f_blocks and disk.f_bfree * disk.f_frsize < size:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def _is_as_expected(target: str, row: Row, is_checked: bool) -> bool:

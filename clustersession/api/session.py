@@ -23,7 +23,7 @@ from clustersession.model.durations import Duration, seconds
 from clustersession.model.errors import BadInput, ClusterError, Overtaken
 from clustersession.model.snapshot import SessionState, Snapshot
 from clustersession.model.specs import JobSpec, Program
-from clustersession.model.words import counted
+from clustersession.model.words import counted, printable
 from clustersession.protocol import frames
 from clustersession.protocol.requests import Checkup, Doctor, Done, Download, ReadTable, Upload
 from clustersession.runtimes.cells.client import packed_for_push, run_cell
@@ -133,7 +133,7 @@ class AsyncSession:
         program, code = programs.prepare(target, args, module, base, session)
         forks = (program.warm if warm == "auto" else warm) and program.kind != "argv"
         spec = JobSpec(
-            name=Path(program.target).name,
+            name=printable(Path(program.target).name),
             program=replace(program, warm=bool(forks) and other_python is None),
             runtime=name,
             size=_size(nodes),

@@ -14,7 +14,7 @@ from typing import Any
 from clustersession.client import reachability
 from clustersession.client.prompts import ask_person
 from clustersession.client.sockets import SocketPool
-from clustersession.history import database, reader
+from clustersession.history import database, reader, sessions
 from clustersession.history.sessions import Owner, SessionFolder
 from clustersession.model import debug
 from clustersession.model.commands import Cancel, Command, Kill, StartDebugLog, Stop
@@ -56,6 +56,11 @@ class Connection:
         self._sockets = SocketPool()
         self.latest: Snapshot | None = None
         self.is_followed = False  # whether properties are read from `latest`
+
+    @property
+    def is_newest_of_its_name(self) -> bool:
+        newest = sessions.newest(self.name)
+        return newest is not None and newest.record().id == self._record.id
 
     async def submit(self, command: Command, code: bytes | None = None) -> Accepted:
         accepted: Accepted = await self._ask(Submit(secrets.token_hex(8), command, code))

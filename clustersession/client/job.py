@@ -26,6 +26,7 @@ from clustersession.model.errors import (
 )
 from clustersession.model.records import edit_blob
 from clustersession.model.snapshot import ENDED, Diagnosis, JobState, JobView, Snapshot
+from clustersession.model.words import printable
 from clustersession.protocol.requests import TakeStacks, Watch
 
 if TYPE_CHECKING:
@@ -241,9 +242,9 @@ class AsyncJob:
         view = snapshot.jobs[self.id - 1]
         alarm = view.alarm if view.state not in ENDED else None
         if view.warning not in ("", self._warned):
-            _log.warning(view.warning)
+            _log.warning(printable(view.warning))
         if alarm and (alarm.kind, alarm.rank) != self._alarmed:
-            _log.warning(alarm.summary)
+            _log.warning(printable(alarm.summary))
         self._warned, self._alarmed = view.warning, (alarm.kind, alarm.rank) if alarm else None
         return view
 

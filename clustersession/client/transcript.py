@@ -11,7 +11,7 @@ from clustersession.client.logs import Line
 from clustersession.client.merging import Merged, Merger, bar_name, likeness
 from clustersession.client.screens import find_screen
 from clustersession.model.display import Shown
-from clustersession.model.words import ranges
+from clustersession.model.words import printable, ranges
 from clustersession.protocol import codec
 
 _NOTICE = codec.to_line(Shown("notice")).decode().partition('"data"')[0]
@@ -38,7 +38,7 @@ class Transcript:
                 self._merger.add([line], now)
 
     def notice(self, message: str) -> None:
-        self._notices.append((time.monotonic(), message))
+        self._notices.append((time.monotonic(), printable(message)))
         self._show_notices()
 
     def update(self, unfinished: Sequence[Line]) -> None:

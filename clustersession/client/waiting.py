@@ -14,6 +14,7 @@ from clustersession.model.debug import log_and_ignore
 from clustersession.model.durations import Duration, seconds
 from clustersession.model.errors import Timeout, Unreachable
 from clustersession.model.snapshot import Snapshot
+from clustersession.model.words import printable
 from clustersession.protocol.requests import Accepted, Watch
 
 T = TypeVar("T")
@@ -38,7 +39,7 @@ class Wait:
             self._spoke_at = now
         elif reason != self._shown and now - self._spoke_at >= _QUIET_SECONDS:
             self._shown, self._spoke_at = reason, now + _QUIET_SECONDS
-            print(f"Waiting for {self._goal}. {reason}", file=sys.stderr, flush=True)
+            print(f"Waiting for {self._goal}. {printable(reason)}", file=sys.stderr, flush=True)
 
     @contextlib.asynccontextmanager
     async def deadline(self, least: float = 0, reason: str = "") -> AsyncIterator[None]:

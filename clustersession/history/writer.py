@@ -24,6 +24,7 @@ from clustersession.model.sizes import size_in_words
 from clustersession.model.snapshot import JobView, TimelineEvent
 from clustersession.model.specs import JobSpec
 from clustersession.model.trends import Point
+from clustersession.model.words import printable
 from clustersession.protocol import codec, frames
 
 StorageError = (OSError, sqlite3.OperationalError)
@@ -95,7 +96,7 @@ class Writer:
 
     def add_event(self, event: TimelineEvent) -> None:
         # A message can quote a path that is not UTF-8, which SQLite refuses.
-        message = event.message.encode(errors="backslashreplace").decode()
+        message = printable(event.message).encode(errors="backslashreplace").decode()
         row = (event.time, event.kind, event.node, message, event.job)
         self.journal.change("INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?)", row)
         if self._keep_newest("events", MOST_EVENTS):

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from clustersession.model.words import ranks_in_words
+from clustersession.model.words import printable, ranks_in_words
 
 if TYPE_CHECKING:
     from clustersession.model.snapshot import Diagnosis
@@ -10,6 +10,9 @@ if TYPE_CHECKING:
 
 class ClusterError(Exception):
     """The base of every exception that clustersession raises."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class BadInput(ClusterError, ValueError):
@@ -60,7 +63,8 @@ class CellFailed(ClusterError):
         for rank, error in sorted(self.errors.items()):
             ranks_by_error.setdefault(error.rstrip(), []).append(rank)
         return "\n".join(
-            f"On {ranks_in_words(ranks)}:\n{error}" for error, ranks in ranks_by_error.items()
+            f"On {ranks_in_words(ranks)}:\n{printable(error)}"
+            for error, ranks in ranks_by_error.items()
         )
 
 

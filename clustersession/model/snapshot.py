@@ -10,6 +10,7 @@ from clustersession.model.metrics import Load
 from clustersession.model.orders import NO_JOB
 from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.status import Split
+from clustersession.model.words import printable
 
 SessionState = Literal["starting", "ready", "changing", "stopping", "stopped", "unreachable"]
 NodeState = Literal["requested", "booting", "ready", "unreachable", "draining", "releasing"]
@@ -44,7 +45,7 @@ class Diagnosis:
     exit_code: int | None = None  # of the rank; negative for a signal
 
     def __str__(self) -> str:
-        return "\n".join(part for part in (self.summary, self.evidence, self.advice) if part)
+        return printable("\n".join(filter(None, (self.summary, self.evidence, self.advice))))
 
 
 @dataclass(frozen=True)

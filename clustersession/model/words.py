@@ -1,8 +1,11 @@
 """Small pieces of the sentences that users read."""
 
 import difflib
+import re
 import signal
 from collections.abc import Collection, Iterable
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def counted(number: int, noun: str) -> str:
@@ -47,3 +50,8 @@ def length_in_words(seconds: float) -> str:
 def who(rank: int, role: str) -> str:
     """The beginning of a sentence about a process."""
     return f"Rank {rank}" if not role else "The driver" if role == "driver" else role
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that a user's text cannot steer a terminal."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)

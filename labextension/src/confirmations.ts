@@ -39,28 +39,32 @@ export function confirmationFor(
     case "kill": {
       const left = counted(overview.wanted_nodes - 1, "node");
       const body = `${subject} ends now${withRanks}. Session ${session.name} keeps ${left}.${last}`;
-      return { title: `Kill ${subject}?`, body, verb: "Kill" };
+      return { title: `Kill ${subject} of session ${session.name}?`, body, verb: "Kill" };
     }
     case "restart": {
       const body = `The processes of ${subject} end${withRanks}, and new ones start.${last}`;
-      return { title: `Restart ${subject}?`, body, verb: "Restart" };
+      return { title: `Restart ${subject} of session ${session.name}?`, body, verb: "Restart" };
     }
     case "scale": {
       if (!/^\d+$/.test(subject)) return null; // it is refused, with the reason
       if (Number(subject) > 2 * overview.wanted_nodes + FEW) {
         const body = `Session ${session.name} has ${counted(overview.wanted_nodes, "node")} now.`;
-        return { title: `Scale up to ${subject} nodes?`, body, verb: "Scale up" };
+        return {
+          title: `Scale session ${session.name} up to ${subject} nodes?`,
+          body,
+          verb: "Scale up",
+        };
       }
       const fewer = overview.wanted_nodes - Number(subject);
       const then =
         job && subject === "0" ? ` ${jobName} waits until there are nodes again.` : effect;
       const body = `Session ${session.name} releases ${counted(fewer, "node")}, the newest first.${then}`;
-      const title = `Scale down to ${counted(Number(subject), "node")}?`;
+      const title = `Scale session ${session.name} down to ${counted(Number(subject), "node")}?`;
       return fewer > 0 ? { title, body, verb: "Scale down" } : null;
     }
     case "cancel":
       return {
-        title: `Cancel job ${subject}?`,
+        title: `Cancel job ${subject} of session ${session.name}?`,
         body: `${jobName} ends on ${counted(overview.live_ranks, "rank")}. The nodes stay.`,
         verb: "Cancel job",
       };

@@ -140,3 +140,20 @@ def test_a_profile_the_keyboard_a_terminal_and_the_cell_that_attaches(lab):
     expect(lab.page.locator(".jp-Cell.jp-mod-active")).to_contain_text("%cluster attach default")
     lab.command("notebook:run-cell")
     expect(lab.page.locator(".jp-OutputArea .cs-dashboard")).to_contain_text("node-1")
+
+
+def test_the_palette_acts_on_the_dashboard_in_front_and_names_its_session(lab):
+    front, beside = (cs.start(cs.Local(gpus=0), name=n, warm=False) for n in ("front", "beside"))
+    expect(lab.open_panel()).to_contain_text("beside")
+    lab.command(
+        "clustersession:open-dashboard",
+        name="front",
+        id=front._async._connection.folder.record().id,
+    )
+    expect(lab.page.locator(".cs-tab")).to_contain_text("node-0")
+    lab.command("clustersession:restart")
+    assert "of session front" in lab.confirm("Ok")
+    expect(lab.dialog).to_contain_text("Restart node-0 of session front?")
+    lab.confirm("Restart")
+    until(lambda: list(front.nodes().restarts) == [1])
+    assert list(beside.nodes().restarts) == [0]

@@ -1,6 +1,7 @@
 """Input past a limit gets a sentence, and values of `env=` do not outlast their session."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -79,3 +80,21 @@ def test_up_on_a_full_disk_says_so(variable, free):
     assert "No space left on device" in done.stderr
     assert "Traceback" not in done.stderr
     assert "Errno" not in done.stderr
+
+
+def test_escape_codes_in_a_users_text_never_reach_the_terminal(s):
+    title = "\x1b]0;planted\x07\x9b2J"
+    code = (
+        f"import clustersession as cs; cs.report(1, **{{{title!r}: 1}}); raise OSError({title!r})"
+    )
+    with pytest.raises(cs.JobFailed) as failure:
+        s.run(write(f"{title}.py", code)).wait(PATIENCE)
+    shown = [str(failure.value), repr(s.job()), *s.events().message]
+    for verb in ("ls", "status", "events", "why", "run \x1b]0;missing.py"):
+        name, *words = verb.split()
+        words = words if name == "ls" else ["-s", s.name, *words]
+        argv = [sys.executable, "-m", "clustersession", name, *words]
+        done = subprocess.run(argv, capture_output=True, text=True, check=False)
+        shown.append(done.stdout + done.stderr)
+    assert "\\x1b]0;planted" in shown[-4]
+    assert [text for text in shown if re.search("[\x1b\x07\x9b]", text)] == []

@@ -9,9 +9,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import click
-from rich.console import Console, RenderableType
+from rich.console import RenderableType
 from rich.text import Text
 
+from clustersession.frontends.cli.console import PlainTextConsole
 from clustersession.model.errors import BadInput, ClusterError, JobFailed, Timeout
 
 session_option = click.option(
@@ -58,7 +59,7 @@ def show(value: object, text: RenderableType, as_json: bool) -> None:
     if as_json:
         print_json(value)
     else:
-        Console(soft_wrap=isinstance(text, Text)).print(text)
+        PlainTextConsole(soft_wrap=isinstance(text, Text)).print(text)
 
 
 def print_json(value: object) -> None:

@@ -17,6 +17,7 @@ from clustersession.client.tables import RowReader
 from clustersession.client.waiting import Wait
 from clustersession.frontends.cli import render
 from clustersession.model.snapshot import ENDED, ROUTINE
+from clustersession.model.words import printable
 from clustersession.protocol.requests import ReadTable
 
 _FOLDED_AT_ONCE = 200_000  # lines
@@ -44,7 +45,7 @@ class Printer:
 
     def notice(self, message: str) -> None:
         self.draw([])
-        click.secho(message, err=True, dim=True)
+        click.secho(printable(message), err=True, dim=True)
 
     def draw(self, unfinished: list[Line], ranks: int = 0) -> None:
         line = min(unfinished, key=lambda each: each.rank, default=None)

@@ -31,6 +31,10 @@ def verbs() -> None:
 def load(shell: InteractiveShell) -> None:
     notebook, names, cell = Notebook(shell), verbs.list_commands(), next(verbs_in("cell magic"))
 
+    def default_session() -> str | None:
+        is_named = click.get_current_context().params.get("named")
+        return None if isinstance(is_named, str) else notebook.own_name()
+
     def line_magic(line: str) -> object:
         with _plain_errors():
             arguments = split_words(line)
@@ -39,8 +43,7 @@ def load(shell: InteractiveShell) -> None:
             if arguments[0] not in names and not arguments[0].startswith("-"):
                 hint = suggestion(arguments[0], names)
                 raise BadInput(f"There is no verb {arguments[0]!r}{hint} `%cluster` lists them.")
-            name = notebook.live_name()
-            defaults = {verb: {"name": name} for verb in names if name and verb != "up"}
+            defaults = {verb: {"name": default_session} for verb in names if verb != "up"}
             return _invoke(notebook, verbs, "%cluster", arguments, default_map=defaults)
 
     def cell_magic(line: str, source: str) -> object:

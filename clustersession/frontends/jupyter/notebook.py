@@ -33,21 +33,35 @@ class Notebook(Frontend):
         else:
             self.result = blocking.Job(result)
 
-    def live_name(self) -> str | None:
-        """The session that the notebook last started or attached to, unless that has ended."""
-        if self._session and self._session._connection.folder.has_ended:
-            self._session = None
-        return self._session.name if self._session else None
+    def own_name(self) -> str | None:
+        """The session that the notebook last started or attached to. Once that has ended, a
+        command finds it read-only, and never falls over to another session.
+        """
+        if self._session is None:
+            return None
+        own = self._session._connection
+        if own.folder.has_ended and not own.is_newest_of_its_name:
+            raise BadInput(self._ended())
+        return own.name
 
     async def session(self, name: str | None) -> AsyncSession:
-        own = self.live_name()
-        if self._session and name in (None, own):
+        """For cells, which need a live one."""
+        if self._session and name is None:
+            if self._session._connection.folder.has_ended:
+                raise BadInput(self._ended())
             return self._session
         if name is None and not starting.live_names():
             raise BadInput("There is no live session; start one, as in `%cluster up --nodes 2`.")
         session = await starting.attach(name)
         self._session = self._session or (None if name else session)
         return session
+
+    def _ended(self) -> str:
+        assert self._session is not None
+        return (
+            f"This notebook's session {self._session.name!r} has ended. `%cluster up` starts a "
+            "new one, and `%cluster attach NAME` chooses another."
+        )
 
 
 def current_notebook() -> Notebook:

@@ -16,6 +16,7 @@ from clustersession.api.session import AsyncSession
 from clustersession.client.job import AsyncJob
 from clustersession.client.tables import RowReader
 from clustersession.frontends.cli import render
+from clustersession.frontends.cli.console import PlainTextConsole
 from clustersession.frontends.verbs import verb
 from clustersession.frontends.verbs.top import TopScreen
 from clustersession.host.tasks import TaskOwner
@@ -33,7 +34,7 @@ _SHOWN_EVENTS = ("kill", "scale", "restart", "attempt", "recovered", "node_lost"
 @verb(only="terminal")
 async def demo() -> None:
     """Train on three local nodes, kill one, scale up, restart another, and check the result."""
-    console = Console(highlight=False, soft_wrap=True)
+    console = PlainTextConsole(highlight=False, soft_wrap=True)
     console.print("Starting three nodes on this machine.")
     name = f"demo-{secrets.token_hex(2)}"
     with tempfile.TemporaryDirectory() as folder:
@@ -70,7 +71,7 @@ async def _disturb(session: AsyncSession, job: AsyncJob) -> None:
 
 @contextlib.asynccontextmanager
 async def _watching(session: AsyncSession, console: Console) -> AsyncIterator[None]:
-    screen = TopScreen(session._connection, Console(highlight=False))
+    screen = TopScreen(session._connection, PlainTextConsole(highlight=False))
 
     async def print_now_and_then() -> None:
         while True:

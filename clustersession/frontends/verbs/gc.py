@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import click
-from rich.console import Console
 
 from clustersession.api.session import AsyncSession
 from clustersession.client.background_loop import run_blocking
 from clustersession.client.connection import Connection
 from clustersession.frontends.cli import render
 from clustersession.frontends.cli.common import is_confirmed, json_option, print_json
+from clustersession.frontends.cli.console import PlainTextConsole
 from clustersession.frontends.cli.provider_flags import ProviderFlags
 from clustersession.frontends.verbs import Verb, verb
 from clustersession.history import sessions as stored
@@ -172,7 +172,7 @@ def _show(findings: list[_Finding], as_json: bool) -> None:
         rows = ((each.resource.kind, each.resource.id, each.resource.detail) for each in group)
         table = render.table(("", "", ""), rows)
         table.show_header = False
-        Console().print(table, "")
+        PlainTextConsole().print(table, "")
 
 
 def _user_agrees(count: int) -> bool:

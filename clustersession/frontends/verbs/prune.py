@@ -3,10 +3,10 @@
 import time
 
 import click
-from rich.console import Console
 
 from clustersession.frontends.cli import render
 from clustersession.frontends.cli.common import is_confirmed, json_option, print_json
+from clustersession.frontends.cli.console import PlainTextConsole
 from clustersession.frontends.verbs import verb
 from clustersession.history import pruning
 from clustersession.history import sessions as stored
@@ -40,7 +40,7 @@ def prune(names: tuple[str, ...], older_than: str, yes: bool, as_json: bool) -> 
     elif not found:
         click.echo(f"No session ended more than {older_than} ago.")
     else:
-        Console().print(render.table(("kind", "name", "ended", "size"), map(_row, found)))
+        PlainTextConsole().print(render.table(("kind", "name", "ended", "size"), map(_row, found)))
         agreed = yes or is_confirmed(f"Remove {_summary(found)}?")
         gone = [each for each in found if pruning.remove(each)] if agreed else []
         click.echo(f"Removed {_summary(gone)}." if gone else "Nothing was removed.")

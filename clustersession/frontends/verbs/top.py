@@ -18,6 +18,7 @@ from clustersession.client.tables import Row, RowReader
 from clustersession.diagnosis.health import job_in_focus
 from clustersession.frontends.cli import render
 from clustersession.frontends.cli.common import json_option, print_json, session_option
+from clustersession.frontends.cli.console import PlainTextConsole
 from clustersession.frontends.verbs import verb
 from clustersession.model.snapshot import JobView, Snapshot
 from clustersession.protocol.requests import ReadTable
@@ -109,7 +110,7 @@ class TopScreen:
 @json_option
 async def top(name: str | None, once: bool, as_json: bool) -> None:
     """Watch each rank's load, the loss, the events and the logs. Ctrl-C leaves."""
-    connection, console = (await starting.attach(name))._connection, Console()
+    connection, console = (await starting.attach(name))._connection, PlainTextConsole()
     screen = TopScreen(connection, console)
     if as_json:
         print_json(await connection.snapshot())

@@ -8,19 +8,27 @@ import type { View } from "./view";
 
 export const CATEGORY = "Cluster";
 
-/** They act on the session in the panel, and need it open, since a hidden one is not kept current. */
+type Subject = string | number | null | undefined;
+
+/**
+ * They act on the dashboard that is in front, or else on the session in the panel. The panel must
+ * be open then, since a hidden one is not kept current.
+ */
 export function addPanelCommands(
   app: JupyterFrontEnd,
   palette: ICommandPalette | null,
   panel: View,
+  inFront: () => View | null,
   host: Required<Host>,
   formRequests: EventTarget,
 ): void {
-  const { store } = panel;
+  const view = () => inFront() ?? panel;
   const show = () => app.shell.activateById(panel.id);
-  const live = () => panel.isVisible && (store.session.overview?.state ?? "stopped") !== "stopped";
+  const overview = () => view().store.session.overview;
+  const session = () => view().store.subscription.session;
+  const live = () => view().isVisible && (overview()?.state ?? "stopped") !== "stopped";
   const job = () => {
-    const card = store.session.overview?.job;
+    const card = overview()?.job;
     return live() && card && !hasEnded(card.state) ? card : null;
   };
 
@@ -30,20 +38,24 @@ export function addPanelCommands(
     palette?.addItem({ command, category: CATEGORY });
   }
 
-  async function act(verb: Action["verb"], subject: string | number | null | undefined) {
+  /** The view is chosen before any dialog, during which another may come to the front. */
+  async function act(verb: Action["verb"], choose: () => Subject | Promise<Subject>) {
+    const { store } = view();
+    const subject = await choose();
     if (subject === null || subject === undefined) return;
     const error = await perform(store, host, verb, String(subject));
     if (error) await showErrorMessage("It was not done", error);
   }
 
-  async function chooseNode(title: string) {
-    const items = store.session.nodes.map(({ node }) => node);
+  async function chooseNode(verb: string) {
+    const items = view().store.session.nodes.map(({ node }) => node);
+    const title = `${verb} a node of session ${session()?.name}`;
     return (await InputDialog.getItem({ title, items })).value;
   }
 
   async function chooseSize() {
-    const value = store.session.overview?.wanted_nodes;
-    return (await InputDialog.getNumber({ title: "Number of nodes", value })).value;
+    const title = `Number of nodes of session ${session()?.name}`;
+    return (await InputDialog.getNumber({ title, value: overview()?.wanted_nodes })).value;
   }
 
   add("show-panel", "Show Cluster Sessions", () => true, show);
@@ -56,25 +68,19 @@ export function addPanelCommands(
       formRequests.dispatchEvent(new Event("open"));
     },
   );
-  add(
-    "attach",
-    "Insert Cell That Attaches to Cluster Session",
-    () => store.subscription.session,
-    () => {
-      if (store.subscription.session) host.insertCell(attachingCell(store.subscription.session));
-    },
-  );
-  add("scale", "Scale Cluster Session…", live, async () => act("scale", await chooseSize()));
-  add("kill", "Kill Cluster Node…", live, async () => act("kill", await chooseNode("Kill")));
-  add("restart", "Restart Cluster Node…", live, async () =>
-    act("restart", await chooseNode("Restart")),
-  );
+  add("attach", "Insert Cell That Attaches to Cluster Session", session, () => {
+    const target = session();
+    if (target) host.insertCell(attachingCell(target));
+  });
+  add("scale", "Scale Cluster Session…", live, () => act("scale", chooseSize));
+  add("kill", "Kill Cluster Node…", live, () => act("kill", () => chooseNode("Kill")));
+  add("restart", "Restart Cluster Node…", live, () => act("restart", () => chooseNode("Restart")));
   add(
     "pause",
     "Pause or Resume Cluster Job",
     () => job()?.elastic,
-    () => act(job()?.pause_wanted ? "resume" : "pause", job()?.id),
+    () => act(job()?.pause_wanted ? "resume" : "pause", () => job()?.id),
   );
-  add("cancel", "Cancel Cluster Job…", job, () => act("cancel", job()?.id));
-  add("stop", "Stop Cluster Session…", live, () => act("stop", ""));
+  add("cancel", "Cancel Cluster Job…", job, () => act("cancel", () => job()?.id));
+  add("stop", "Stop Cluster Session…", live, () => act("stop", () => ""));
 }

@@ -13,7 +13,7 @@ import { addPanelCommands } from "./commands";
 import { icon } from "./icon";
 import { MIME_TYPE, Output } from "./output";
 import { labHost } from "./host";
-import { addDashboardTabs } from "./tabs";
+import { addDashboardTabs, dashboardInFront } from "./tabs";
 import { View } from "./view";
 
 const BEFORE_WIDGETS = -20;
@@ -43,7 +43,7 @@ function activate(
     { address, host, palette, restorer },
     () => panel.store.subscription.session,
   );
-  addPanelCommands(app, palette, panel, host, formRequests);
+  addPanelCommands(app, palette, panel, () => dashboardInFront(app), host, formRequests);
   const createRenderer = () => new Output(address, host);
   rendermime?.addFactory({ safe: false, mimeTypes: [MIME_TYPE], createRenderer }, BEFORE_WIDGETS);
 }

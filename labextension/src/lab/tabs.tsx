@@ -28,6 +28,12 @@ class Tab extends MainAreaWidget<View> {
   }
 }
 
+/** The dashboard that is in front in the main area, if one is. */
+export function dashboardInFront(app: JupyterFrontEnd): View | null {
+  const front = app.shell.currentWidget;
+  return front instanceof Tab ? front.content : null;
+}
+
 /** One tab a session, which a reload brings back. */
 export function addDashboardTabs(
   app: JupyterFrontEnd,

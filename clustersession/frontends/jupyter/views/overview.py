@@ -3,11 +3,12 @@
 import io
 import statistics
 
-from rich.console import Console, Group
+from rich.console import Group
 from rich.text import Text
 
 from clustersession.diagnosis.health import trouble_of
 from clustersession.frontends.cli import render
+from clustersession.frontends.cli.console import PlainTextConsole
 from clustersession.frontends.jupyter.views.messages import (
     JobSummary,
     NodeRow,
@@ -64,7 +65,7 @@ def summary(snapshot: Snapshot, job: JobView | None) -> tuple[str, str]:
     if job and job.values:
         parts.append(Text("  ".join(f"{name} {value:.4g}" for name, value in job.values.items())))
     nodes = [render.nodes(snapshot.nodes)] if 0 < len(snapshot.nodes) <= _SUMMARY_ROWS else []
-    console = Console(file=io.StringIO(), record=True, width=100, force_jupyter=False)
+    console = PlainTextConsole(file=io.StringIO(), record=True, width=100, force_jupyter=False)
     console.print(Group(*parts, *nodes))
     html = console.export_html(clear=False, inline_styles=True, code_format=_SUMMARY_HTML)
     return console.export_text().rstrip(), html

@@ -11,7 +11,7 @@ import signal
 import sys
 import time
 
-from clustersession.host import processes, roster
+from clustersession.host import pid_file, processes
 
 
 def main() -> None:
@@ -24,14 +24,14 @@ def main() -> None:
     raise_locked_memory_limit()
     keeper = processes.look(os.getpid())
     assert keeper is not None
-    roster.write_roster(folder, [keeper])
+    pid_file.write_pid_file(folder, [keeper])
     processes.adopt_orphans()
     if agent := os.fork():
         os.close(listener)
         signal.signal(signal.SIGTERM, lambda *_: os.kill(agent, signal.SIGKILL))
         wait_for_end(agent)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        roster.clear_out(folder)
+        pid_file.clear_out(folder)
         with contextlib.suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
@@ -49,7 +49,7 @@ def raise_locked_memory_limit() -> None:
 
 
 def wait_for_end(agent: int) -> None:
-    """Until the agent has exited, or has been stopped for more than a moment."""
+    """Return when the agent has exited, or has been stopped for more than a moment."""
     while True:
         pid, status = os.waitpid(-1, os.WUNTRACED)
         if pid != agent:

@@ -93,7 +93,7 @@ class Agent:
         files.keep(folder, self._make_folder)
         for name in ("config.json", "environment.json", KEY):
             files.keep_file(f"{folder}/{name}")
-        files.keep(f"{folder}/roster", self._tracker.write_roster)
+        files.keep(f"{folder}/pids", self._tracker.write_pid_file)
         files.keep(f"{folder}/link.sock", self._listen_again)
         files.touched.append(self._facts.identity)
         files.read.append(f"work-{self._facts.identity.rpartition('-')[0]}")
@@ -164,7 +164,7 @@ class Agent:
         if new := sum(order.id > self._newest_worker for order in orders.workers):
             self._reserve.make_room(ranks=new)
         for order in orders.workers:
-            if order.id > self._newest_worker:  # so that stale orders start none twice
+            if order.id > self._newest_worker:  # a stale order must not start a worker twice
                 self._newest_worker = order.id
                 self._workers[order.id] = self._new_worker(order)
                 self._tasks.start(self._workers[order.id].live())
@@ -213,10 +213,10 @@ class Agent:
             if worker.root and worker.root in census:
                 worker.record_saves(census[worker.root])
         for tree in census.values():
-            trees.kill_all(tree, spare_janitors=True)
+            trees.kill_all(tree, spare_cleaners=True)
         for worker in self._workers.values():
-            worker.hand_in_output()
-        await self._uplink.last_words()
+            worker.flush_output()
+        await self._uplink.drain()
         os._exit(0)
 
     def _start_debug_log(self) -> None:

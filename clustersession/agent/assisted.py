@@ -16,10 +16,12 @@ _ANSWER_SECONDS = 60.0
 
 
 class AssistedWorker(Worker):
-    def _alongside(self, leftovers: contextlib.ExitStack, work: Coroutine[Any, Any, None]) -> None:
+    def _in_background(
+        self, cleanup: contextlib.ExitStack, work: Coroutine[Any, Any, None]
+    ) -> None:
         task = asyncio.create_task(work)
         task.add_done_callback(self._give_up_if_crashed)
-        leftovers.callback(task.cancel)
+        cleanup.callback(task.cancel)
 
     def _give_up_if_crashed(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()):

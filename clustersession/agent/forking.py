@@ -45,7 +45,7 @@ class ForkServer:
         return self._root.exit.done() or _stamps(warmed.path) != self._installed
 
     def matches_a_fresh_start(self, import_folder: str) -> bool:
-        """Not if it lacks torch, or holds a module that one of the job's files should replace."""
+        """False if the server lacks torch, or has imported a module that a job's file replaces."""
         warmed = self.warming.result()
         if warmed is None:
             return False
@@ -90,7 +90,7 @@ class ForkServer:
 
 
 class ForkServers:
-    """One for the session's environment, and one for the last job that had its own."""
+    """A fork server for the session's environment, and one for the last job that had its own."""
 
     def __init__(
         self, tracker: ProcessTracker, pipes: PipeReader, folder: str, env: dict[str, str]

@@ -3,7 +3,7 @@
 import re
 
 MAX_LINE_BYTES = 1 << 20
-GLIMPSE_BYTES = 16 << 10  # of an unfinished line, which is sent again whenever it grows
+PREVIEW_BYTES = 16 << 10  # of an unfinished line, which is sent again whenever it grows
 _CUT = b" [%d more bytes were dropped: a line is cut at 1 MiB.]"
 # Each pattern takes linear time, also on a megabyte of one character.
 _RETURNS = re.compile(rb"\r\r+")
@@ -18,9 +18,9 @@ class Lines:
 
     @property
     def unfinished(self) -> bytes:
-        """Of a long one, its two ends."""
-        line, half = self._rest.removesuffix(b"\r"), GLIMPSE_BYTES // 2
-        if len(line) > GLIMPSE_BYTES:
+        """The line that has not ended yet. A long one is shortened in the middle."""
+        line, half = self._rest.removesuffix(b"\r"), PREVIEW_BYTES // 2
+        if len(line) > PREVIEW_BYTES:
             line = line[:half] + b" [...] " + line[-half:]
         return self._marked(line)
 
@@ -50,7 +50,7 @@ class Lines:
         text = self._rest + more
         _, redrawn, line = text.rstrip(b"\r").rpartition(b"\r")
         self._dropped = (0 if redrawn else self._dropped) + max(0, len(line) - MAX_LINE_BYTES)
-        self._rest = line[:MAX_LINE_BYTES] + b"\r" * text.endswith(b"\r")
+        self._rest = line[:MAX_LINE_BYTES] + (b"\r" if text.endswith(b"\r") else b"")
         return (self.finish() or b"\n") if newline else b"", following
 
     def _marked(self, line: bytes) -> bytes:

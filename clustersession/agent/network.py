@@ -11,7 +11,7 @@ from clustersession.model.debug import log_and_ignore
 from clustersession.model.orders import Peer
 
 _SPARE_PORTS = 3
-_HELD_PORTS = 4  # after use, until their rank 0 has surely bound them
+_HELD_PORTS = 4  # a used port stays held until rank 0 has surely bound it
 _PROBE_SECONDS = 2.0
 _PAUSE_SECONDS = 1.0
 _SLOW_SECONDS = 60.0

@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from clustersession.host import processes, roster, trees
+from clustersession.host import pid_file, processes, trees
 from clustersession.host.processes import Process
 from clustersession.model.debug import log_and_ignore
 from clustersession.protocol.rank import FOLDER_VARIABLE
@@ -36,11 +36,11 @@ class ProcessTree:
 class ProcessTracker:
     def __init__(self, folder: str, keeper: Process) -> None:
         self._folder = folder
-        self._elders = [p for p in (keeper, processes.look(os.getpid())) if p]
+        self._own_processes = [p for p in (keeper, processes.look(os.getpid())) if p]
         self._roots: dict[int, ProcessTree] = {}
         self._early_exits: dict[int, int] = {}  # a forked rank can end before we learn its pid
         self._owners: dict[int, ProcessTree | None] = {}  # of every descendant
-        self._strangers: set[int] = set()
+        self._unrelated: set[int] = set()
         self.expected = 0  # forks whose pid we have yet to learn
         processes.adopt_orphans()
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
@@ -54,15 +54,15 @@ class ProcessTracker:
         root = self._roots[pid] = self._owners[pid] = ProcessTree(pid, folder)
         if pid in self._early_exits:
             root.exit.set_result(self._early_exits.pop(pid))
-        self._strangers.clear()  # their pids may have been reused while we did not look
-        self.write_roster()
+        self._unrelated.clear()  # their pids may have been reused while we did not look
+        self.write_pid_file()
         return root
 
     def census(self) -> dict[ProcessTree | None, list[Process]]:
         """The live descendants by root; None has those that cannot be traced to any."""
         pids = processes.all_pids()
-        self._strangers &= pids
-        fresh = {p.pid: p for p in map(processes.look, pids - self._strangers) if p}
+        self._unrelated &= pids
+        fresh = {p.pid: p for p in map(processes.look, pids - self._unrelated) if p}
         known = [p for p in fresh.values() if p.pid in self._owners or p.session in self._roots]
         below = processes.descendants([os.getpid(), *(p.pid for p in known)], fresh.values())
         owners: dict[int, ProcessTree | None] = {}
@@ -70,8 +70,8 @@ class ProcessTracker:
             owners[process.pid] = self._owner(process, owners.get)
         self._owners = owners
         # One whose parent vanished under our eyes gets another look.
-        listed = fresh.keys() | self._strangers | {0}
-        self._strangers |= {
+        listed = fresh.keys() | self._unrelated | {0}
+        self._unrelated |= {
             p.pid for p in fresh.values() if p.pid not in owners and p.parent in listed
         }
         grouped: dict[ProcessTree | None, list[Process]] = {}
@@ -89,12 +89,12 @@ class ProcessTracker:
         while members := self._remains(root):
             waited = loop.time() - start
             if waited >= patience:
-                trees.kill_all(members, spare_janitors=waited < patience + trees.JANITOR_SECONDS)
+                trees.kill_all(members, spare_cleaners=waited < patience + trees.CLEANER_SECONDS)
             await asyncio.sleep(min(0.1, 0.002 + waited / 4))
         await root.exit
         trees.remove_shared_tensors(root.pids_seen)
         del self._roots[root.pid]
-        self.write_roster()
+        self.write_pid_file()
 
     def _remains(self, root: ProcessTree) -> list[Process]:
         census = self.census()
@@ -130,10 +130,10 @@ class ProcessTracker:
                 elif self.expected:
                     self._early_exits[pid] = os.waitstatus_to_exitcode(status)
 
-    def write_roster(self) -> None:
+    def write_pid_file(self) -> None:
         roots = [root.process for root in self._roots.values() if root.process]
         with log_and_ignore(OSError):  # the keeper finds them anyway, as its descendants
-            roster.write_roster(self._folder, self._elders + roots)
+            pid_file.write_pid_file(self._folder, self._own_processes + roots)
 
 
 def _kill_if_frozen(root: ProcessTree) -> None:

@@ -6,7 +6,7 @@ import shutil
 from clustersession.model.debug import log_and_ignore
 
 RESERVE_BYTES = 1 << 20
-_START_BYTES = 32 << 10  # for a rank's folder, its launch file and the roster
+_START_BYTES = 32 << 10  # for a rank's folder, its launch file and the pid file
 
 
 class Reserve:
@@ -25,7 +25,7 @@ class Reserve:
                 self._size = RESERVE_BYTES
 
     def make_room(self, ranks: int = 1, size: int = 0) -> None:
-        """Only as much as is needed, since whatever filled the disk may take the rest."""
+        """Free only as much as is needed, since whatever filled the disk may take the rest."""
         with log_and_ignore(OSError):
             if (lacking := ranks * _START_BYTES + size - self._free()) > 0:
                 self._size = max(0, self._size - lacking)

@@ -29,7 +29,7 @@ class GpuWatcher:
         return reading if time.monotonic() - taken < _STALE_SECONDS else None
 
     def reading_for(self, pids: set[int]) -> GpuReading | None:
-        """Of the GPU that these processes use, where Ray has chosen it."""
+        """The reading of the GPU that these processes use, if they chose it themselves."""
         readings = filter(None, map(self.reading, range(len(self._gpus))))
         return next((each for each in readings if pids & each.memory_by_pid.keys()), None)
 

@@ -67,7 +67,7 @@ class Spool:
         self._open.append(record)
         self._on_record()
 
-    def seal(self) -> None:
+    def close_batch(self) -> None:
         """Make a batch of the records so far."""
         records, self._open = self._open, []
         if not records:

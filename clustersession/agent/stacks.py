@@ -57,7 +57,7 @@ class Inspector:
         )
 
     def crash(self, pid: int) -> str:
-        """Where it was at a fatal signal."""
+        """The rank's Python stack at a fatal signal, if it wrote one."""
         _, fatal, rest = self._read(pid).rpartition("Fatal Python error")
         own = _own(_frames(rest)) if fatal else ()
         lines = [f'  File "{f.file}", line {f.line}, in {f.function}' for f in own]

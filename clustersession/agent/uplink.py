@@ -28,7 +28,7 @@ from clustersession.protocol.agent import (
 Instruction = JobCode | NodeOrders | ToWorker | AskStacks | Shutdown
 _BACKLOG_BYTES = 256 << 10  # the most output that a status has to wait behind
 
-_MISHEARINGS = 3  # in a row; more mean that only a new agent could understand the controller
+_MOST_DAMAGED = 3  # in a row; after more the agent lets itself be replaced
 
 
 class Uplink:
@@ -39,7 +39,7 @@ class Uplink:
         self._status, self._obey = status, obey
         self._loop = asyncio.get_running_loop()
         self._sink: asyncio.StreamWriter | None = None
-        self._epoch = self._sent = self._misheard = 0
+        self._epoch = self._sent = self._damaged = 0
         self._status_changed = self._flush_due = self._spoke = False
         self._backlog: asyncio.Task[None] | None = None
 
@@ -61,7 +61,7 @@ class Uplink:
             self._sink.write(frames.pack(Heartbeat()))
         self._spoke = False
 
-    async def last_words(self) -> None:
+    async def drain(self) -> None:
         self._flush()
         while self._backlog:
             await asyncio.wait([self._backlog])
@@ -75,7 +75,7 @@ class Uplink:
         with contextlib.closing(sink), log_and_ignore(EOFError, OSError):
             with log_and_ignore(ProtocolError):
                 await self._listen(source, sink)
-            if self._misheard <= _MISHEARINGS:
+            if self._damaged <= _MOST_DAMAGED:
                 sink.write(frames.pack(DamagedMessage()))
                 while await source.read(65536):
                     pass
@@ -86,9 +86,10 @@ class Uplink:
                 message = await frames.receive(ToAgent, source)
                 self._hear(message, sink)
                 if isinstance(message, NodeOrders | Ack):
-                    self._misheard = 0
+                    self._damaged = 0
         except ProtocolError:
-            self._misheard += self._sink is sink
+            if self._sink is sink:
+                self._damaged += 1
             raise
         finally:
             if self._sink is sink:
@@ -123,7 +124,7 @@ class Uplink:
 
     def _flush(self) -> None:
         self._flush_due = False
-        self.spool.seal()
+        self.spool.close_batch()
         sink = self._sink
         if sink is None or sink.is_closing():
             return

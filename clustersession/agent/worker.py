@@ -106,7 +106,7 @@ class Worker:
         self._guide()
 
     def receive(self, message: ToWorker) -> None:
-        """Only a runtime's own kind of worker is sent any."""
+        """A message from the runtime's controller side. A plain worker gets none."""
 
     def stop(self, within: float) -> None:
         if not self._stop.done():
@@ -114,20 +114,20 @@ class Worker:
 
     async def live(self) -> None:
         await either(self._staged, self._stop)
-        with contextlib.ExitStack() as leftovers:
+        with contextlib.ExitStack() as cleanup:
             refusal = self.order.refusal
             try:
                 if not refusal and not self._stop.done():
-                    await self._furnish(leftovers)
-                    if await self._prepared(leftovers):
-                        await self._run(leftovers)
+                    await self._make_folder(cleanup)
+                    if await self._prepared(cleanup):
+                        await self._run(cleanup)
             except CannotStart as error:
                 refusal = str(error)
             except OSError as error:
                 refusal = f"{error.filename or self.order.program.target}: {error.strerror}"
             if refusal:
                 self._update(exit=_CANNOT_START, refusal=refusal)
-            self.hand_in_output()
+            self.flush_output()
         self._update(gone=True)
 
     def samples(self, tree: Sequence[Process], gpus: GpuWatcher) -> Iterator[Sample]:
@@ -142,10 +142,10 @@ class Worker:
             self._saves.update(self.order.program, [process.pid for process in tree])
 
     def processes(self) -> dict[int, Label]:
-        """Those whose stacks count, by pid."""
+        """The processes whose stacks are shown, by pid."""
         return {self.root.pid: self.label} if self.root and not self.root.exit.done() else {}
 
-    def hand_in_output(self) -> None:
+    def flush_output(self) -> None:
         self._context.pipes.drain()
         for stream, lines in self._lines.items():
             if last := lines.finish():
@@ -153,46 +153,46 @@ class Worker:
                     Output(time.time(), self.order.id, self.label, stream, last)
                 )
 
-    async def _furnish(self, leftovers: contextlib.ExitStack) -> None:
+    async def _make_folder(self, cleanup: contextlib.ExitStack) -> None:
         files, address = self._context.files, f"{self._folder}/{rank.SOCKET}"
         self._context.restore_files()
         os.mkdir(self._folder)
-        leftovers.callback(shutil.rmtree, self._folder, ignore_errors=True)
-        leftovers.callback(files.drop, self._folder)
+        cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
+        cleanup.callback(files.drop, self._folder)
         files.keep_folder(self._folder)
         tasks = TaskOwner()
-        leftovers.callback(tasks.cancel)
+        cleanup.callback(tasks.cancel)
 
         def listen() -> None:
             tasks.start(self._accept(listen_at(address)))
 
         listen()
         files.keep(address, listen)
-        self._open_reports(leftovers)
-        files.keep(f"{self._folder}/{rank.REPORTS}", lambda: self._open_reports(leftovers))
+        self._open_reports(cleanup)
+        files.keep(f"{self._folder}/{rank.REPORTS}", lambda: self._open_reports(cleanup))
 
     async def _accept(self, listener: socket.socket) -> None:
         with contextlib.closing(await asyncio.start_unix_server(self._serve, sock=listener)):
             await asyncio.Event().wait()
 
-    def _open_reports(self, leftovers: contextlib.ExitStack) -> None:
+    def _open_reports(self, cleanup: contextlib.ExitStack) -> None:
         """A pipe whose path was removed is still read, for the processes that have it open."""
         pipes = self._context.pipes
         os.mkfifo(f"{self._folder}/{rank.REPORTS}")
         reports = os.open(f"{self._folder}/{rank.REPORTS}", os.O_RDWR)  # so that it never ends
-        leftovers.callback(pipes.remove, reports)
+        cleanup.callback(pipes.remove, reports)
         pipes.add(reports, self._report)
 
-    async def _prepared(self, leftovers: contextlib.ExitStack) -> bool:
+    async def _prepared(self, cleanup: contextlib.ExitStack) -> bool:
         """False if it is stopped first."""
-        preparing = asyncio.create_task(self._prepare(leftovers))
+        preparing = asyncio.create_task(self._prepare(cleanup))
         await either(preparing, self._stop)
         preparing.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await preparing
         return not self._stop.done()
 
-    async def _prepare(self, leftovers: contextlib.ExitStack) -> None:
+    async def _prepare(self, cleanup: contextlib.ExitStack) -> None:
         """The job's files are there. Returns when the process may start, or raises Refusal."""
         await self._until(lambda: not self.order.waits_for)
 
@@ -204,22 +204,22 @@ class Worker:
     def _launch_order(self) -> WorkerOrder:
         return self.order
 
-    async def _run(self, leftovers: contextlib.ExitStack) -> None:
+    async def _run(self, cleanup: contextlib.ExitStack) -> None:
         context, pipes, order = self._context, self._context.pipes, self._launch_order()
         context.restore_files()  # it may have waited long for the job's files
         with contextlib.ExitStack() as theirs:
             streams = []
             for stream in self._lines:
                 source, sink = os.pipe()
-                leftovers.callback(pipes.remove, source)
+                cleanup.callback(pipes.remove, source)
                 theirs.callback(os.close, sink)
                 pipes.add(source, functools.partial(self._output, stream))
                 streams.append(sink)
             launched = await context.launcher.launch(order, self._folder, streams, self._stop)
         if launched:
-            await self._attend(*launched)
+            await self._supervise(*launched)
 
-    async def _attend(self, root: ProcessTree, warm: bool) -> None:
+    async def _supervise(self, root: ProcessTree, warm: bool) -> None:
         self.root = root
         self._update(pid=root.pid, warm=warm)
         self.started.set_result(None)

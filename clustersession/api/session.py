@@ -458,7 +458,7 @@ def _within(folder: str, path: str) -> str:
 
 
 def _named(target: checks.PathLike | None, source: str) -> str:
-    """With a slash at its end, a target is the folder to put it in."""
+    """The target's path. With a slash at its end, it names the folder to put the source in."""
     given, name = os.fspath(target or ""), os.path.basename(os.path.normpath(source))
     return given + name if given.endswith("/") or not given else given
 

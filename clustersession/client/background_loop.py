@@ -65,7 +65,7 @@ def _abandon(task: asyncio.Task[Any]) -> None:
 
 
 async def on_callers_thread(function: Callable[[], T]) -> T:
-    """For prompts, which a notebook shows and Ctrl-C interrupts only there."""
+    """Run a prompt there, since a notebook shows it and Ctrl-C interrupts it only there."""
     calls = _calls.get(None)
     if calls is None:
         return await asyncio.to_thread(function)
@@ -85,7 +85,7 @@ def loop() -> asyncio.AbstractEventLoop:
 
 @functools.cache
 def _loop(pid: int) -> asyncio.AbstractEventLoop:
-    """One for each pid, since a forked child has lost its parent's thread."""
+    """Each pid has its own loop, since a forked child has lost its parent's thread."""
     made = asyncio.new_event_loop()
     threading.Thread(target=made.run_forever, name=f"clustersession-{pid}", daemon=True).start()
     return made

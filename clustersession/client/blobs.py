@@ -25,5 +25,6 @@ def unpickle(data: bytes, what: str) -> Any:
     try:
         return values.load(io.BytesIO(data), MOVED_MODULES)
     except Exception as error:
-        hint = " Of a DDP wrapper, take its `.module`." * ("init_process_group" in str(error))
+        is_ddp = "init_process_group" in str(error)
+        hint = " Of a DDP wrapper, take its `.module`." if is_ddp else ""
         raise ClusterError(f"{what} cannot be loaded in this process: {error!r}.{hint}") from error

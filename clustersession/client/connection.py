@@ -86,7 +86,9 @@ class Connection:
         return await self._ask(request)
 
     async def take_over(self) -> None:
-        """From another host. With `login=`, it is the login host that may now be another."""
+        """Move the controller to this host or, with `login=`, to the login host that answers
+        now.
+        """
         owner = self.folder.owner()
         if owner and not self.folder.has_ended and (not owner.is_here or self.spec.login):
             reachability.check_protocol(self._record)

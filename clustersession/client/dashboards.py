@@ -16,5 +16,5 @@ def dashboard(connection: Connection, job: int | None = None) -> "DOMWidget":
 
 
 def displayed(connection: Connection, job: int | None = None) -> Any:
-    """For `_repr_mimebundle_`. Outside a notebook, the plain repr is shown."""
+    """What `_repr_mimebundle_` returns. Outside a notebook it is None, for the plain repr."""
     return dashboard(connection, job)._repr_mimebundle_() if kernel_shell() else None

@@ -20,7 +20,7 @@ _TELL_SECONDS = 30.0
 
 @dataclass(frozen=True)
 class _Allowance:
-    """Of one process, for one message."""
+    """How often one process may print one message before it counts as a flood."""
 
     burst: int
     seconds_apart: float
@@ -77,7 +77,7 @@ def _allowance_for(key: Key) -> _Allowance | None:
 
 
 class Folding:
-    """Each flood as one line, where it began, in its latest words."""
+    """Folds each flood into one line, at the place where it began, with its latest text."""
 
     def __init__(self) -> None:
         self._floods, self._places = Floods(), itertools.count()
@@ -97,7 +97,7 @@ def folded(lines: Sequence[Line]) -> list[Line]:
 
 
 class FloodGate:
-    """The same for a view that cannot take back what it has shown."""
+    """Folds floods for a view that cannot take back what it has shown."""
 
     def __init__(self) -> None:
         self._floods = Floods()

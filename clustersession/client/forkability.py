@@ -54,7 +54,7 @@ def is_forkable(entries: Iterable[str], sources: dict[str, Source]) -> bool:
 
 
 def is_function_forkable(function: object) -> bool:
-    """For the imports in a function's own body. Pickle chooses the order of the others."""
+    """Judge the imports in a function's own body. Pickle chooses the order of the others."""
     code = getattr(function, "__code__", None)
     steps = dis.get_instructions(code) if code else ()
     names = [step.argval for step in steps if step.opname == "IMPORT_NAME"]

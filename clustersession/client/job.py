@@ -264,7 +264,9 @@ class AsyncJob:
         wait = Wait(f"a line of job {self.id} that matches {pattern!r}", timeout)
 
         async def look() -> JobView | None:
-            """None once it is found. The view comes first, so that an end follows its last line."""
+            """None once the line is found. The view is read first, so that no last line is
+            missed.
+            """
             view = self._within(await self._connection.snapshot(GLANCE_WHILE_WAITING))
             return None if await reader.finds_any() else view
 

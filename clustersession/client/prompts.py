@@ -14,7 +14,7 @@ asker: ContextVar[Callable[[str], Awaitable[str | None]] | None] = ContextVar("a
 
 
 async def ask_person(prompt: str) -> str | None:
-    """None where nobody would see the question."""
+    """The person's answer, or None where nobody would see the question."""
     if ask := asker.get():
         return await ask(prompt)
     return await on_callers_thread(lambda: _ask(prompt))

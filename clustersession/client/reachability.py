@@ -8,7 +8,7 @@ from clustersession.protocol import frames
 
 
 def check_protocol(record: SessionRecord) -> None:
-    """Its agents speak the protocol that it was started with, whoever controls them."""
+    """A session's agents keep the protocol that it was started with, whoever controls them."""
     if record.protocol != frames.VERSION:
         raise ClusterError(
             f"Session {record.spec.name!r} was started by clustersession {record.version}, whose "

@@ -75,7 +75,7 @@ class NotebookScreen(Screen):
         self._allowance, self._topped_up, self._dropped = _BURST_BYTES, time.monotonic(), 0
 
     def write(self, stream: str, line: str) -> None:
-        cost = len(line) + 1 + _MESSAGE_BYTES * (stream != self._stream)
+        cost = len(line) + 1 + (0 if stream == self._stream else _MESSAGE_BYTES)
         if self._dropped or cost > self._allowance:
             self._dropped += 1
         else:

@@ -25,9 +25,9 @@ _POLL_SECONDS = 0.1
 async def run_shell(connection: Connection, node: str, folder: str, argv: tuple[str, ...]) -> int:
     notebook = kernel_shell() is not None  # its process's own streams are the server's
     size = _size() if os.isatty(0) and os.isatty(1) and not notebook else None
-    wish = OpenShell(node, folder, argv, os.environ.get("TERM", "dumb"), size)
+    request = OpenShell(node, folder, argv, os.environ.get("TERM", "dumb"), size)
     loop, over = asyncio.get_running_loop(), threading.Event()
-    async with connection.stream(wish) as (source, sink):
+    async with connection.stream(request) as (source, sink):
 
         def send(keys: ShellInput) -> None:
             loop.call_soon_threadsafe(sink.write, frames.pack(keys))
@@ -36,7 +36,7 @@ async def run_shell(connection: Connection, node: str, folder: str, argv: tuple[
             over.set()
             send(ShellInput(b""))
         with _raw() if size else contextlib.nullcontext():
-            typist = loop.run_in_executor(None, _type, send, size, over)
+            input_thread = loop.run_in_executor(None, _type, send, size, over)
             try:
                 while not isinstance(
                     shown := await frames.receive(ShellOutput | Exit, source), Exit
@@ -47,13 +47,13 @@ async def run_shell(connection: Connection, node: str, folder: str, argv: tuple[
                 raise ClusterError(f"The link to {node} was lost.") from None
             finally:
                 over.set()
-                await typist
+                await input_thread
 
 
 def _type(
     send: Callable[[ShellInput], None], size: tuple[int, int] | None, over: threading.Event
 ) -> None:
-    """In a thread, since standard input may be a file, which an event loop cannot watch."""
+    """Pass input on. This is a thread, since an event loop cannot watch a plain file."""
     while not over.is_set():
         if size and size != (now := _size()):
             size = now

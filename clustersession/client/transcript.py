@@ -22,7 +22,7 @@ class Transcript:
         self._screen, self._merger = find_screen(), Merger()
         self._gate = FloodGate()
         self._notices: deque[tuple[float, str]] = deque()
-        self.ranks = 0  # that print, where that is known
+        self.ranks = 0  # how many ranks print, where that is known
 
     def add(self, lines: Iterable[Line]) -> None:
         self._add(self._gate.let_through(lines, time.monotonic()))
@@ -66,7 +66,7 @@ class Transcript:
         self._screen.close()
 
     def _show_notices(self) -> None:
-        """Each after the lines that came before it."""
+        """Show each notice after the lines that came before it."""
         while self._notices and self._notices[0][0] < self._merger.holding_since():
             self._screen.write("stderr", self._notices.popleft()[1])
 

@@ -72,7 +72,7 @@ class Wait:
         obstacle: Callable[[Snapshot], str | None],
         step: int | None = None,
     ) -> Snapshot:
-        """Until there is no obstacle. It looks once even with a timeout of 0."""
+        """Wait until there is no obstacle. It looks once even with a timeout of 0."""
         snapshot = None
         with log_and_ignore(Unreachable):
             snapshot = await self.ask(connection.snapshot())

@@ -62,7 +62,7 @@ class AgentConnection:
         self._heard_at, self._silent = time.monotonic(), False
         self._linked_at = 0.0
         self._met = False  # this agent has spoken, to us or to an earlier controller
-        self._parting = False
+        self._ending = False
 
     @property
     def caught_up(self) -> bool:
@@ -74,11 +74,11 @@ class AgentConnection:
         """Raises ClusterError, with the reason, once the agent is known to be gone."""
         delay = _REDIAL_SECONDS[0]
         try:
-            while not self._parting:
+            while not self._ending:
                 try:
                     await self._talk(start)
                 except ClusterError as error:
-                    if isinstance(error, AgentGone) or self._parting or (start and not self._met):
+                    if isinstance(error, AgentGone) or self._ending or (start and not self._met):
                         raise
                     fresh = time.monotonic() - self._heard_at < SILENCE_SECONDS
                     delay = _REDIAL_SECONDS[0] if fresh else min(2 * delay, _REDIAL_SECONDS[1])
@@ -107,7 +107,7 @@ class AgentConnection:
 
     def ask_to_end(self) -> bool:
         """Whether the agent can be expected to hand in its last output and go."""
-        self._parting = True
+        self._ending = True
         self._send(Shutdown())
         return self._link is not None and self._met and not self._silent
 

@@ -44,7 +44,7 @@ class CheckpointBackup:
             await checkpoints.restore(self._home(task), there, run, f"{run}-{task.node}")
 
     async def _is_on_another_host(self, task: _Task, name: CheckpointName) -> bool:
-        """As on a scratch disk that the nodes share, and this machine does not."""
+        """Whether a second host sees the file, as on a scratch disk that the nodes share."""
         host = self._folders.allocation_of(task.node).host
         peers = (node for node in self._state.nodes.values() if node.usable and not node.silent)
         peer = next((n.name for n in peers if n.allocation and n.allocation.host != host), None)

@@ -172,7 +172,7 @@ class Controller:
         self._pacer.now()
 
     def step_down(self) -> None:
-        """For a successor. Closing the database now would remove its write-ahead log."""
+        """Exit for a successor. Closing the database now would remove its write-ahead log."""
         if not self.state.spec.remote:  # it cannot reach these nodes, and will start its own
             self.fleet.dismiss()
         takeover.mark_left(self._folder, self._owner)

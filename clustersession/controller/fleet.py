@@ -17,7 +17,7 @@ from clustersession.providers import KeepsDisks, Provider
 from clustersession.scheduler.events import Allocated, Fenced, Lost, Released
 from clustersession.scheduler.state import Node, State
 
-_FAREWELL_SECONDS = 2.0
+_LAST_OUTPUT_SECONDS = 2.0
 _UNDO_SECONDS = 20.0  # for a task that is cancelled to clear up
 _END_SECONDS = 60.0
 _SILENT_END_SECONDS = 3.0
@@ -46,16 +46,16 @@ class Fleet:
     def boot(self, node: Node, boot: int) -> None:
         assert node.allocation is not None
         connection = AgentConnection(self._context, node.name, boot, node.allocation)
-        farewell = self._part_with(node.name)
+        previous = self._end_task(node.name)
         self._connections[node.name] = connection
-        self._next(node, self._converse(node, boot, connection, farewell))
+        self._next(node, self._stay_connected(node, boot, connection, previous))
 
     def release(self, node: Node, keep_files: bool) -> None:
-        self._next(node, self._release(node, keep_files, self._part_with(node.name)))
+        self._next(node, self._release(node, keep_files, self._end_task(node.name)))
 
     async def end_processes(self, name: str, allocation: Allocation, keep_files: bool) -> None:
         """Returns once they are verified gone."""
-        await _outlast(self._part_with(name))
+        await _wait_for_end(self._end_task(name))
         await self._end(name, allocation, keep_files)
 
     async def keep_disk(self, name: str, keep: bool) -> str:
@@ -102,11 +102,11 @@ class Fleet:
     def _next(self, node: Node, work: Coroutine[Any, Any, None]) -> None:
         self._tasks[node.name] = asyncio.create_task(work)
 
-    def _part_with(self, name: str) -> "asyncio.Task[None] | None":
+    def _end_task(self, name: str) -> "asyncio.Task[None] | None":
         """End the node's present task: at once, or after its agent's last words."""
         task, connection = self._tasks.get(name), self._connections.pop(name, None)
         if task:
-            patience = _FAREWELL_SECONDS if connection and connection.ask_to_end() else 0
+            patience = _LAST_OUTPUT_SECONDS if connection and connection.ask_to_end() else 0
             asyncio.get_running_loop().call_later(patience, _cancel_for_good, task)
         return task
 
@@ -116,7 +116,7 @@ class Fleet:
         except Exception as error:
             self._context.post(Lost(name, boot, _reason(error), isinstance(error, Hopeless)))
 
-    async def _converse(
+    async def _stay_connected(
         self,
         node: Node,
         boot: int,
@@ -124,7 +124,7 @@ class Fleet:
         before: "asyncio.Task[None] | None",
     ) -> None:
         start = node.facts is None
-        await _outlast(before)
+        await _wait_for_end(before)
         try:
             await connection.run(start)
         except Exception as error:
@@ -133,7 +133,7 @@ class Fleet:
     async def _release(
         self, node: Node, keep_files: bool, before: "asyncio.Task[None] | None"
     ) -> None:
-        await _outlast(before)
+        await _wait_for_end(before)
         dialer, clean, problems = self._context.dialer, True, []
         self._folders.disconnect(node.name)
         try:
@@ -195,7 +195,7 @@ def _cancel_for_good(task: "asyncio.Task[None]") -> None:
         asyncio.get_running_loop().call_later(_UNDO_SECONDS, _cancel_for_good, task)
 
 
-async def _outlast(task: "asyncio.Task[None] | None") -> None:
+async def _wait_for_end(task: "asyncio.Task[None] | None") -> None:
     if task:
         await asyncio.wait([task])
 

@@ -1,4 +1,4 @@
-"""Watches the running job for hangs, stragglers and coming trouble, and tells the machine."""
+"""Watches the running job for hangs, stragglers and coming trouble, and tells the scheduler."""
 
 import asyncio
 import itertools
@@ -26,7 +26,7 @@ _HEARD_BYTES = 4000
 
 @dataclass
 class _Watch:
-    """Of one attempt."""
+    """What the monitor knows about one attempt."""
 
     job: int
     attempt: int
@@ -119,7 +119,7 @@ class JobMonitor:
         return tuple(replace(stack, node=node) for node in heard for stack in heard[node])
 
     async def stacks_of(self, job: int, ranks: Collection[RankView]) -> tuple[Stack, ...]:
-        """One for each of these ranks, also where its node does not answer."""
+        """A stack for each of these ranks, also where its node does not answer."""
         stacks = await self._ask_around(job, {rank.node for rank in ranks})
         heard = {stack.node for stack in stacks}
         absence = "Its node does not answer."
@@ -133,7 +133,7 @@ class JobMonitor:
         return self._looking is None or self._looking.done()
 
     def _servers(self) -> set[int]:
-        """They wait by nature, and their chatter is no progress. A chief's workers do work."""
+        """Ranks that wait by nature, and whose output is no progress. A chief's workers do work."""
         places = (worker.place for worker in self._state.active_workers())
         return {p.seat.rank for p in places if p.kind == "server" and "worker" not in p.role}
 

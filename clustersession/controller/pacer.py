@@ -9,7 +9,7 @@ _REST = 2.0  # times what it took
 
 
 class Pacer:
-    """It rests after long work, which so leaves time for clients however often it is asked for."""
+    """After long work it rests, which leaves time for clients however often work is asked for."""
 
     def __init__(self, work: Callable[[], None]) -> None:
         self._work = work

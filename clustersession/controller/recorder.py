@@ -134,7 +134,7 @@ class Recorder:
                 self._writer.add_point(point)
 
     def forget_all_but(self, attempts: set[tuple[int, int]]) -> None:
-        """Each is a job and its attempt."""
+        """Keep the latest figures only for these pairs of a job and an attempt."""
         for latest in (self._loads, self._reports, self._trends.paces):
             for label in [old for old in latest if (old.job, old.attempt) not in attempts]:
                 del latest[label]

@@ -20,6 +20,7 @@ from clustersession.protocol.requests import (
     Done,
     Download,
     LogPage,
+    NodeRequest,
     OpenShell,
     OpenTunnel,
     Query,
@@ -31,12 +32,11 @@ from clustersession.protocol.requests import (
     Taken,
     TakeStacks,
     Upload,
-    Visit,
     Watch,
 )
 from clustersession.providers import Link
 from clustersession.scheduler.events import Noted
-from clustersession.transport.serving import Caller, attend, splice
+from clustersession.transport.serving import Caller, answer_request, splice
 
 _log = logging.getLogger(__name__)
 
@@ -55,14 +55,14 @@ async def _serve_one(controller: Controller, caller: Caller) -> bool:
     try:
         request = await frames.receive(Request, caller.source)
     except ClusterError as error:
-        await caller.tell(Refused(str(error), bad_input=False, misheard=True))
+        await caller.tell(Refused(str(error), bad_input=False))
         return False
     # A glance at the session, or a command that does not wait, is no time for a prompt.
     glance = isinstance(request, Submit | Query) or request == Watch()
     questions = None if glance else controller.questions
     shells: list[Link] = []
     try:
-        reply = await attend(caller, lambda: _try(controller, request, shells), questions)
+        reply = await answer_request(caller, lambda: _try(controller, request, shells), questions)
         if not controller.ended.done():
             await caller.tell(reply)
             for link in shells:
@@ -100,12 +100,12 @@ async def _answer(controller: Controller, request: Request, shells: list[Link]) 
         case Discard(blob):
             controller.writer.blob_path(blob).unlink(missing_ok=True)
             return Done()
-    if isinstance(request, Visit):
-        return await _visit(controller, request, shells)
+    if isinstance(request, NodeRequest):
+        return await _on_nodes(controller, request, shells)
     return await _read(controller, request)
 
 
-async def _visit(controller: Controller, request: Visit, shells: list[Link]) -> Reply:
+async def _on_nodes(controller: Controller, request: NodeRequest, shells: list[Link]) -> Reply:
     state, folders = controller.state, controller.folders
     match request:
         case Upload():

@@ -13,7 +13,7 @@ _PRESSURE_SECONDS = 60.0  # without further word, it has passed
 
 
 class Concerns:
-    """Of one attempt. Each keeps its sentence for as long as it lasts."""
+    """The concerns about one attempt. Each keeps its sentence for as long as it lasts."""
 
     def __init__(self) -> None:
         self.current: dict[str, str] = {}  # by kind of event

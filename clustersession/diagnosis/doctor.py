@@ -51,7 +51,7 @@ def _traits(report: NodeReport, seen: NodeEnvironment, packages: list[str]) -> l
 
 
 def _roughly(size: int) -> int:
-    """To a power of two, since equal machines differ a little in their memory."""
+    """Round to a power of two, since equal machines differ a little in their memory."""
     return 1 << round(math.log2(size)) if size else 0
 
 

@@ -152,7 +152,8 @@ def _evidence(outcome: RankOutcome) -> str:
     )
     text = text or "\n".join(outcome.text.splitlines()[-_TAIL_LINES:])
     sign = outcome.finding.sign if outcome.failed else ""
-    parts = [*_vitals_in_words(outcome.status.vitals or Vitals()), sign * (sign not in text), text]
+    vitals = _vitals_in_words(outcome.status.vitals or Vitals())
+    parts = [*vitals, "" if sign in text else sign, text]
     return "\n".join(filter(None, parts))
 
 

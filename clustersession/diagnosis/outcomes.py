@@ -63,7 +63,7 @@ def _how_it_ended(status: WorkerStatus) -> tuple[int | None, bool, str | None, V
     return status.exit, status.frozen, status.refusal, status.vitals or Vitals()
 
 
-@functools.lru_cache(maxsize=1024)  # the machine asks again at every turn
+@functools.lru_cache(maxsize=1024)  # the scheduler asks again at every turn
 def _finding(
     raised: str | None,
     tail: str,

@@ -105,7 +105,7 @@ def _is_path(value: str) -> bool:
 
 
 def _forms(value: str) -> Iterator[str]:
-    """As it is, in a traceback, in JSON, in a URL, and line by line."""
+    """The value as it is, and as it looks in a traceback, in JSON, in a URL, and line by line."""
     yield from (value, repr(value)[1:-1], json.dumps(value)[1:-1])
     yield quote(value, safe="", errors="replace")
     yield from (line for line in map(str.strip, value.splitlines()) if len(line) >= _LONG)

@@ -17,7 +17,7 @@ _ADVICE = {
 
 
 class StragglerWatch:
-    """Of one attempt."""
+    """Watches the step times of one attempt."""
 
     def __init__(self, now: float) -> None:
         self.diagnosis: Diagnosis | None = None

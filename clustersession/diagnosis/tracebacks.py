@@ -22,7 +22,7 @@ def plain(text: str) -> str:
 
 
 def last_words(text: str, count: int) -> str:
-    """Without the warnings, and without all that came before its last sign of work."""
+    """The last lines, without warnings and without all that precedes the last sign of work."""
     kept: list[str] = []
     for line in text.splitlines():
         if PROGRESS.search(line):

@@ -31,7 +31,7 @@ from clustersession.protocol.requests import (
     Working,
 )
 from clustersession.runtimes.cells.messages import RunCell
-from clustersession.transport.serving import Caller, Questions, attend, splice
+from clustersession.transport.serving import Caller, Questions, answer_request, splice
 
 _FromLogin = Reply | Ended | Question | Working
 _RETRY_SECONDS = 0.05
@@ -88,7 +88,7 @@ class Gateway:
                     return Done(await self._files.receive(reply.path, request.target))
                 return reply
 
-            reply = await attend(caller, answer, self._questions)
+            reply = await answer_request(caller, answer, self._questions)
             if not self._link.was_ever_up:
                 self._give_up(getattr(reply, "message", None))
             await caller.tell(reply)

@@ -76,7 +76,7 @@ def close_for_good(database: sqlite3.Connection) -> None:
 
 
 def open_for_reading(folder: Path) -> sqlite3.Connection:
-    """Only for a session that has ended."""
+    """Open the history of a session that has ended."""
     database = sqlite3.connect(f"{_uri(folder)}?vfs=unix-none&mode=ro", uri=True)
     database.execute("PRAGMA locking_mode = EXCLUSIVE")  # a full disk can leave the log unmerged
     return database

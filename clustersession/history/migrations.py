@@ -24,7 +24,7 @@ def job_specs(database: sqlite3.Connection) -> dict[int, Any]:
 
 
 def _job_specs_of_format_1(database: sqlite3.Connection) -> dict[int, Any]:
-    """It kept them in the scheduler's state, and counted a cell's job as one of the ddp runtime."""
+    """Format 1 kept them in the scheduler's state, and gave a cell's job the ddp runtime."""
     specs = {}
     for (frame,) in database.execute("SELECT frame FROM state"):
         size = _FRAME_HEADER_1.unpack_from(frame)[2]

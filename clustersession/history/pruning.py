@@ -25,7 +25,7 @@ class Leftover:
 
 
 def leftovers(before: float, names: tuple[str, ...] = ()) -> list[Leftover]:
-    """With names, only sessions of those."""
+    """What could be removed. With `names`, only sessions of those names."""
     found = []
     for path in sorted((home() / "sessions").glob("*/*")):
         name = path.parent.name
@@ -63,7 +63,7 @@ def remove(leftover: Leftover) -> bool:
 
 
 def _is_over(folder: SessionFolder) -> bool:
-    """One whose controller has died is not: its nodes may be at work."""
+    """A session whose controller has died is not over, since its nodes may be at work."""
     if not folder.has_ended:
         return False
     with log_and_ignore(ClusterError):
@@ -72,7 +72,7 @@ def _is_over(folder: SessionFolder) -> bool:
 
 
 def _unused_bundles() -> list[Path]:
-    """All or none: a controller or node of any home has its socket or folder beside them."""
+    """No bundle is unused while any controller or node has its socket or folder beside them."""
     paths = sorted(runtime_folder().iterdir())
     return paths if all(path.name.startswith("bundle-") for path in paths) else []
 

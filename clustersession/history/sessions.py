@@ -72,7 +72,7 @@ class SessionFolder:
 
     @property
     def is_readable(self) -> bool:
-        """One that is damaged, or from a later version, must not hide the others."""
+        """A session that is damaged, or from a later version, must not hide the others."""
         try:
             self.record()
         except ClusterError:
@@ -91,7 +91,7 @@ class SessionFolder:
         return record
 
     def final_snapshot(self) -> Snapshot | None:
-        """It exists once the session has ended and its history is closed."""
+        """None until the session has ended and its history is closed."""
         path = self.path / "final.json"
         return codec.decode(Snapshot, _read_json(path)) if path.exists() else None
 

@@ -49,7 +49,7 @@ class Levels:
 
 
 class Thinner:
-    """Of one table, or of one job's part of it. It is made before rows are added."""
+    """Thins one table, or one job's part of it. Make it before any rows are added."""
 
     def __init__(
         self, database: sqlite3.Connection, journal: Journal, table: str, job: int | None

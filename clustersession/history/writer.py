@@ -47,7 +47,7 @@ class Writer:
         (folder / "parcels").mkdir(exist_ok=True)
         self.journal = Journal(folder, self.database)
         self.missing: Counter[str] = Counter()  # for the full disk, by kind of record
-        self._gaps: set[tuple[Label, str]] = set()  # that are marked
+        self._gaps: set[tuple[Label, str]] = set()  # the gaps that the log already marks
         self._levels = Levels()
         self._thinners: dict[tuple[str, int | None], Thinner] = {}
         self._thinned = set(self.database.execute("SELECT name, job FROM thinned"))
@@ -171,7 +171,7 @@ class Writer:
             self._logs.drop_before(self._number("SELECT MIN(id) FROM chunks"))
 
     def close(self) -> None:
-        """At the session's end. The values of `env=` are no longer needed, and may be secrets."""
+        """Close the history for good, without the values of `env=`, which may be secrets."""
         if state := self.state():
             self.save_state(frames.pack(_without_env(frames.unpack(Any, state))))
         self._logs.close()

@@ -60,7 +60,7 @@ def kills() -> int:
 
 
 def kills_in(groups: list[Cgroup]) -> int:
-    """The same, in the first of these cgroups."""
+    """The number of processes that the kernel has killed in the first of these cgroups."""
     return _number(_read(groups[0].events), "oom_kill") if groups else 0
 
 

@@ -47,7 +47,7 @@ def is_growing(path: str) -> bool:
 
 
 def ends_with_newline(path: str) -> bool:
-    """As text does that is written a line at a time."""
+    """Whether the file looks like text that is written a line at a time."""
     with log_and_ignore(OSError), open(path, "rb") as file:
         file.seek(max(0, os.fstat(file.fileno()).st_size - 256))
         tail = file.read()

@@ -25,7 +25,7 @@ def hold_free_port() -> socket.socket:
 
 
 def is_listening(port: int) -> bool:
-    """Without connecting where possible, since a server may count its clients."""
+    """Find out without connecting where possible, since a server may count its clients."""
     tables = [path for name in ("tcp", "tcp6") if (path := Path("/proc/net", name)).exists()]
     if not tables:
         with socket.socket() as line:

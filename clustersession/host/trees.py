@@ -9,21 +9,21 @@ from clustersession.host.processes import Process, proc_file, send_signal
 from clustersession.model.debug import log_and_ignore
 
 # These unlink the tree's shared memory once the rest of it is dead, and then exit.
-_JANITORS = (b"resource_tracker", b"torch_shm_manager")
-JANITOR_SECONDS = 4.0
+_CLEANERS = (b"resource_tracker", b"torch_shm_manager")
+CLEANER_SECONDS = 4.0
 
 
-def kill_all(processes: Iterable[Process], *, spare_janitors: bool) -> None:
+def kill_all(processes: Iterable[Process], *, spare_cleaners: bool) -> None:
     for process in processes:
-        if spare_janitors and is_janitor(process):
+        if spare_cleaners and is_cleaner(process):
             send_signal(process, signal.SIGCONT)
         else:
             send_signal(process, signal.SIGKILL)
 
 
-def is_janitor(process: Process) -> bool:
+def is_cleaner(process: Process) -> bool:
     command = proc_file(process.pid, "cmdline")
-    return any(name in command for name in _JANITORS)
+    return any(name in command for name in _CLEANERS)
 
 
 def remove_shared_tensors(pids: Iterable[int]) -> None:

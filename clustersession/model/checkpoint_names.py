@@ -28,5 +28,5 @@ def read_name(file: str) -> CheckpointName | None:
 
 
 def run_id(session_id: str, job: int) -> str:
-    """The same for every attempt of a job, and for no other job."""
+    """An id that is the same for every attempt of a job, and for no other job."""
     return f"{session_id}-{job}"

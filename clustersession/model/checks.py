@@ -85,7 +85,7 @@ def environment(env: object) -> dict[str, str]:
 
 
 def program_on_path(name: PathLike, what: str, path: str | None = None) -> str:
-    """Not resolved: a virtual environment's interpreter is a link, and must stay one."""
+    """The absolute path. Links stay, since a virtual environment's interpreter must be one."""
     found = shutil.which(os.path.expanduser(name), path=path)
     if found is None:
         raise BadInput(f"{what} {os.fspath(name)!r} was not found, or is not executable.")

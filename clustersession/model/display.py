@@ -11,4 +11,4 @@ class Shown:
     action: Literal["display", "update", "clear", "notice"]
     data: dict[str, Any] = field(default_factory=dict)  # by MIME type
     metadata: dict[str, Any] = field(default_factory=dict)
-    id: str | None = None  # that an update refers to
+    id: str | None = None  # the name by which an update finds this display

@@ -84,7 +84,7 @@ class LoopOrder:
     leave: bool = False
     trained: bool = False  # there was a state once, so starting afresh would lose work
     interface: str = ""  # for the next attempt's connections
-    save_at: float | None = None  # its allocation is about to end then, controller or not
+    save_at: float | None = None  # when to checkpoint unasked, as the allocation ends soon
     interrupted_edit: int = 0
 
 

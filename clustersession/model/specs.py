@@ -89,7 +89,7 @@ class Program:
     home: str = "/"  # where the client has `folder`; paths under it move with the folder
 
     def locate(self, path: str) -> str:
-        """Where the client's path is here."""
+        """Translate a path of the client's into the same file's path on this node."""
         inside = PurePosixPath(path).is_relative_to(self.home)
         return str(self.folder / PurePosixPath(path).relative_to(self.home)) if inside else path
 
@@ -122,6 +122,6 @@ class Code:
 
     sources: dict[str, Source] = field(default_factory=dict)  # by module name
     function: bytes | None = None
-    python_version: tuple[int, int] | None = None  # that pickled the function
+    python_version: tuple[int, int] | None = None  # of the Python that pickled the function
     path: tuple[str, ...] = ()  # where the function's own imports are
     listings: dict[str, str] = field(default_factory=dict)  # its files and cells, for tracebacks

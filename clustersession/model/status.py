@@ -72,7 +72,7 @@ class WorkerStatus:
     saving: bool | None = None  # while its order asks
     gone: bool = False  # its whole tree is verified dead
     tail: str = ""  # the end of its stderr, once it has failed
-    vitals: Vitals | None = None  # likewise
+    vitals: Vitals | None = None  # also only once it has failed
     loop: LoopStatus | None = None
     details: RuntimeData | None = None  # from the runtime's node side
 

@@ -21,7 +21,8 @@ class Memory:
 
     def __str__(self) -> str:
         unit, name = (1 << 30, "GiB") if self.limit >= 1 << 30 else (1 << 20, "MiB")
-        rising = f", rising for {length_in_words(self.rising_seconds)}" * (self.rising_seconds >= 3)
+        seconds = self.rising_seconds
+        rising = f", rising for {length_in_words(seconds)}" if seconds >= 3 else ""
         return f"{round(self.used / unit, 1):g} of {round(self.limit / unit, 1):g} {name}{rising}"
 
 
@@ -34,5 +35,5 @@ class Vitals:
     oom_killed: bool = False  # the kernel has just killed a process of this host for memory
     disk_free: int | None = None  # in the job's folder
     shm_free: int | None = None
-    stderr_is_stale: bool = False  # it lived on well after its last words there
+    stderr_is_stale: bool = False  # its last lines on stderr came long before its end
     crash: str = ""  # its Python stack at a fatal signal

@@ -49,7 +49,7 @@ def decode(kind: Any, data: Any, blobs: Sequence[bytes] = ()) -> Any:
 
 
 def to_line(value: object) -> bytes:
-    """As a line of JSON, for a value that holds no bytes."""
+    """Encode a value that holds no bytes as one line of JSON."""
     return to_json(value, []).encode() + b"\n"
 
 
@@ -165,6 +165,6 @@ def _dataclass(kind: Any) -> _Decoder:
 
 
 def _plain_types(kind: Any) -> tuple[type, ...]:
-    """Those of its values that JSON holds as they are, and that need no decoder."""
+    """The types in this annotation that JSON holds as they are, and that need no decoder."""
     union = typing.get_origin(kind) in (typing.Union, types.UnionType)
     return tuple(each for each in (typing.get_args(kind) if union else [kind]) if each in _SCALARS)

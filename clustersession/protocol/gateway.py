@@ -19,7 +19,7 @@ class Carried:
 
 @dataclass(frozen=True)
 class Ended:
-    """In place of a reply: the session is over, and its history can be fetched."""
+    """Sent in place of a reply: the session is over, and its history can be fetched."""
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,7 @@ class Taken:
 class Upload:
     source: str
     target: str
-    folder: str  # that a relative target lies in
+    folder: str  # the folder that a relative target lies in
     node: str | None
 
 
@@ -106,7 +106,7 @@ class Download:
 
 @dataclass(frozen=True)
 class Doctor:
-    record: bool = False  # its findings, as events
+    record: bool = False  # whether to add its findings to the timeline
 
 
 @dataclass(frozen=True)
@@ -134,18 +134,18 @@ class Discard:
 
 
 Query = ReadLogs | ReadTable | ReadTrends | ReadBlob | ReadJobSpecs
-Visit = Upload | Download | Doctor | OpenShell | OpenTunnel | TakeStacks
-Request = Submit | Watch | Query | Visit | Discard | RuntimeData
+NodeRequest = Upload | Download | Doctor | OpenShell | OpenTunnel | TakeStacks
+Request = Submit | Watch | Query | NodeRequest | Discard | RuntimeData
 
 
 @dataclass(frozen=True)
 class Working:
-    """Before a reply that takes long."""
+    """Sent now and then while a reply takes long."""
 
 
 @dataclass(frozen=True)
 class Question:
-    """Before a reply: a login asks the person. The client sends an `Answer`."""
+    """Sent before a reply when a login asks the person. The client sends an `Answer`."""
 
     prompt: str
 
@@ -176,12 +176,11 @@ class Refused:
     message: str
     bad_input: bool = True
     unreachable: bool = False
-    misheard: bool = False  # the request was damaged, or from another version
 
 
 @dataclass(frozen=True)
 class LogPage:
-    """It costs a bounded time, so it can be empty although there is more."""
+    """A page takes a bounded time to find, so it can be empty although there is more."""
 
     chunks: tuple[Chunk, ...]
     cursor: int | None

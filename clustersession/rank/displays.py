@@ -85,7 +85,7 @@ def captured() -> Iterator[list[tuple[str, Any]]]:
 def _forms(value: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     plain = pprint.pformat(value, sort_dicts=False) if type(value) is dict else repr(value)
     cut = len(plain) > _TEXT_CHARACTERS
-    data: dict[str, Any] = {"text/plain": plain[:_TEXT_CHARACTERS] + " ..." * cut}
+    data: dict[str, Any] = {"text/plain": f"{plain[:_TEXT_CHARACTERS]} ..." if cut else plain}
     metadata: dict[str, Any] = {}
     if _is_figure(value):
         value.savefig(picture := io.BytesIO(), format="png", bbox_inches="tight")

@@ -103,7 +103,8 @@ def placements(job: JobRecord, nodes: Sequence[Node], port: int) -> list[tuple[N
             part.kind,
             in_pool[facts.cpu_pool] > facts.cpus,
         )
-        seen[part.node] += is_rank
+        if is_rank:
+            seen[part.node] += 1
         placed.append((nodes[part.node], place))
     return placed
 

@@ -36,7 +36,7 @@ class Heard:
 @dataclass(frozen=True)
 class Lost:
     node: str
-    boot: int | None  # None is whichever it is in
+    boot: int | None  # None means the node's present boot
     reason: str
     hopeless: bool = False
 
@@ -76,7 +76,7 @@ class Recalled:
 
 @dataclass(frozen=True)
 class Noted:
-    """For the timeline; a warning also reaches whoever waits on the job."""
+    """A message for the timeline. A warning also reaches whoever waits on the job."""
 
     kind: str
     message: str

@@ -19,7 +19,7 @@ def leave_at(state: State, node: Node) -> float | None:
 
 
 def save_at(node: Node, money_ends: float | None) -> float | None:
-    """When its loop must checkpoint by itself, should there be no controller to say so."""
+    """When a loop on the node must checkpoint unasked, in case there is no controller then."""
     term_ends = node.term.ends_at - node.term.margin / 2 if node.term else None
     return min(filter(None, [term_ends, money_ends]), default=None)
 
@@ -38,7 +38,8 @@ def review(turn: Turn) -> bool:
             turn.note("renewal", f"{left}, so its successor is requested.", node.name)
         if turn.passed(deadline):
             turn.note("time_limit", f"{left}, so its ranks leave it.", node.name)
-            state.wanted -= node.staying and not node.retiring
+            if node.staying and not node.retiring:
+                state.wanted -= 1
             node.expired, node.drain = True, Drain("release", turn.now)
     _retire_the_succeeded(turn)
     if state.wanted < wanted:
@@ -47,13 +48,12 @@ def review(turn: Turn) -> bool:
 
 
 def recall(turn: Turn, node: Node, ends_at: float, reason: str) -> None:
-    """Its ranks leave now, and its replacement does not wait for that."""
+    """The node is preempted. Its ranks leave now, and its replacement is requested at once."""
     left, job = max(0.0, ends_at - turn.now), turn.state.current_job
     message = f"{node.name} is preempted in {length_in_words(left)}: {reason.rstrip('.')}."
     replaced = node.staying and turn.state.spec.auto_replace
-    turn.note(
-        "preempted", f"{message} Its ranks leave it{', and it is replaced' * replaced}.", node.name
-    )
+    then = "Its ranks leave it, and it is replaced." if replaced else "Its ranks leave it."
+    turn.note("preempted", f"{message} {then}", node.name)
     if node.staying and not replaced:
         turn.state.unreplaced += 1
         turn.state.problem = message
@@ -66,7 +66,7 @@ def recall(turn: Turn, node: Node, ends_at: float, reason: str) -> None:
 
 
 def _retire_the_succeeded(turn: Turn) -> None:
-    """All at once where several successors are booting, so that the job moves only once."""
+    """Release nodes that have successors all at once, so that the job moves only once."""
     nodes = turn.state.nodes.values()
     if any(node.phase == "booting" for node in nodes):
         return
@@ -86,6 +86,6 @@ def _fail_what_cannot_run(turn: Turn) -> None:
                 None,
                 None,
                 "The job was stopped just before its allocation's time limit.",
-                advice=resume * saves + "Ask for more time, or for renew=True.",
+                advice=(resume if saves else "") + "Ask for more time, or for renew=True.",
             )
             attempts.conclude(turn, job, "failed")

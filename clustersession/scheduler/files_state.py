@@ -16,7 +16,7 @@ class UploadSpec:
     id: int
     source: str
     target: str
-    folder: str  # that a relative target lies in
+    folder: str  # the folder that a relative target lies in
     node: str | None  # None is every node, those that come later included
     time: float
 
@@ -80,7 +80,7 @@ class Deliver:
 
 @dataclass(frozen=True)
 class EndProcesses:
-    """On a node that is leaving, so that its files stand still."""
+    """End the processes of a node that is leaving, so that its files stand still."""
 
     node: str
     keep_files: bool
@@ -115,7 +115,7 @@ class CancelTransfer:
 class TransferDone:
     id: int = 0
     path: str = ""  # where the node sees the task's folder
-    files: int = 0  # that were fetched
+    files: int = 0  # how many were fetched
     saved: int | None = None  # the steps in a checkpoint that is now safe
     missing: tuple[str, ...] = ()  # outputs of which nothing has come home
     fingerprint: str = ""  # of an upload's source
@@ -185,23 +185,23 @@ class JobCopy:
     missing: tuple[str, ...] | None = None  # outputs, after its last fetch
     checkpoints: str = ""
     backed_up: int | None = None  # steps
-    restored: int = 0  # for this attempt
+    restored: int = 0  # the attempt that has been sent its checkpoint
 
 
 @dataclass
 class NodeFiles:
-    """It outlives the node for as long as results can still be fetched from its host."""
+    """A node's files. The record outlives the node while results can still be fetched."""
 
     allocation: Allocation
     paths: dict[str, str] = field(default_factory=dict)  # by folder; the same, if it is shared
     copies: list[JobCopy] = field(default_factory=list)
-    uploads: list[int] = field(default_factory=list)  # that it has
+    uploads: list[int] = field(default_factory=list)  # the ones that it has
     disk_kept: bool = False
     disk: str = ""
     abrupt: bool = False  # it was lost or killed, so nothing waits long for it
     processes_ended: bool = False
     left_behind: bool = False  # it was released with results
-    last_try: bool = False  # for those, since the session is stopping
+    last_try: bool = False  # the session is stopping, so fetch once more
 
     @property
     def has_results(self) -> bool:

@@ -94,7 +94,7 @@ def _is_needed(state: State, upload: UploadRecord) -> bool:
 
 
 def failed(state: State, upload: UploadSpec) -> None:
-    """One whose source is gone, say, is not missed if a later one has the same target."""
+    """A failed upload is given up if a later one has the same target."""
     if any(
         each.spec.id > upload.id and _overwrites(each.spec, upload) for each in state.files.uploads
     ):
@@ -102,7 +102,7 @@ def failed(state: State, upload: UploadSpec) -> None:
 
 
 def _next_of(state: State, node: str, owed: list[UploadRecord]) -> UploadRecord:
-    """They go in their order, but one that is failing does not hold up one that a user awaits."""
+    """Uploads go in order, but one that is failing does not hold up one that a user awaits."""
     awaited = (each for each in owed if node in each.first_nodes)
     return next(awaited, owed[0]) if failure(state, node, owed[0]) else owed[0]
 

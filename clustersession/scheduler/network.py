@@ -109,7 +109,7 @@ def _confirms(watcher: Node, target: Node) -> bool:
 def _only_copy_out_of_sight(state: State) -> set[str]:
     """If the whole job is silent it may be training on, and evicting it would start a second."""
     workers = state.active_workers()
-    is_broken = any(worker.failed_at is not None for worker in workers)  # so it cannot be
+    is_broken = any(worker.failed_at is not None for worker in workers)  # then it is not training
     members = {w.node for w in workers if w.holds}
     members = members or {w.node for w in workers if w.alive and not is_broken}
     return members if all(state.nodes[name].silent for name in members) else set()

@@ -77,7 +77,7 @@ def boot(turn: Turn, node: Node) -> None:
 
 
 def release(turn: Turn, node: Node, cause: str) -> None:
-    """It goes back to its provider once `files_release` finds that no results would go with it."""
+    """The node goes back to its provider once `files_release` finds no results on it."""
     node.phase, node.drain, node.detail = "releasing", None, ""
     _lose_workers(turn, node, cause)
 
@@ -104,7 +104,8 @@ def lose(turn: Turn, node: Node, reason: str, hopeless: bool = False) -> None:
         hosts.strike(turn, of_lost_node(node.name, None, message, 0))
     if not was_wanted:
         return
-    state.boot_failures += not was_ready
+    if not was_ready:
+        state.boot_failures += 1
     if hopeless or state.boot_failures >= BOOT_TRIES or not state.spec.auto_replace:
         state.unreplaced += 1
         state.problem = message
@@ -147,7 +148,7 @@ def _request(turn: Turn) -> None:
 
 
 def _in_release_order(state: State, nodes: list[Node]) -> list[Node]:
-    """Those that are not ready first, then silent ones, then idle ones, then the newest."""
+    """Nodes that are not ready first, then silent ones, then idle ones, then the newest."""
     busy = {worker.node for worker in state.active_workers()}
     leaders = {service.leader for service in state.services.values()}
     newest_first = nodes[::-1]

@@ -12,7 +12,7 @@ _QUIET_SECONDS = 1.0
 
 
 def announce(turn: Turn, job: JobRecord, workers: list[WorkerRecord]) -> None:
-    """In the turn of a `scale` or a `restart`, if that touches the job."""
+    """Say what a `scale` or a `restart` will cost the job, if it touches the job."""
     state = turn.state
     before = sum(worker.place.kind != "helper" for worker in workers)
     after = attempts.wanted_ranks(state, job) or before

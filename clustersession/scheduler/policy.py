@@ -75,7 +75,7 @@ class Policy(ABC):
         return one_in_each_slot(slots)
 
     def wanted_ranks(self, job: JobSpec, slots: Sequence[int]) -> int | None:
-        """For the status line. None is unknown."""
+        """How many ranks the status line should expect, or None if that is unknown."""
         return sum(slots)
 
     def describe_ranks(self, count: int) -> str:

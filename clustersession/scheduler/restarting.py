@@ -32,7 +32,7 @@ class RestartingPolicy(Policy):
             _launch(turn, job)
 
     def suspects(self, workers: list[WorkerRecord]) -> list[WorkerRecord]:
-        """Those whose failure may be their own, and not a result of another's."""
+        """The workers whose failure may be their own, and not a result of another's."""
         return workers
 
     def explain_others(self, workers: list[WorkerRecord]) -> Diagnosis | None:

@@ -26,7 +26,7 @@ class Service(RuntimeData, ABC):
 
     @classmethod
     def of(cls: type[S], state: "State") -> S:
-        """For reading. A service that has not been started looks like an empty one."""
+        """The service, for reading. One that has not been started looks like an empty one."""
         return cast(S, state.services.get(cls.runtime) or cls())
 
     @classmethod

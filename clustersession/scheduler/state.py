@@ -31,7 +31,7 @@ class Node:
     allocation: Allocation | None = None
     facts: Facts | None = None
     drain: Drain | None = None
-    silent: bool = False  # to the controller
+    silent: bool = False  # the controller does not hear from it
     warmed: bool = False
     interface: Interface | None = None
     detail: str = ""
@@ -63,13 +63,14 @@ class WorkerRecord:
     place: Placement
     status: WorkerStatus
     seat: Seat | None = None
-    attempts: list[int] = field(default_factory=list)  # that it sits in, or may still
+    # Those that it is, or may still be, a member of.
+    attempts: list[int] = field(default_factory=list)
     failed_at: float | None = None
-    lost: bool = False  # with its node
-    leaving: float | None = None  # since when its loop has been told to
+    lost: bool = False  # it went down with its node
+    leaving: float | None = None  # when its loop was told to leave
     stop_within: float | None = None
     config: RuntimeData | None = None  # what its runtime chose when it placed the worker
-    stack: Stack | None = None  # when a peer failed
+    stack: Stack | None = None  # where it was when a peer failed
 
     @property
     def loop(self) -> LoopStatus | None:
@@ -114,7 +115,7 @@ class Elastic:
     trained: bool = False
     checkpoints: str = ""
     written: dict[str, int] = field(default_factory=dict)  # steps, by the node that wrote them
-    saved: int | None = None  # of those that will outlive their node
+    saved: int | None = None  # the steps in the newest checkpoint that outlives its node
     saved_at: float | None = None
     resumed_in: int = 0  # the last attempt that began from a checkpoint
     edits: list[Edit] = field(default_factory=list)
@@ -179,7 +180,7 @@ class State:
     started: bool = False  # it has been whole once
     idle_since: float | None = None
     idle_warned: bool = False
-    spent: float = 0.0  # on nodes that have been released
+    spent: float = 0.0  # dollars, on nodes that have been released
     cost_warned: bool = False
     debug: bool = False
     stopping: bool = False
@@ -205,7 +206,7 @@ class State:
         return bool(self.current_job) or any(each.is_busy for each in self.services.values())
 
     def job(self, id: int) -> JobRecord | None:
-        """None once it has been archived."""
+        """The job's record, or None once it has been archived."""
         index = id - 1 - self.jobs_archived
         return self.jobs[index] if 0 <= index < len(self.jobs) else None
 

@@ -1,4 +1,4 @@
-"""One step of the machine, and the effects that it asks for.
+"""One step of the scheduler, and the effects that it asks for.
 
 Workers are not among the effects: each node's orders follow from the state (see `orders`).
 """
@@ -47,7 +47,7 @@ class Turn:
     wake_at: float | None = None  # when to send a Tick
     answer: int = 0
     changes_nodes: bool = False  # a user has just asked for that
-    warning: str = ""  # for that user
+    warning: str = ""  # for the user who sent the command
 
     def note(
         self, kind: str, message: str, node: str | None = None, job: int | None = None

@@ -55,10 +55,10 @@ def main() -> None:
         end(base, request["node"], spare=None, keep_files=request["keep_files"])
         answer(marker, "ended")
     else:
-        attend(base, bundle, request)
+        link_or_hold(base, bundle, request)
 
 
-def attend(base: str, bundle: str, request: dict[str, Any]) -> None:
+def link_or_hold(base: str, bundle: str, request: dict[str, Any]) -> None:
     name = f"{request['node']}-{request['boot']}"
     folder, keeper = os.path.join(base, name), None
     if "config" in request and not os.path.exists(folder):
@@ -170,13 +170,13 @@ def install(bundle: str, archive: bytes) -> None:
 
 
 def end(base: str, node: str, spare: str | None, keep_files: bool) -> None:
-    from clustersession.host import roster
+    from clustersession.host import pid_file
 
     listed = {os.path.join(base, name) for name in os.listdir(base)}
-    for folder in listed | roster.marked_processes().keys():
+    for folder in listed | pid_file.marked_processes().keys():
         name = os.path.basename(folder)
         if name.startswith(node + "-") and name != spare:
-            roster.end_node(folder)
+            pid_file.end_node(folder)
     if not keep_files:
         import shutil
 
@@ -186,7 +186,7 @@ def end(base: str, node: str, spare: str | None, keep_files: bool) -> None:
 def start(bundle: str, folder: str, config: dict[str, Any], key: str) -> Any:
     import subprocess
 
-    from clustersession.host.roster import NODE_VARIABLE
+    from clustersession.host.pid_file import NODE_VARIABLE
 
     os.mkdir(folder, 0o700)
     with open(os.path.join(folder, "config.json"), "w") as file:
@@ -252,7 +252,7 @@ def connect(folder: str, log: int | None) -> socket.socket:
         except ConnectionRefusedError:
             exit_with_agent_log(log)
         except FileNotFoundError:
-            from clustersession.host.roster import marked_processes
+            from clustersession.host.pid_file import marked_processes
 
             agent.close()
             if time.monotonic() > give_up or folder not in marked_processes():

@@ -82,5 +82,5 @@ async def why_ended(link: Link) -> ClusterError:
         crash = complaint.rpartition(AGENT_GONE)[2].partition("\n")[0].strip()
         return AgentGone(f"its agent ended ({crash})" if crash else "its agent ended")
     said = [line for line in complaint.splitlines() if not any(n in line for n in _SRUN_NOISE)]
-    silent = f"its link exited with {status}" + f". {_PLAIN_STREAMS}" * (status == 0)
+    silent = f"its link exited with {status}" + (f". {_PLAIN_STREAMS}" if status == 0 else "")
     return ClusterError("; ".join(said[-3:]) or silent)

@@ -62,24 +62,24 @@ class Questions:
         self.arrival = asyncio.get_running_loop().create_future()
 
 
-async def attend(
+async def answer_request(
     caller: Caller, work: Callable[[], Awaitable[Reply]], questions: Questions | None
 ) -> Reply:
     """The work is cancelled if the caller goes away."""
     loop, worker = asyncio.get_running_loop(), asyncio.current_task()
     done: asyncio.Future[None] = loop.create_future()
-    company: list[asyncio.Task[None]] = []
+    informers: list[asyncio.Task[None]] = []
 
-    async def keep_company() -> None:
+    async def keep_informed() -> None:
         try:
-            await _keep_company(caller, questions, done)
+            await _keep_informed(caller, questions, done)
         except (EOFError, OSError, ClusterError):
             if worker and not done.done():
                 worker.cancel()
 
     # Most requests are over before it is worth a second task.
     later = loop.call_later(
-        _ALONE_SECONDS, lambda: company.append(loop.create_task(keep_company()))
+        _ALONE_SECONDS, lambda: informers.append(loop.create_task(keep_informed()))
     )
     try:
         return await work()
@@ -90,11 +90,11 @@ async def attend(
     finally:
         later.cancel()
         done.set_result(None)
-        for task in company:  # it may be waiting for an answer
+        for task in informers:  # it may be waiting for an answer
             await task
 
 
-async def _keep_company(
+async def _keep_informed(
     caller: Caller, questions: Questions | None, done: "asyncio.Future[None]"
 ) -> None:
     while not done.done():

@@ -99,7 +99,7 @@ def test_the_socket_through_which_loader_workers_pass_tensors_outlives_its_name(
     assert job.attempt == 1
 
 
-def test_stop_ends_ranks_that_have_neither_an_agent_nor_a_roster(session, base):
+def test_stop_ends_ranks_that_have_neither_an_agent_nor_a_pid_file(session, base):
     session.run(FOREVER)
     [rank] = ranks_when(session, 1).pid
     agent = psutil.Process(int(session.nodes().pid[0]))

@@ -9,12 +9,7 @@ from clustersession.api import starting
 from clustersession.diagnosis.health import job_in_focus
 from clustersession.diagnosis.stacks import in_words, merge
 from clustersession.frontends.cli import render
-from clustersession.frontends.cli.common import (
-    job_option,
-    json_option,
-    session_option,
-    show,
-)
+from clustersession.frontends.cli.common import job_option, json_option, session_option, show
 from clustersession.frontends.cli.report import HtmlReport
 from clustersession.frontends.verbs import verb
 from clustersession.frontends.verbs.jobs import chosen_job

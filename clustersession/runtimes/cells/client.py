@@ -35,7 +35,7 @@ from clustersession.runtimes.cells.messages import (
 )
 
 _SHUTDOWN_SECONDS = 0.5  # from Jupyter's interrupt to its request to restart
-_PARTING_SECONDS = 20.0
+_HALT_SECONDS = 20.0
 
 
 class CellRun:
@@ -50,7 +50,9 @@ class CellRun:
         self.view = CellView(0)
 
     async def run(self, cell: Cell) -> None:
-        """To its end or, for the background, until it is a job. An interrupt reaches the ranks."""
+        """Follow the cell to its end, or until it is a background job. Interrupts reach the
+        ranks.
+        """
         assert self._id is not None
         try:
             await self._ask(RunCell(self._id, cell))
@@ -58,7 +60,7 @@ class CellRun:
         except asyncio.CancelledError:
             if not await _kernel_is_ending():
                 with log_and_ignore(ClusterError, asyncio.TimeoutError):
-                    await asyncio.wait_for(self.halt(), _PARTING_SECONDS)
+                    await asyncio.wait_for(self.halt(), _HALT_SECONDS)
             raise
 
     async def follow(self, until_job: bool = False) -> None:

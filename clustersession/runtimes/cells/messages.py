@@ -12,12 +12,12 @@ CellKind = Literal["plain", "setup", "background", "push"]
 
 @dataclass(frozen=True)
 class Cell:
-    source: str  # of a push, the names of its variables
+    source: str  # for a push, the names of its variables
     folder: str
     kind: CellKind = "plain"
     ranks: tuple[int, ...] | None = None
     shows: bool = False  # its last value is displayed, and not sent back
-    file: str = ""  # with a push's values
+    file: str = ""  # where a push's values are
     number: int = 0
 
     @property
@@ -100,7 +100,7 @@ class CellView:
     number: int
     ended: bool = False
     reason: str = ""  # what it waits for
-    ranks: int = 0  # that run it
+    ranks: int = 0  # how many run it
     job: int | None = None
     prompts: dict[int, Prompt] = field(default_factory=dict)  # by rank
     refusal: str | None = None

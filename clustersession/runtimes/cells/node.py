@@ -61,7 +61,7 @@ class CellWorker(Worker):
         self._send(frames.pack(job_assignment))
 
     def end_job(self) -> None:
-        self.hand_in_output()
+        self.flush_output()
         self._job = None
 
     def _send(self, frame: bytes) -> None:
@@ -79,7 +79,7 @@ class CellWorker(Worker):
                 self._context.pipes.drain()
                 spool.add(Output(time.time(), self.order.id, self.label, "shown", line))
             case CellUpdate():
-                self.hand_in_output()
+                self.flush_output()
                 self._news = CellUpdate(message.assignment, message.news, self.order.id)
                 self._context.uplink.send_now(self._news)
             case _:
@@ -94,7 +94,7 @@ class CellJobWorker(Worker):
         self._host = host
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
-    async def _run(self, leftovers: contextlib.ExitStack) -> None:
+    async def _run(self, cleanup: contextlib.ExitStack) -> None:
         order, host = self.order, self._host
         self._context.launcher.describe(order, self._folder)
         env = {**order.env, **identity(self._folder, order.label)}
@@ -102,7 +102,7 @@ class CellJobWorker(Worker):
             order.id, self._folder, env, under_way=order.label.attempt == 1
         )
         host.assign_job(self, job_assignment)
-        leftovers.callback(host.end_job)
+        cleanup.callback(host.end_job)
         await either(host.started, host.ended)
         self._update(pid=host.status.pid, warm=host.status.warm)
         endings = [self._ended, host.root.exit if host.root else host.ended]
@@ -119,7 +119,7 @@ class CellJobWorker(Worker):
 
     async def _hear(self, message: rank.FromWorker, sink: asyncio.StreamWriter) -> None:
         if isinstance(message, JobEnded):
-            self._host.hand_in_output()
+            self._host.flush_output()
             self._update(exit=message.exit)
             self._ended.set_result(None)
         else:

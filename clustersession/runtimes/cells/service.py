@@ -90,7 +90,7 @@ class CellService(Service):
             yield worker.node, replace(order, label=_label_of(worker))
 
     def ranks(self, state: State) -> Iterator[RankView]:
-        """One that is a rank of a job is shown only as that."""
+        """A worker that runs a rank of a job is shown only as that rank."""
         configs = (worker.config for worker in state.active_workers())
         in_job = {config.inside for config in configs if isinstance(config, CellRankConfig)}
         when_seated = "running" if self.running else "idle"

@@ -1,12 +1,7 @@
 """PyTorch DDP: every rank gets the environment that torchrun would give it."""
 
 from clustersession.model.specs import JobSpec
-from clustersession.scheduler.policy import (
-    PlacedWorker,
-    Plan,
-    PlanContext,
-    rank_variables,
-)
+from clustersession.scheduler.policy import PlacedWorker, Plan, PlanContext, rank_variables
 from clustersession.scheduler.restarting import RestartingPolicy
 
 

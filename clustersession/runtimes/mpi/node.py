@@ -42,13 +42,13 @@ class MpiRank(AssistedWorker):
         super().stop(within)
         self._release_stub()
 
-    async def _prepare(self, leftovers: contextlib.ExitStack) -> None:
+    async def _prepare(self, cleanup: contextlib.ExitStack) -> None:
         path = f"{self._folder}/{_STUB_SOCKET}"
         server = await asyncio.start_unix_server(self._meet_stub, path, limit=16 << 20)
-        leftovers.callback(server.close)
+        cleanup.callback(server.close)
         self._program = await self._choose_program(self.order.program)
         await self._handed
-        self._alongside(leftovers, self._check_library())
+        self._in_background(cleanup, self._check_library())
 
     async def _check_library(self) -> None:
         await self.started
@@ -102,13 +102,13 @@ class MpiRank(AssistedWorker):
         self._release_stub()
 
     def _release_stub(self) -> None:
-        """Only after a success. Told of a failure, mpirun would add failures of its own making."""
+        """Release it only after a success. Told of a failure, mpirun would cause more of them."""
         if self._stub and self.status.exit == 0:
             self._stub.close()
 
 
 def _is_python_command(program: Program) -> bool:
-    """One that `python -m mpi4py` can run as it is."""
+    """Whether it is a command that `python -m mpi4py` can run as it is."""
     if program.kind != "argv" or not re.fullmatch(r"python[\d.]*", Path(program.target).name):
         return False
     first, second = [*program.args, "-", ""][:2]
@@ -123,11 +123,11 @@ class _MpiHelper(AssistedWorker):
         ends = order.stop_within is not None and not order.config.needed
         super().obey(replace(order, stop_within=0 if ends else None, signal="SIGKILL"))
 
-    async def _prepare(self, leftovers: contextlib.ExitStack) -> None:
+    async def _prepare(self, cleanup: contextlib.ExitStack) -> None:
         self._mpirun = openmpi.find_mpirun(self.order.program, self._environment())
         _, answer = await self._ask([self._mpirun, "--version"])
         self._update_details(MpiStatus, version=openmpi.version_in(answer, self._mpirun))
-        await super()._prepare(leftovers)
+        await super()._prepare(cleanup)
 
     def _running(self, *argv: str, starts_stubs: bool) -> WorkerOrder:
         order, given = self.order, self._environment()
@@ -155,15 +155,15 @@ class Mpirun(_MpiHelper):
         assert isinstance(self.order.config, MpirunConfig)
         return self.order.config
 
-    async def _prepare(self, leftovers: contextlib.ExitStack) -> None:
-        await super()._prepare(leftovers)
+    async def _prepare(self, cleanup: contextlib.ExitStack) -> None:
+        await super()._prepare(cleanup)
         own = self.status.details_as(MpiStatus).version
         for node, version in self._wanted.versions.items():
             if version.split(".")[:2] != own.split(".")[:2]:
                 raise CannotStart(f"it is Open MPI {own}, and {node} has {version}")
         Path(self._folder, "rsh").write_text(_RSH)
-        self._alongside(leftovers, self._announce_commands())
-        self._alongside(leftovers, self._await_launch())
+        self._in_background(cleanup, self._announce_commands())
+        self._in_background(cleanup, self._await_launch())
 
     def _launch_order(self) -> WorkerOrder:
         rsh = f"/bin/sh {self._folder}/rsh"

@@ -34,7 +34,7 @@ def find_mpirun(program: Program, env: Mapping[str, str]) -> str:
 
 
 def version_in(answer: str, mpirun: str) -> str:
-    """Given what `mpirun --version` printed."""
+    """The version in what `mpirun --version` printed. Raises for any other MPI."""
     found = re.search(r"\((?:Open MPI|OpenRTE)\) ((\d+)\.\S+)", answer)
     if found and found[2] in ("4", "5"):
         return found[1]

@@ -78,7 +78,7 @@ async def connect(connection: Connection, view: RayView, options: dict[str, Any]
 
 
 async def disconnect(connection: Connection) -> None:
-    """Before the session stops, or Ray's client would try to get it back."""
+    """Call it before the session stops, or Ray's client would try to connect again."""
     if _connected.cluster and _connected.cluster[0] == connection.folder.path:
         _connected.cluster = None
         os.environ.pop("RAY_ADDRESS", None)

@@ -38,7 +38,7 @@ class RayOrder(RuntimeData):
 
 @dataclass(frozen=True)
 class RayStatus(RuntimeData):
-    """From the process that runs Ray on a node."""
+    """What the process that runs Ray on a node says about it."""
 
     version: str
     id: str = ""  # once it has registered
@@ -51,7 +51,7 @@ class RayStatus(RuntimeData):
 
 @dataclass(frozen=True)
 class RayNodeStatus(RuntimeData):
-    """From the node's agent."""
+    """What the agent says about its Ray node."""
 
     ray: RayStatus | None = None
     working: bool = False  # one of Ray's workers has just been inside a call
@@ -70,7 +70,7 @@ class RayUsage(RuntimeData):
 @dataclass(frozen=True)
 class RayView(RuntimeData):
     state: Literal["starting", "ready", "failed"]
-    nodes: int  # that have registered
+    nodes: int  # how many have registered
     head: str | None = None
     address: str = ""
     dashboard: str = ""

@@ -102,8 +102,8 @@ class RayNode(Worker):
         worker = self._ray_workers.get(pid)
         return self._named(pid, (worker and worker.actor) or task or _title(pid))
 
-    def hand_in_output(self) -> None:
-        super().hand_in_output()
+    def flush_output(self) -> None:
+        super().flush_output()
         self._read_logs()
 
     def _named(self, pid: int, name: str) -> Label:
@@ -118,9 +118,9 @@ class RayNode(Worker):
             self.order, label=label, program=Program("module", "clustersession.runtimes.ray.daemon")
         )
 
-    async def _run(self, leftovers: contextlib.ExitStack) -> None:
-        leftovers.callback(asyncio.create_task(self._follow_logs()).cancel)
-        await super()._run(leftovers)
+    async def _run(self, cleanup: contextlib.ExitStack) -> None:
+        cleanup.callback(asyncio.create_task(self._follow_logs()).cancel)
+        await super()._run(cleanup)
 
     async def _follow_logs(self) -> None:
         await self.started

@@ -9,12 +9,7 @@ from clustersession.api import starting
 from clustersession.api.session import AsyncSession
 from clustersession.client.waiting import Wait
 from clustersession.frontends.cli import render
-from clustersession.frontends.cli.common import (
-    json_option,
-    session_option,
-    show,
-    timeout_option,
-)
+from clustersession.frontends.cli.common import json_option, session_option, show, timeout_option
 from clustersession.frontends.cli.frontend import frontend
 from clustersession.frontends.verbs import extends, verb
 from clustersession.model.errors import ClusterError

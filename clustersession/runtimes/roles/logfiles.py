@@ -21,7 +21,7 @@ class _Earlier(NamedTuple):
 
 
 class FollowedLogs:
-    """Made before the process starts, so that what earlier ones wrote is left out."""
+    """Make it before the process starts, so that what earlier ones wrote is left out."""
 
     def __init__(self, folder: str, patterns: Sequence[str]) -> None:
         root = glob.escape(folder)
@@ -42,7 +42,7 @@ class FollowedLogs:
         return b"".join(tail.read(last) for tail in self._tails.values())
 
     def _start_of(self, path: str) -> int | None:
-        """Where its new lines begin: it may have been added to, or written over."""
+        """Where the file's new lines begin. It may have been added to, or written over."""
         earlier, found = self._earlier.get(path), os.stat(path)
         if earlier is None:
             return 0

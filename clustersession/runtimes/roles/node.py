@@ -33,26 +33,26 @@ class RoleWorker(AssistedWorker):
         assert isinstance(self.order.config, RoleConfig)
         return self.order.config
 
-    def hand_in_output(self) -> None:
-        super().hand_in_output()
+    def flush_output(self) -> None:
+        super().flush_output()
         self._read_files(last=True)
 
-    async def _prepare(self, leftovers: contextlib.ExitStack) -> None:
-        path = await self._join_scratch(leftovers)
+    async def _prepare(self, cleanup: contextlib.ExitStack) -> None:
+        path = await self._join_scratch(cleanup)
         with ports.hold_free_port() as holder:  # let go at the start: not every program can share
             self._update_details(RoleStatus, port=holder.getsockname()[1], scratch=path)
-            await super()._prepare(leftovers)
+            await super()._prepare(cleanup)
             if self._wanted.logs:
                 self._files = FollowedLogs(self.order.program.folder, self._wanted.logs)
-                self._alongside(leftovers, self._follow_files())
-        self._alongside(leftovers, self._await_readiness())
+                self._in_background(cleanup, self._follow_files())
+        self._in_background(cleanup, self._await_readiness())
 
-    async def _join_scratch(self, leftovers: contextlib.ExitStack) -> str:
+    async def _join_scratch(self, cleanup: contextlib.ExitStack) -> str:
         await self._until(lambda: not (s := self._wanted.scratch) or s.makes or s.path)
         if (wanted := self._wanted.scratch) is None:
             return ""
         path = await scratch.make(wanted, self.order.program) if wanted.makes else wanted.path
-        leftovers.callback(scratch.leave, path, self.order.id)
+        cleanup.callback(scratch.leave, path, self.order.id)
         await scratch.join(path, self.order.id)
         return path
 
@@ -76,8 +76,8 @@ class RoleWorker(AssistedWorker):
             return f"listen on its port ({self.status.details_as(RoleStatus).port})"
         return f"print a line that matches {self._wanted.pattern!r}"
 
-    async def _run(self, leftovers: contextlib.ExitStack) -> None:
-        await super()._run(leftovers)
+    async def _run(self, cleanup: contextlib.ExitStack) -> None:
+        await super()._run(cleanup)
         self._read_files(last=True)
         awaited = (
             self._wanted.ready_within is not None and not self.status.details_as(RoleStatus).ready

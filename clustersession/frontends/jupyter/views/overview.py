@@ -9,12 +9,7 @@ from rich.text import Text
 from clustersession.diagnosis.health import trouble_of
 from clustersession.frontends.cli import render
 from clustersession.frontends.cli.console import PlainTextConsole
-from clustersession.frontends.jupyter.views.messages import (
-    JobSummary,
-    NodeRow,
-    Overview,
-    RankRow,
-)
+from clustersession.frontends.jupyter.views.messages import JobSummary, NodeRow, Overview, RankRow
 from clustersession.model.snapshot import ENDED, JobView, NodeView, RankView, Snapshot
 from clustersession.model.words import counted
 

@@ -61,7 +61,7 @@ class CellStore:
         self._recorder.commit()  # or a new controller could give its number to another cell
 
     def end(self, entry: CellRecord, view: CellView) -> None:
-        """It is stored later, by `settle`, which its client need not wait for."""
+        """End the cell. `settle` stores that later, so that the client need not wait for it."""
         entry.view, entry.last_chunk = replace(view, ended=True), self._writer.last_chunk
         if not entry.workers:
             _remove_values(entry.cell)

@@ -63,7 +63,7 @@ class AgentChannel:
             self._selector.unregister(self._socket.fileno())
 
     def wait(self, condition: Callable[[], object]) -> None:
-        """For what is heard in the background."""
+        """Wait until what the background thread hears makes the condition true."""
         with self._changed:
             self._changed.wait_for(condition)
 
@@ -71,7 +71,7 @@ class AgentChannel:
         self._socket.sendall(frames.pack(CellUpdate(assignment.id, finished)))
 
     def ask(self, request: WantsJob | Prompt) -> None:
-        """On a connection of its own, since an interrupt can cut it short."""
+        """Send it on a connection of its own, since an interrupt can cut it short."""
         assert self.assignment is not None
         channel.tell(CellUpdate(self.assignment.id, request), self._folder)
 

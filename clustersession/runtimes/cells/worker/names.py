@@ -45,7 +45,7 @@ def assigned(code: CodeType) -> set[str]:
 
 
 def needed(code: CodeType, variables: dict[str, Any]) -> set[str]:
-    """Those of the variables that it reads before it assigns them, or that their functions do."""
+    """The variables that the code reads before it assigns them, or that their functions read."""
     own: set[str] = set()
     wanted: list[str] = []
     deferred: list[str] = []  # read inside its functions, and so possibly after any assignment

@@ -34,7 +34,7 @@ class Namespace:
         self._code: types.CodeType | None = None
 
     def run(self, cell: Cell, before: Callable[[], None] | None = None) -> Any:
-        """Its last value. `before` is called once it has compiled."""
+        """Run the cell, and return its last value. `before` is called once it has compiled."""
         self._enter(cell.folder)
         if cell.kind == "push":
             pushed = _load(cell.file)
@@ -65,7 +65,7 @@ class Namespace:
         return self._replayed.lacking(names.needed(self._code, self.variables))
 
     def _enter(self, folder: str) -> None:
-        """Only when the notebook's folder changes, so that a cell's own `chdir` lasts."""
+        """Change folder only when the notebook's has changed, so that a cell's `chdir` lasts."""
         if folder != self._folder:
             os.chdir(folder)
             sys.path[:] = [folder, *(entry for entry in sys.path if entry != self._folder)]

@@ -118,7 +118,7 @@ class CellProcess:
         return None
 
     def _replay(self, cells: tuple[Cell, ...]) -> None:
-        """All of them, since the later ones may not depend on one that fails."""
+        """Replay every cell, since the later ones may not depend on one that fails."""
         failure = None
         for cell in cells:
             try:

@@ -43,7 +43,7 @@ def _breakpoint(*_: Any, **__: Any) -> None:
 
     class Debugger(pdb.Pdb):
         def get_stack(self, *place: Any) -> tuple[list[tuple[FrameType, int]], int]:
-            """From the cell's frame on."""
+            """Leave out the frames above the cell's own."""
             stack, index = super().get_stack(*place)
             own = (n for n, (f, _) in enumerate(stack) if f.f_code.co_filename.startswith("<cell"))
             first = min(index, next(own, 0))

@@ -17,7 +17,7 @@ _LOOK_SECONDS = 0.1
 
 
 def _settle_environment(folder: str) -> None:
-    """Before Ray is imported, which reads it."""
+    """Set the variables that Ray reads when it is imported."""
     os.environ.update(SETTINGS, RAY_AUTH_TOKEN_PATH=f"{folder}/{TOKEN_FILE}")
     os.environ.pop("RAY_ADDRESS", None)
     os.environ.setdefault("RAY_DASHBOARD_STARTUP_TIMEOUT_S", "600")
@@ -54,7 +54,7 @@ def main() -> None:
         while node.is_running():
             status = replace(status, id=node.id, head=node.head)
             if head:
-                status = head.attend(order, status, time.monotonic())
+                status = head.update(order, status, time.monotonic())
             if status != said:
                 agent.sendall(frames.pack(said := status))
             node.obey(order)

@@ -30,7 +30,7 @@ class Head:
         self._client_server: object = None
         self._wants_dashboard = True
 
-    def attend(self, order: RayOrder, status: RayStatus, now: float) -> RayStatus:
+    def update(self, order: RayOrder, status: RayStatus, now: float) -> RayStatus:
         if order.is_whole and self._wants_dashboard:
             self._wants_dashboard = False
             threading.Thread(target=self._start_dashboard, daemon=True).start()
@@ -70,7 +70,7 @@ class Head:
                 gcs.UnregisterNode(request, timeout=_CALL_SECONDS, metadata=cluster)
 
     def _serve_clients(self) -> int:
-        """Its port, or 0 where Ray's client is not installed."""
+        """Start Ray's client server, and return its port, or 0 where it is not installed."""
         try:
             from ray.util.client.server import proxier
         except ImportError:

@@ -35,7 +35,7 @@ _DEFAULTS = {
 
 
 class _Node(Node):  # type: ignore[misc]
-    """Its head has no dashboard yet, and lets the others join while it starts its own raylet."""
+    """A head of this kind starts no dashboard, and lets others join before its raylet is up."""
 
     announce: Callable[[str], None]
 

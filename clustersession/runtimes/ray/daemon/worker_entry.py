@@ -57,7 +57,7 @@ def mark_rank_in_logs() -> None:
 
 
 def count_tasks() -> None:
-    """They are progress. An actor's calls are not, since Train and Tune poll theirs for ever."""
+    """Tasks count as progress. An actor's calls do not, since Train and Tune poll for ever."""
     from ray._private.worker import Worker
 
     from clustersession.rank import inspection

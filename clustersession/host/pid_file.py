@@ -1,6 +1,6 @@
-"""A node's roster lists the roots of its process trees, so that anyone can end them all.
+"""A node's pid file lists the roots of its process trees, so that anyone can end them all.
 
-A cleaner can remove the roster, so the node's processes also carry a mark in their environment.
+A cleaner can remove the pid file, so the node's processes also carry a mark in their environment.
 """
 
 import contextlib
@@ -19,10 +19,10 @@ _POLL_SECONDS = 0.005
 _DEADLINE_SECONDS = 30.0
 
 
-def write_roster(folder: str, roots: Iterable[Process]) -> None:
-    with open(f"{folder}/roster.new", "w") as file:
+def write_pid_file(folder: str, roots: Iterable[Process]) -> None:
+    with open(f"{folder}/pids.new", "w") as file:
         file.writelines(f"{root.pid} {root.started}\n" for root in roots)
-    os.replace(f"{folder}/roster.new", f"{folder}/roster")
+    os.replace(f"{folder}/pids.new", f"{folder}/pids")
 
 
 def end_node(folder: str) -> None:
@@ -35,7 +35,7 @@ def end_node(folder: str) -> None:
 
 def clear_out(folder: str) -> None:
     """Kill every process of the node but this one, see them gone, and remove its folder."""
-    usual, roots, start = folder.removesuffix(_ENDING), _read_roster(folder), time.monotonic()
+    usual, roots, start = folder.removesuffix(_ENDING), _read_pid_file(folder), time.monotonic()
     if not roots:
         roots = {process.pid: process.started for process in marked_processes().get(usual, ())}
     while members := _members(roots):
@@ -44,7 +44,7 @@ def clear_out(folder: str) -> None:
         waited = time.monotonic() - start
         if waited > _DEADLINE_SECONDS:
             raise SystemExit(f"process {members[0].pid} does not end, even after SIGKILL")
-        trees.kill_all(members, spare_janitors=waited < trees.JANITOR_SECONDS)
+        trees.kill_all(members, spare_cleaners=waited < trees.CLEANER_SECONDS)
         time.sleep(_POLL_SECONDS + waited / 4)
     trees.remove_shared_tensors(roots)
     for each in {folder, usual}:  # the agent may have made its folder again in its last moment
@@ -69,9 +69,9 @@ def _mark_of(pid: int) -> str:
     return ""
 
 
-def _read_roster(folder: str) -> dict[int, float]:
+def _read_pid_file(folder: str) -> dict[int, float]:
     try:
-        with open(f"{folder}/roster") as file:
+        with open(f"{folder}/pids") as file:
             return {int(pid): float(started) for pid, started in map(str.split, file)}
     except FileNotFoundError:
         return {}

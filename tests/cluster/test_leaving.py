@@ -10,10 +10,10 @@ import pytest
 
 import clustersession as cs
 from clustersession.history.sessions import newest
-from tests.cluster.bed import bed, host_of, provider, queue
+from tests.cluster.bed import bed, host_of, output, provider, queue
 from tests.cluster.test_controllers import count_from_n4, finish_counting
 from tests.cluster.test_slurm import pretend
-from tests.integration.helpers import PATIENCE, controller_pid, messages, write
+from tests.integration.helpers import PATIENCE, controller_pid, messages, printed, write
 from tests.integration.test_interrupted_start import MAIN
 from tests.integration.test_sessions import COUNT
 from tests.isolation import until
@@ -68,6 +68,17 @@ def test_a_run_outlives_an_emptied_temp_folder_on_the_login_host_and_the_node():
         Path("stop").touch()
         job.wait(PATIENCE)
         assert (job.attempt, messages(s, "node_lost")) == (2, [])
+
+
+def test_a_nodes_copy_of_the_folder_is_made_again_for_the_next_job(unshared):
+    temp, script = "/run/local/temp", write("read.py", "print(open('data').read())")
+    write("data", "kept")
+    with cs.start(cs.SSH(["n1"]), warm=False, env={"CLUSTERSESSION_TMP": temp}) as s:
+        s.run(script).wait(PATIENCE)
+        output("ssh", "n1", f"mv {temp} {temp}.old && rm -r {temp}.old")
+        job = s.run(script)
+        job.wait(PATIENCE)
+        assert (printed(job), Path("data").read_text()) == (["kept"], "kept")
 
 
 @pytest.mark.parametrize("moment", ["at once", "queued"])

@@ -74,6 +74,8 @@ def test_prune_removes_only_sessions_that_ended_long_enough_ago(home):
     [bundle] = home.parent.glob("*/bundle-*")
     os.utime(bundle, (0, 0))
     with cs.start(cs.Local(gpus=0), name="orphan", warm=False) as orphan:
+        until(lambda: bundle.stat().st_mtime)  # a new agent renews the bundle that it runs from
+        os.utime(bundle, (0, 0))
         os.kill(controller := controller_pid(orphan), signal.SIGKILL)
         until(lambda: not is_running(controller))
         assert prune() == ["old"]

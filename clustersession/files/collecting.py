@@ -13,10 +13,10 @@ from clustersession.files.hosts import Location, first_few
 from clustersession.files.records import Synced, Table
 from clustersession.files.workdir import is_loop_checkpoint
 from clustersession.host.open_files import has_log_name
-from clustersession.model.errors import ClusterError
 from clustersession.protocol.operations import Entry, Scanned
 
 _NEW_FOLDER_SECONDS = 10.0  # after this, a new folder that keeps gaining files is fetched anyway
+_SAVE_SECONDS = 600.0  # a file that is open for longer is no save, and holds back no other
 _NUMBERED = re.compile(r"\d[^/]*$")
 
 
@@ -67,13 +67,18 @@ class Collection:
         }
         self._chosen = set(self._changed if selection.outputs is None else scanned.outputs)
         self._interrupted = set(scanned.interrupted)
+        self._saving = set(scanned.saving)
         self._copied = transfer.Copied()
 
     async def run(
         self, copy: Location, drafts: Location, first_seen: dict[str, float], fetched: Fetched
-    ) -> None:
-        """`first_seen` has the time at which each new folder was first found to be growing."""
+    ) -> set[str]:
+        """Returns the files that changed while they were being fetched.
+
+        `first_seen` has the time at which each save or new folder was first found to be growing.
+        """
         selection, copied = self._selection, self._copied
+        self._drop_endless_saves(first_seen)
         whole = self._whole(first_seen) if selection.running else self._changed
         wanted = self._within_relay_limit(whole)
         if wanted:
@@ -86,19 +91,29 @@ class Collection:
             if selection.outputs is None or path in self._chosen:
                 copied.unreadable[path] = why
         copied.raise_errors(copy.path, self._home.path)
-        if copied.changed and not selection.running:
-            raise ClusterError(f"{min(copied.changed)} changed while it was being fetched")
         # An old checkpoint may go only once the one that follows it is here.
         pending = (self._changed.keys() - whole.keys()) | copied.changed
-        logs = set(self._scanned.writing) - set(self._scanned.saving)
+        pending |= self._interrupted & self._changed.keys()
+        logs = set(self._scanned.writing) - self._saving
         if not self._scanned.errors and all(map(has_log_name, pending - logs)):
             await self._follow_deletions()
+        return copied.changed
+
+    def _drop_endless_saves(self, first_seen: dict[str, float]) -> None:
+        """A script may keep a file such as `metrics.h5` open and growing for its whole run."""
+        now = time.monotonic()
+        for path in first_seen.keys() - self._saving:
+            if path not in self._present or self._present[path].kind != "folder":
+                del first_seen[path]
+        self._saving = {
+            path for path in self._saving if now - first_seen.setdefault(path, now) < _SAVE_SECONDS
+        }
 
     def _whole(self, first_seen: dict[str, float]) -> dict[str, Entry]:
         """While ranks run, leave out open files, and new folders that are still being filled."""
         scanned, now = self._scanned, time.monotonic()
         unfinished = self._interrupted.union(scanned.writing)
-        saves = self._interrupted.difference(scanned.writing).union(scanned.saving)
+        saves = self._interrupted.difference(scanned.writing).union(self._saving)
         filling = {self._new_folder_of(path) for path in saves}
         for folder in filter(None, {self._new_folder_of(path) for path in scanned.recent}):
             if now - first_seen.setdefault(folder, now) < _NEW_FOLDER_SECONDS:

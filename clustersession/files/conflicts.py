@@ -178,6 +178,7 @@ class HomeFolder:
         folder = f"{file.torn_folder}.unfinished-{origin.copy}"
         if file.chosen:
             path = folder + file.path.removeprefix(file.torn_folder or "")
+            self._drop_our_links_above(path, changes)
             put_in_place(file.draft, file.entry, join(self.path, path))
             if path == folder:
                 landed.other_versions.append(folder)
@@ -197,6 +198,7 @@ class HomeFolder:
         was_edited = present and not self._ours(file.path, present) and present.ctime > origin.since
         if _is_unfinished(file) or was_edited:
             return None
+        self._drop_relayed_links(file.path, changes)
         entry = put_in_place(file.draft, file.entry, join(self.relay, file.path))
         changes[file.path] = Arrived(entry, origin.copy, origin.job, True, present)
         return entry
@@ -245,7 +247,10 @@ class HomeFolder:
 
     def _replace(self, file: Incoming, present: Entry | None) -> Entry | None:
         target = join(self.path, file.path)
-        if present and present.kind == file.entry.kind == "file" and os.path.islink(target):
+        # A script that renames a new file onto a link replaces the link, and not what it leads to.
+        in_place = file.before is not None and file.before.copy.inode == file.entry.inode
+        is_file = present is not None and present.kind == file.entry.kind == "file"
+        if in_place and is_file and os.path.islink(target):
             target = os.path.realpath(target)  # as a script that ran here would have written it
         elif file.entry.kind == "folder" and os.path.lexists(target):
             os.unlink(target)
@@ -299,6 +304,13 @@ class HomeFolder:
                 if arrived.entry == entry_at(join(self.path, path), False):
                     os.unlink(join(self.path, path))
                 changes[path] = None
+
+    def _drop_relayed_links(self, path: str, changes: dict[str, Arrived | None]) -> None:
+        """At the path and above it, outermost first. All the relay's links came from nodes."""
+        for each in itertools.accumulate(path.split("/"), join):
+            if os.path.islink(join(self.relay, each)):
+                os.unlink(join(self.relay, each))
+                changes[each] = None
 
 
 def _is_unfinished(file: Incoming) -> bool:

@@ -13,6 +13,7 @@ _PATHS = re.compile(
         \.ssh | \.aws | \.gnupg | \.kube | \.azure | \.oci | \.password-store
         | \.config/(gcloud|gh|rclone) | \.docker/config\.json | \.kaggle | kaggle\.json
         | \.?(cache/)?huggingface/(token|stored_tokens) | \.cargo/credentials(\.toml)?
+        | \.config/clustersession | \.local/state/clustersession/sessions
         | [._]netrc | \.git-credentials | \.pgpass | \.pypirc | \.npmrc | \.s3cfg | \.boto
         | \.vault-token | \.databrickscfg | \.Xauthority | \.(bash|zsh|python)_history
         | id_(rsa|dsa|ecdsa|ed25519)(_sk)? | [^/]*\.(p12|pfx|ppk|keytab|kdbx)

@@ -18,11 +18,13 @@ from pathlib import Path
 from clustersession.files import credentials, transfer
 from clustersession.files.collecting import Collection, Fetched, Selection
 from clustersession.files.conflicts import HomeFolder, Origin, Results
-from clustersession.files.hosts import Location, local
+from clustersession.files.hosts import FileError, Location, local
 from clustersession.files.records import Synced, Table
 from clustersession.files.workdir import Workdir, list_workdir, stays_at_home
 from clustersession.model.errors import BadInput
 from clustersession.protocol.operations import Entry, MarkCopy, Remove, Scan, Scanned
+
+_TRIES = 4  # at a file that still changes, though its job's ranks have gone
 
 
 @dataclass(frozen=True)
@@ -111,12 +113,15 @@ class Synchroniser:
             table, fetched = self._table(name), fetched or Fetched()
             if table.is_new:  # nothing was ever sent there
                 return fetched
-            scanned = await self._scan(copy, selection.outputs or ())
             origin = Origin(name, selection.job, self._staged_at.rows.get(name, 0), selection.ended)
-            collection = Collection(self._folder, table, scanned, selection, origin)
             drafts = self._drafts(name, local(self.home))
-            await collection.run(copy, drafts, self._first_seen[name], fetched)
-            return fetched
+            for _ in range(_TRIES):
+                scanned = await self._scan(copy, selection.outputs or ())
+                collection = Collection(self._folder, table, scanned, selection, origin)
+                changed = await collection.run(copy, drafts, self._first_seen[name], fetched)
+                if selection.running or not changed:
+                    return fetched
+            raise FileError(f"{copy.path}/{min(changed)}: it changed whenever it was being fetched")
 
     def last_seen(self, name: str) -> dict[str, Entry]:
         return {path: synced.copy for path, synced in self._table(name).rows.items()}

@@ -130,6 +130,9 @@ def _write_chunk(path: str, offset: int, data: memoryview, entry: Entry) -> None
         _require_room(os.path.dirname(path), entry.size)
     descriptor = os.open(path, os.O_WRONLY | (0 if offset else os.O_CREAT), _OWNER_ACCESS)
     try:
+        if offset and offset > os.fstat(descriptor).st_size:
+            # An earlier chunk could not be read, and a resumed try would not notice the hole.
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
         while data:
             written = os.pwrite(descriptor, data, offset)
             data, offset = data[written:], offset + written

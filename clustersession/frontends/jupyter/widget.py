@@ -35,9 +35,8 @@ class Dashboard(anywidget.AnyWidget):
         session = {"name": connection.name, "id": connection.folder.record().id}
         super().__init__(subject={"session": session, "job": job})
         self._connection, self._job = connection, job
-        self._pages: dict[
-            str, tuple[PageConnection, float]
-        ] = {}  # and when each was last last_heard
+        # Each page's connection, and when it was last heard from.
+        self._pages: dict[str, tuple[PageConnection, float]] = {}
         self.on_msg(self._on_page_message)
 
     def __repr__(self) -> str:

@@ -52,9 +52,8 @@ class CellRunner:
         self._cancel = cancel
         self._queue: deque[CellRecord] = deque()
         self._current: CellRecord | None = None  # some rank is still in it
-        self._tried: tuple[int, ...] | None = (
-            None  # the active_workers of the last regroup nobody awaited
-        )
+        # The workers of the last regroup that no cell was waiting for.
+        self._tried: tuple[int, ...] | None = None
         if store.latest and not store.latest.view.ended:
             self._current = store.latest
 
@@ -156,10 +155,7 @@ class CellRunner:
 
     def _could_regroup(self) -> bool:
         state = self._state
-        if (
-            self._pool.group == (active_workers := self._pool.active_workers())
-            or active_workers == self._tried
-        ):
+        if self._pool.active_workers() in (self._pool.group, self._tried):
             return False
         return not cells.refusal(state) and not cells.obstacle(state)
 

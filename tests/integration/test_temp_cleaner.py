@@ -165,12 +165,13 @@ def test_nothing_is_put_in_a_folder_that_is_no_longer_private(session, base):
     [rank] = ranks_when(session, 1).pid
     controller = psutil.Process(controller_pid(session))
     agent = psutil.Process(int(session.nodes().pid[0]))
-    for process in (controller, agent):
+    paused = [controller, agent.parent(), agent]  # a keeper would kill an agent that stays stopped
+    for process in paused:
         process.suspend()
     empty(base)
     base.mkdir()
     base.chmod(0o777)
-    for process in (controller, agent):
+    for process in reversed(paused):
         process.resume()
     until(lambda: not is_running(controller.pid) and not is_running(rank))
     ranks_when(session, 1, attempt=2)

@@ -68,7 +68,8 @@ class FileTasks:
         await self._folders.close()
 
     async def _run(self, id: int, task: FileTask) -> None:
-        outcome: Event
+        outcome: TransferDone | TransferFailed
+        before = self._folders.chunks_moved[task.node]
         try:
             outcome = replace(await self._perform(task), id=id)
         except (FileError, BadInput) as error:
@@ -84,6 +85,8 @@ class FileTasks:
         except Exception as error:
             _log.exception("A transfer crashed.")
             outcome = TransferFailed(id, "file", repr(error))
+        if isinstance(outcome, TransferFailed):
+            outcome = replace(outcome, progressed=self._folders.chunks_moved[task.node] > before)
         self._running.pop(id, None)
         self._post(outcome)
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import shutil
+from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +34,7 @@ class Folders:
         self._workspaces: dict[str, Workspace] = {}
         self._idle: dict[str, _IdleLink] = {}
         self._closing = TaskOwner()
+        self.chunks_moved: Counter[str] = Counter()  # by node
 
     def workspace(self, folder: str) -> Workspace:
         if folder not in self._workspaces:
@@ -59,7 +61,7 @@ class Folders:
     async def connect(self, node: str) -> AsyncIterator[RemoteHost]:
         """A node that has a copy is asked again within seconds, so one link to it stays open."""
         host = await self._take_idle(node) or await self._open(node)
-        is_sound = False
+        is_sound, before = False, host.chunks_moved
         try:
             yield host
             is_sound = True
@@ -67,6 +69,7 @@ class Folders:
             is_sound = True
             raise
         finally:
+            self.chunks_moved[node] += host.chunks_moved - before
             if is_sound and host.is_reusable and self._is_worth_a_link(node):
                 timer = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self.disconnect, node)
                 self._idle[node] = _IdleLink(host, timer)

@@ -88,6 +88,7 @@ class RemoteHost(FileHost):
     def __init__(self, link: Link) -> None:
         super().__init__()
         self.link = link
+        self.chunks_moved = 0
         self._timeouts: deque[float] = deque()
 
     @property
@@ -108,7 +109,7 @@ class RemoteHost(FileHost):
             raise await why_ended(self.link) from None
         except asyncio.TimeoutError:
             raise ClusterError("its host stopped answering") from None
-        self._timeouts.popleft()
+        self.chunks_moved += self._timeouts.popleft() == _CHUNK_SECONDS
         return result
 
 

@@ -140,9 +140,9 @@ def _failed(turn: Turn, transfer: Transfer, failure: TransferFailed) -> None:
     task, reason = transfer.task, failure.reason.rstrip(".")
     files, is_news = turn.state.files.nodes[task.node], reason != transfer.reason
     _log.debug("%s failed (%s): %s", key_of(task), failure.cause, reason)
-    # A fetch that ran for a while before its link broke has made progress, so it starts afresh.
+    # A fetch that got on for a while before its link broke is given the whole hold again.
     was_long = isinstance(task, Collect) and turn.now - transfer.started_at > _LONGEST_FILE_PAUSE
-    if failure.cause != transfer.cause or (was_long and failure.cause == "link"):
+    if failure.cause != transfer.cause or (was_long and failure.progressed):
         transfer.failures, transfer.failing_since = 0, turn.now
     longest = _LONGEST_FILE_PAUSE if failure.cause == "file" else _LONGEST_PAUSE
     transfer.retry_at = turn.now + min(_FIRST_PAUSE * 2 ** min(transfer.failures, 10), longest)

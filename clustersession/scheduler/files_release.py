@@ -46,7 +46,8 @@ def link_failure(state: State, name: str) -> Transfer | None:
         transfer
         for transfer in state.files.transfers.values()
         if transfer.task.node == name
-        and transfer.cause in ("link", "gone")
+        and transfer.cause
+        and (transfer.cause != "file" or isinstance(transfer.task, EndProcesses))
         and not isinstance(transfer.task, KeepDisk)
     )
     return min(failing, key=lambda transfer: transfer.failing_since, default=None)

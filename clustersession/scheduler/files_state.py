@@ -127,6 +127,7 @@ class TransferFailed:
     id: int
     cause: FailureCause
     reason: str
+    progressed: bool = False  # some data moved first
 
 
 @dataclass(frozen=True)

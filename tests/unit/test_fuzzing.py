@@ -23,6 +23,7 @@ from clustersession.protocol.agent import Batch, FromAgent, JobCode, ToAgent
 from clustersession.protocol.requests import ReadTrends, Request, Submit
 from clustersession.providers.hostlists import expand, read_hosts
 from clustersession.providers.slurm import Slurm, commands
+from clustersession.providers.slurm.commands import HostResources
 
 PROGRAM = Program("script", "train.py", ("--epochs", "3"), env={"TOKEN": "s3cr3t"})
 ORDER = WorkerOrder(1, Label(1, 1, 0), PROGRAM, {"RANK": "0"}, 0, 1, stop_within=1.5)
@@ -210,4 +211,4 @@ def test_slurms_details(field):
 
 def test_endless_details_are_read_to_their_end():
     details = "\n" * LONG + "Nodes=a CPU_IDs=0 GRES=" + "gpu:" * LONG
-    assert commands.read_shares(details, set()) == {"a": commands.Share(1, None)}
+    assert commands.read_shares(details, set()) == {"a": HostResources(1, None)}

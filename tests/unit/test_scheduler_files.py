@@ -11,6 +11,7 @@ from clustersession.scheduler.files_state import (
     BackUpCheckpoint,
     Collect,
     Deliver,
+    EndProcesses,
     FolderUsed,
     RestoreCheckpoint,
     Stage,
@@ -187,6 +188,33 @@ def test_a_full_disk_is_named_and_holds_up_neither_the_job_nor_stop():
     world.settle()
     assert world.view.state == "stopped"
     assert "No space left on device. They are in /copy on node-0" in world.view.left_behind[0]
+
+
+@pytest.mark.parametrize(("progressed", "state"), [(False, "stopped"), (True, "stopping")])
+def test_a_fetch_that_times_out_holds_stop_only_while_it_gets_on(progressed, state):
+    world = running(nodes=1)
+    world.disks.write("node-0")
+    world.disks.stalled = (Collect,)
+    world.command(Stop())
+    for _ in range(4):
+        world.settle(120)
+        for number in list(world.disks.running):
+            del world.disks.running[number]
+            world.event(TransferFailed(number, "link", "its host stopped answering", progressed))
+    assert world.view.state == state
+
+
+def test_stop_gives_up_on_processes_that_cannot_be_ended():
+    world = running(nodes=1)
+    world.disks.write("node-0")
+    world.disks.stalled = (EndProcesses,)
+    world.command(Stop())
+    for _ in range(10):
+        world.settle(20)
+        for number in list(world.disks.running):
+            del world.disks.running[number]
+            world.event(TransferFailed(number, "file", "ssh: Too many open files"))
+    assert world.view.state == "stopped"
 
 
 def test_results_come_by_themselves_once_there_is_room():

@@ -57,7 +57,10 @@ class Launcher:
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",  # as under torchrun
             **interface_variables(order.interface),
         }
-        ours = [name for name in defaults if name not in {**self._env, **job_env}]
+        given = {**self._env, **job_env}
+        # Hangs are diagnosed from the flight recorder, which torch 2.10 leaves off.
+        defaults["TORCH_FR_BUFFER_SIZE"] = given.get("TORCH_NCCL_TRACE_BUFFER_SIZE", "2000")
+        ours = [name for name in defaults if name not in given]
         env = {
             "OMP_NUM_THREADS": str(order.threads),
             **defaults,

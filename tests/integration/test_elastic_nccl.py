@@ -35,8 +35,8 @@ while not all(os.path.exists(f"queued-{{peer}}-{{group is None}}") for peer in (
 """
 
 
-def run(session, faults, **options):
-    job = session.run(train, args=[faults, *options.values()], max_restarts=1000)
+def run(session, faults, vote=True, seed=0, delays=None):
+    job = session.run(train, args=[faults, True, vote, seed, delays], max_restarts=1000, warm=True)
     results = job.wait(2 * PATIENCE)
     assert len(list(Path().glob("struck-*"))) == len(faults)
     return job, results
@@ -51,17 +51,24 @@ def assert_undisturbed(session, job, results):
 @pytest.mark.parametrize("seed", range(4))
 def test_fifty_kills_and_freezes_leave_the_reference_weights(trio, seed):
     faults = seeded_faults(seed, 50, [*PLACES, "kernel", "kernel"])
-    assert_undisturbed(trio, *run(trio, faults, simulated=True, vote=True, seed=seed))
+    assert_undisturbed(trio, *run(trio, faults, seed=seed))
 
 
-def test_without_the_vote_a_survivor_commits_partial_sums(trio):
-    _, results = run(trio, seeded_faults(0, 12, ["backward"]), simulated=True, vote=False)
-    assert max(map(error_of, results)) > 1e-6
+def lose_the_first_of_the_ring(session, place, vote):
+    """Rank 1 aborts long before rank 2, which finishes the collective on its partial sums."""
+    return run(session, [Fault(place, 2, 0, KILL)] * 2, vote, delays=[0, 0.4, 1.2])[1]
 
 
-def test_without_the_vote_an_every_function_keeps_a_partial_sum(trio):
-    _, results = run(trio, seeded_faults(0, 12, ["updated"]), simulated=True, vote=False)
-    assert results[0]["means"] != {1.0}
+@pytest.mark.parametrize("vote", [False, True])
+def test_only_the_vote_keeps_partial_sums_out_of_the_weights(trio, vote):
+    error = max(map(error_of, lose_the_first_of_the_ring(trio, "backward", vote)))
+    assert error < 1e-9 if vote else error > 1e-6
+
+
+@pytest.mark.parametrize("vote", [False, True])
+def test_only_the_vote_keeps_partial_sums_from_an_every_function(trio, vote):
+    results = lose_the_first_of_the_ring(trio, "every", vote)
+    assert all(result["means"] == {1.0} for result in results) == vote
 
 
 @pytest.mark.parametrize("signal", [KILL, FREEZE])
@@ -109,7 +116,7 @@ def test_ranks_get_nccls_settings_unless_the_user_has_set_them(trio):
         list(loop.steps(0))
         return dict(os.environ)
 
-    ours = {**nccl.SETTINGS, "NCCL_SOCKET_IFNAME": "=lo"}
+    ours = {**nccl.SETTINGS, "NCCL_SOCKET_IFNAME": "=lo", "TORCH_FR_BUFFER_SIZE": "2000"}
     assert trio.run(settings, nodes=1).wait(PATIENCE)[0].items() >= ours.items()
     assert trio.execute("import os; dict(os.environ)")[0].items() >= ours.items()
     own = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "NCCL_SOCKET_IFNAME": "^eth"}

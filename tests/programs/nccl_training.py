@@ -121,15 +121,19 @@ class Injector:
         return call
 
 
-def _hear_late(seed):
-    """Ranks learn of a failure at different times, so one can receive another's partial sums."""
+def _hear_late(seed, delays):
+    """Ranks learn of a failure at different times, so one can receive another's partial sums.
+
+    `delays` are each rank's seconds. Without them, they are drawn from the seed.
+    """
     group_class = sys.modules["clustersession.elastic.group"].Group
     abort = group_class.abort
 
     def late_abort(group, peers=None):
         if not group.aborted:
             seat = group.seat
-            time.sleep(random.Random(f"{seed} {seat.attempt} {seat.rank}").choice([0, 0.03]))
+            drawn = random.Random(f"{seed} {seat.attempt} {seat.rank}").choice([0, 0.03])
+            time.sleep(delays[seat.rank] if delays else drawn)
         abort(group, peers)
 
     group_class.abort = late_abort
@@ -143,7 +147,7 @@ def _commit_without_a_vote():
     group_class.confirm = group_class.finish_collectives
 
 
-def train(faults, simulated=True, vote=True, seed=0):
+def train(faults, simulated=True, vote=True, seed=0, delays=None):
     """Train until every fault has struck, and three ranks have taken a step after the last."""
     injector = Injector(faults)
     if simulated:
@@ -151,7 +155,7 @@ def train(faults, simulated=True, vote=True, seed=0):
         simulated_nccl.install(in_kernel=lambda: injector.at("kernel"))
     else:
         device = torch.device("cuda", 0)
-    _hear_late(seed)
+    _hear_late(seed, delays)
     if not vote:
         _commit_without_a_vote()
     nccl.Communicators.create = injector.before("creation", nccl.Communicators.create)
@@ -170,10 +174,10 @@ def train(faults, simulated=True, vote=True, seed=0):
         loop.state["late"] = mean  # a tensor that a newcomer's script has not made
 
     def evaluate():
-        injector.at("every")
         model.eval()
         with torch.no_grad():
             loop.model(torch.ones(1, 5, device=device, dtype=torch.float64))
+        injector.at("every")
         record_mean()
 
     loop.every(EVERY, evaluate)

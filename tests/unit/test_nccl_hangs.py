@@ -84,8 +84,8 @@ def test_a_gpu_that_works_through_its_queue_is_not_hung():
 
 
 def test_torchs_own_trace_is_understood(tmp_path):
-    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "TORCH_FR_BUFFER_SIZE": "2000"}
     trace = subprocess.check_output([sys.executable, "-c", RECORD], cwd=tmp_path, env=env)
-    [group] = summarize(json.loads(trace))
+    [group] = summarize(json.loads(trace.splitlines()[-1]))  # gloo may print before it
     assert (group.name, group.enqueued, group.completed) == ("0", 2, 1)
     assert (group.pending.kind, group.pending.inputs) == ("broadcast", "double[2, 5]")

@@ -169,7 +169,7 @@ def test_each_state_says_what_is_happening_and_can_be_killed(cloud):
     ranks_when(s, 1)
     bed("cut", cloud.hosts[host_of(s, "node-3")])
     kill("node-3")
-    [volume] = cloud.ec2.describe_volumes()["Volumes"]
+    [volume] = [v for v in cloud.ec2.describe_volumes()["Volumes"] if v["State"] == "available"]
     assert f"its disk {volume['VolumeId']}, which is kept" in messages(s, "output_stranded")[0]
     cloud.ec2.delete_volume(VolumeId=volume["VolumeId"])
     assert messages(s, "release_failed") == messages(s, "node_failed") == []

@@ -47,8 +47,9 @@ class SaveRecord:
 class SaveWatch:
     """One wait for a rank to finish saving. `is_saving` blocks, so call it in a thread."""
 
-    def __init__(self, folder: str, started_at: float) -> None:
-        self._folder, self._started_at = folder, started_at
+    def __init__(self, folder: str, agent_folder: str, started_at: float) -> None:
+        self._folder, self._started_at = os.path.realpath(folder), started_at
+        self._own_prefix = os.path.realpath(agent_folder) + "/"  # of files that we made it open
         self._since = time.monotonic()
         self._seen: dict[str, float] = {}
         self._rewrites: Counter[str] = Counter()
@@ -56,7 +57,7 @@ class SaveWatch:
 
     def is_saving(self, pids: Iterable[int]) -> bool:
         waited, was_open = time.monotonic() - self._since, set()
-        for path, is_save in open_files.open_for_writing(pids).items():
+        for path, is_save in self._open_files(pids).items():
             was_open.add(path)
             if is_save and open_files.is_growing(path):
                 self._save_folders.add(os.path.dirname(path))
@@ -72,6 +73,14 @@ class SaveWatch:
         # A script that saves again and again is stopped in the longest of its pauses.
         scale = 0.5 ** min(max(self._rewrites.values(), default=1) - 1, 20)
         return any(time.time() - mtime < scale * self._pause_for(path) for path, mtime in recent)
+
+    def has_a_save_open(self, pids: Iterable[int]) -> bool:
+        opened = self._open_files(pids)
+        return any(is_save and open_files.is_growing_save(path) for path, is_save in opened.items())
+
+    def _open_files(self, pids: Iterable[int]) -> dict[str, bool]:
+        opened = open_files.open_for_writing(pids).items()
+        return {path: is_save for path, is_save in opened if not path.startswith(self._own_prefix)}
 
     def _recent_files(self) -> Iterator[tuple[str, float]]:
         """A large folder is searched only for a moment, the most recently changed parts first."""

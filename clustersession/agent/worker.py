@@ -46,6 +46,7 @@ _TAIL_BYTES = 16 << 10
 _LINGER_SECONDS = 1.0  # for a finished rank's children, such as a `tee`
 _CANNOT_START = 127
 _SAVE_POLL_SECONDS = 0.05
+_LATE_SAVE_SECONDS = 10.0
 _LOGGED = {"pid", "warm", "refusal", "exit", "frozen", "gone", "loop"}
 _log = logging.getLogger(__name__)
 
@@ -87,6 +88,7 @@ class Worker:
         self._channel: asyncio.StreamWriter | None = None
         self._guided: LoopOrder | None = None
         self._saves, self._started_at = SaveRecord(order.id), time.time()
+        self._save_watch: SaveWatch | None = None  # once a planned restart has asked for one
 
     @property
     def label(self) -> Label:
@@ -245,13 +247,23 @@ class Worker:
             reporting.cancel()
         if reporting.done():
             reporting.result()  # it ends only by a crash
+        # A save may have begun while the order to stop was on its way.
+        deadline = time.monotonic() + _LATE_SAVE_SECONDS
+        while self._save_watch and not root.exit.done() and time.monotonic() < deadline:
+            if not self._save_watch.has_a_save_open(self._pids(root)):
+                return
+            await asyncio.sleep(_SAVE_POLL_SECONDS / 10)
+
+    def _pids(self, root: ProcessTree) -> list[int]:
+        return [process.pid for process in self._context.tracker.census().get(root, ())]
 
     async def _report_saves(self, root: ProcessTree) -> None:
         while True:
             await self._until(lambda: self.order.watch_saves)
-            watch = SaveWatch(os.path.realpath(self.order.program.folder), self._started_at)
+            watch = SaveWatch(self.order.program.folder, self._context.folder, self._started_at)
+            self._save_watch = watch
             while self.order.watch_saves:
-                pids = [process.pid for process in self._context.tracker.census().get(root, ())]
+                pids = self._pids(root)
                 if (saving := await asyncio.to_thread(watch.is_saving, pids)) != self.status.saving:
                     self._update(saving=saving)
                 await asyncio.sleep(_SAVE_POLL_SECONDS)

@@ -4,6 +4,7 @@ import glob
 import json
 import os
 import re
+import stat
 import time
 import zlib
 from collections.abc import Iterable
@@ -44,6 +45,10 @@ def is_growing(path: str) -> bool:
     with log_and_ignore(OSError):
         return time.time() - os.stat(path).st_mtime < _STALLED_SECONDS
     return False
+
+
+def is_growing_save(path: str) -> bool:
+    return is_growing(path) and not ends_with_newline(path)
 
 
 def ends_with_newline(path: str) -> bool:
@@ -109,6 +114,8 @@ def _open_file(pid: int, number: str) -> tuple[str, int]:
     """Its path and its flags, which are 0 for whatever is not a file on a disk."""
     path = os.readlink(f"/proc/{pid}/fd/{number}")
     if not path.startswith("/") or path.startswith(("/dev/", "/proc/", "/sys/")):
+        return path, 0
+    if not stat.S_ISREG(os.stat(f"/proc/{pid}/fd/{number}").st_mode):  # such as a named pipe
         return path, 0
     with open(f"/proc/{pid}/fdinfo/{number}") as info:
         return path, int(info.read().partition("flags:")[2].split()[0], 8)

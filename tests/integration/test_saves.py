@@ -8,6 +8,7 @@ from tests.isolation import until
 
 SAVING = """
     import os, sys, time
+    import clustersession as cs
     if os.environ["CLUSTERSESSION_ATTEMPT"] != "1":
         print("found", sum(os.path.getsize(entry) for entry in os.scandir("step-1")), flush=True)
     elif os.environ["RANK"] == "0":
@@ -25,6 +26,7 @@ SAVING = """
         file.close()
         while True:
             print("step", file=log, flush=True)
+            cs.report(1, loss=0.0)
             time.sleep(0.1)
     time.sleep(600)
 """
@@ -36,9 +38,9 @@ def test_a_planned_change_says_its_cost_and_does_not_cut_a_save_short(kind, chan
         job = s.run(write("train.py", SAVING), args=[kind])
         job.wait_for(log="saving", timeout=PATIENCE)
         if change == "scale":
-            s.scale(1)
+            s.scale(1, timeout=PATIENCE)
         else:
-            s.restart("node-1")
+            s.restart("node-1", timeout=PATIENCE)
         assert set(until(lambda: printed(job, grep="found"))) == {"found 6"}
         assert messages(s, "restart_planned")[0] in caplog.text
         assert messages(s, "save_cut_short") == messages(s, "drain_forced") == []

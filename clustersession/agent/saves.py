@@ -16,7 +16,8 @@ from clustersession.model.specs import Program
 
 # The longest pause between two files of one save: in a folder of its own, and in the job's.
 _PAUSE_SECONDS, _TOP_PAUSE_SECONDS = 3.0, 1.0
-_DOUBTFUL_SECONDS = 20.0  # the longest wait for an open text file, which may be a log
+# The longest wait for an open file that may be no save: text, or one that keeps its size.
+_DOUBTFUL_SECONDS = 20.0
 _PAUSES_SECONDS = 60.0  # and for files that keep coming
 _SCAN_SECONDS = 0.05
 _NOT_SAVES = re.compile(r"\.|__pycache__$|node_modules$|wandb$|logs?$|venv$")
@@ -52,6 +53,7 @@ class SaveWatch:
         self._own_prefix = os.path.realpath(agent_folder) + "/"  # of files that we made it open
         self._since = time.monotonic()
         self._seen: dict[str, float] = {}
+        self._sizes: dict[str, tuple[int, float]] = {}  # of open files, and since when
         self._rewrites: Counter[str] = Counter()
         self._save_folders: set[str] = set()  # also those outside the job's own
 
@@ -59,7 +61,7 @@ class SaveWatch:
         waited, was_open = time.monotonic() - self._since, set()
         for path, is_save in self._open_files(pids).items():
             was_open.add(path)
-            if is_save and open_files.is_growing(path):
+            if is_save and open_files.is_growing(path) and not self._keeps_its_size(path):
                 self._save_folders.add(os.path.dirname(path))
                 if waited < _DOUBTFUL_SECONDS or not open_files.ends_with_newline(path):
                     return True
@@ -81,6 +83,15 @@ class SaveWatch:
     def _open_files(self, pids: Iterable[int]) -> dict[str, bool]:
         opened = open_files.open_for_writing(pids).items()
         return {path: is_save for path, is_save in opened if not path.startswith(self._own_prefix)}
+
+    def _keeps_its_size(self, path: str) -> bool:
+        """As a memory map does, though it is written all the time."""
+        with log_and_ignore(OSError):
+            size, now = os.stat(path).st_size, time.monotonic()
+            if path not in self._sizes or self._sizes[path][0] != size:
+                self._sizes[path] = size, now
+            return now - self._sizes[path][1] > _DOUBTFUL_SECONDS
+        return True
 
     def _recent_files(self) -> Iterator[tuple[str, float]]:
         """A large folder is searched only for a moment, the most recently changed parts first."""

@@ -18,6 +18,7 @@ from clustersession.model.metrics import Load
 from clustersession.model.orders import Label
 from clustersession.model.records import Chunk, Report, Sample
 from clustersession.model.snapshot import TimelineEvent
+from clustersession.protocol import frames
 from clustersession.protocol.requests import ReadLogs, ReadTable
 
 
@@ -186,7 +187,7 @@ def test_only_the_newest_events_and_commands_are_kept(writer, monkeypatch):
 def test_what_a_full_database_refused_is_not_lost(writer):
     writer.commit()
     add(writer, b"before\n")
-    writer.save_state(b"state")
+    writer.save_state(state := frames.pack({"nodes": 1}))
     writer.database.execute("PRAGMA max_page_count = 1")  # no more than it has
     with pytest.raises(writing.StorageError):
         writer.add_event(TimelineEvent(0, "kind", None, "x" * 100_000))
@@ -196,4 +197,4 @@ def test_what_a_full_database_refused_is_not_lost(writer):
     writer.journal.look_for_room()
     add(writer, b"after\n")
     assert [chunk.stream for chunk in read(writer)] == ["stdout", "notice", "stdout"]
-    assert (writer.state(), writer.missing) == (b"state", {"line": 2})
+    assert (writer.state(), writer.missing) == (state, {"line": 2})

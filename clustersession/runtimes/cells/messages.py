@@ -193,6 +193,11 @@ class Reseat(RuntimeData):
 
 
 @dataclass(frozen=True)
+class CellWaiting(RuntimeData):
+    waiting: bool  # for its ranks to start
+
+
+@dataclass(frozen=True)
 class CellRunning(RuntimeData):
     cell: int | None  # None when it has ended
 

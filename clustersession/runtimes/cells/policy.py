@@ -60,8 +60,10 @@ class CellsPolicy(Policy):
                 service.replayed.append(worker)
             case messages.Reseat():
                 service.reseat(state)
+            case messages.CellWaiting(waiting):
+                service.waiting = waiting
             case messages.CellRunning(cell):
-                service.running, state.idle_since = cell, None
+                service.running, service.waiting, state.idle_since = cell, False, None
                 if cell is not None and not service.running_job(state):
                     service.jobs_before = state.jobs_made
             case CellBecameJob():

@@ -30,6 +30,7 @@ class CellService(Service):
     replayed: list[int] = field(default_factory=list)  # they have run the pushes and setup cells
     attempt: int = 0
     running: int | None = None  # a cell's number
+    waiting: bool = False  # a cell waits for ranks that are starting
     jobs_before: int | None = None  # how many jobs there were when the latest cell began
     endings: dict[int, str] = field(default_factory=dict)  # why workers of this attempt ended
     failed_starts: list[str] = field(default_factory=list)  # since the last cell was asked for
@@ -40,7 +41,7 @@ class CellService(Service):
 
     @property
     def is_busy(self) -> bool:
-        return self.running is not None
+        return self.running is not None or (self.waiting and bool(self.active_workers()))
 
     def active_workers(self) -> list[WorkerRecord]:
         """In rank order: the oldest first, so that survivors keep their ranks."""

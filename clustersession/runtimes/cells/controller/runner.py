@@ -22,6 +22,7 @@ from clustersession.runtimes.cells.messages import (
     CellsWanted,
     CellUpdate,
     CellView,
+    CellWaiting,
     Finished,
     FollowCell,
     HaltCell,
@@ -171,6 +172,7 @@ class CellRunner:
             if refusal := self._refusal():
                 self._store.end(entry, replace(entry.view, refusal=refusal))
             elif cells.obstacle(state):
+                pool.post(CellWaiting(True))
                 await pool.until(
                     lambda: entry.view.ended or self._refusal() or not cells.obstacle(state)
                 )
@@ -182,6 +184,7 @@ class CellRunner:
                 self._store.end(entry, unfit)
             else:
                 return True
+        pool.post(CellWaiting(False))
         pool.wake()
         return False
 

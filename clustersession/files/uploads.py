@@ -13,12 +13,12 @@ from clustersession.transport.remote.scanning import join
 
 
 @dataclass(frozen=True)
-class Source:
+class UploadSource:
     location: Location
     entries: dict[str, Entry]
     credentials: list[str]  # inside a folder that was named, and left out
 
-    def changed_since(self, moment: int) -> "Source":
+    def changed_since(self, moment: int) -> "UploadSource":
         newer = {p: e for p, e in self.entries.items() if e.kind != "file" or e.ctime > moment}
         return replace(self, entries=newer)
 
@@ -28,7 +28,7 @@ class Source:
         return hashlib.sha256(ascii(outline).encode()).hexdigest()[:16]
 
 
-async def read_source(path: str) -> Source:
+async def read_source(path: str) -> UploadSource:
     location = local(path)
     entries = await location.list()
     if not entries:
@@ -39,16 +39,16 @@ async def read_source(path: str) -> Source:
     for each in left_out:
         del entries[each]
     as_sent = {p: credentials.as_sent(join(name, p), entry) for p, entry in entries.items()}
-    return Source(location, as_sent, left_out)
+    return UploadSource(location, as_sent, left_out)
 
 
-async def send(source: Source, target: Location, owner: str) -> None:
+async def send(source: UploadSource, target: Location, owner: str) -> None:
     target = await transfer.target_for(source.location, source.entries, target)
     await transfer.copy_differing(source.location, target, source.entries, owner)
 
 
 async def send_into_copy(
-    source: Source,
+    source: UploadSource,
     target: Location,
     copy: Location,
     name: str,

@@ -28,7 +28,7 @@ from clustersession.model.errors import ClusterError
 from clustersession.model.orders import NO_JOB
 from clustersession.model.records import Progress, code_blob
 from clustersession.model.runtime_data import RuntimeData
-from clustersession.model.snapshot import Snapshot, TimelineEvent
+from clustersession.model.snapshot import JobView, Snapshot, TimelineEvent
 from clustersession.model.specs import Term
 from clustersession.protocol import frames
 from clustersession.protocol.agent import AskStacks
@@ -100,6 +100,7 @@ class Controller:
         self._alarm: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
         self._archived = self.writer.archived_jobs()
+        self._to_archive: list[JobView] = []  # gone from the state, and not in the history yet
         self._jobs_stored = self.state.jobs_made
         self._view = self._make_view()
         self._debug_log = debug.file_handler(folder.debug_log)
@@ -297,6 +298,7 @@ class Controller:
             return
         effects = [effect for turn in self._turns for effect in turn.effects]
         self._turns, self._effects = [], self._effects + effects
+        self._to_archive += [effect.job for effect in effects if isinstance(effect, Archive)]
         with self.recorder.tolerating_full_disk():
             for job in self.state.jobs:
                 if job.id > self._jobs_stored:
@@ -305,8 +307,10 @@ class Controller:
             for effect in effects:
                 if isinstance(effect, TimelineEvent):
                     self.writer.add_event(effect)
-                elif isinstance(effect, Archive):
-                    self.writer.archive_job(effect.job)
+            # Jobs are found by their position, so no state is stored ahead of the archive.
+            while self._to_archive:
+                self.writer.archive_job(self._to_archive[0])
+                del self._to_archive[0]
             self.writer.save_state(frames.pack(self.state))
         self.recorder.commit()
         if self._flushed != (counters := self.state.counters):

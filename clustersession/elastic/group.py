@@ -59,6 +59,15 @@ class Group:
         return self.communicators is not None
 
     @property
+    def longest_start(self) -> float:
+        """For a peer that never connects, gloo waits five times its deadline."""
+        return 5 * self._mesh_seconds
+
+    @property
+    def _mesh_seconds(self) -> float:
+        return _MESH_SECONDS + self.seat.world_size / 10
+
+    @property
     def store(self) -> dist.Store:
         if self._store is None:
             self._store = self._open_store(self)
@@ -83,7 +92,7 @@ class Group:
         uses_nccl, self.device = nccl.serves(device), device
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        deadline = timedelta(seconds=_MESH_SECONDS + self.seat.world_size / 10)
+        deadline = timedelta(seconds=self._mesh_seconds)
         self.communicators = nccl.Communicators(device) if uses_nccl else None
         dist.init_process_group(
             nccl.BACKEND if uses_nccl else "gloo",

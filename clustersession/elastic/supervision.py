@@ -242,9 +242,11 @@ class SessionSupervisor(Supervisor):
             blocked = module.startswith(_COMMUNICATING) or (
                 module.startswith("torch.autograd") and not computing
             )
+            # Gloo's start ends by itself, and this rank may be the last to hold the state.
+            patience = STUCK_SECONDS + (0 if group.connected else group.longest_start)
             if not blocked or place != (frame.f_code, frame.f_lasti):
                 since, place = time.monotonic(), (frame.f_code, frame.f_lasti)
-            elif time.monotonic() - since > STUCK_SECONDS:
+            elif time.monotonic() - since > patience:
                 self.announce(phase="stuck")
                 return
 

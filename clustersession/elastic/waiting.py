@@ -34,12 +34,16 @@ def for_any(works: Sequence[Any], check: Check, group: object = None) -> None:
     running, failures = threading.Lock(), []
 
     def wait(_group: object) -> None:
+        remaining = iter(works)
         try:
-            for work in works:
+            for work in remaining:
                 work.wait()
         except RuntimeError as error:
             failures.append(error.with_traceback(None))
         running.release()
+        for work in remaining:  # one that follows a failure may be the one that never wakes
+            with log_and_ignore(RuntimeError):
+                work.wait()
 
     running.acquire()
     threading.Thread(target=wait, args=(group or dist.group.WORLD,), daemon=True).start()

@@ -119,8 +119,8 @@ class FileTasks:
             copy = await self._folders.locate(node, host, folder)
             if copy.path != folder:
                 synchroniser = self._folders.workspace(folder).synchroniser
-                listing = await self._list(task)
-                self._tell_sent(task, await synchroniser.stage(node, copy, listing, task.running))
+                sent = await synchroniser.stage(node, copy, self._list(task), task.running)
+                self._tell_sent(task, sent)
             if task.outputs:
                 await self._folders.workspace(folder).watch_outputs(node, copy, task.outputs)
             return copy.path

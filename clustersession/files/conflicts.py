@@ -70,11 +70,19 @@ class HomeFolder:
         self._lock = threading.Lock()
         self._adopt_interrupted_arrivals()
 
-    def results(self) -> Results:
+    def result_paths(self) -> set[str]:
+        with self._lock:
+            return set(self._arrived.rows)
+
+    def results(self, listed: Mapping[str, Entry]) -> Results:
+        """`listed` has entries that were looked up a moment ago."""
         results = Results()
         with self._lock:
             known = dict(self._arrived.rows)
         for path, arrived in known.items():
+            if arrived.entry and not arrived.relayed and arrived.entry == listed.get(path):
+                results.here[path] = arrived.entry
+                continue
             with log_and_ignore(OSError):
                 entry = self._entry(path)
                 if arrived.relayed and arrived.entry and entry == arrived.hides:

@@ -11,7 +11,7 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from clustersession.files.collecting import Collection, Fetched, Selection
 from clustersession.files.conflicts import HomeFolder, Origin, Results
 from clustersession.files.hosts import FileError, Location, local
 from clustersession.files.records import Synced, Table
-from clustersession.files.workdir import Workdir, list_workdir, stays_at_home
+from clustersession.files.workdir import Workdir, list_workdir, may_travel
 from clustersession.model.errors import BadInput
 from clustersession.protocol.operations import Entry, MarkCopy, Remove, Scan, Scanned
 
@@ -74,11 +74,15 @@ class Synchroniser:
         self,
         name: str,
         copy: Location,
-        listing: HomeListing,
+        listing: Awaitable[HomeListing],
         running: bool = False,
     ) -> Sent:
-        """Bring the copy up to date. If ranks are `running` there, their own files are spared."""
-        workdir, results = listing.workdir, listing.results
+        """Bring the copy up to date. If ranks are `running` there, their own files are spared.
+
+        The copy is scanned while home is still being listed.
+        """
+        listed = asyncio.ensure_future(listing)
+        listed.add_done_callback(lambda done: done.cancelled() or done.exception())
         async with self._locks[name]:
             started, table = time.time_ns(), self._table(name)
             marked = await copy.host.call(MarkCopy(copy.path, forget_saves=not running))
@@ -89,6 +93,7 @@ class Synchroniser:
                 table.update({p: Synced(entry, None, "left") for p, entry in present.items()})
             if not running or name not in self._staged_at.rows:
                 self._staged_at.update({name: started})
+            workdir, results = (await listed).workdir, (await listed).results
             wanted = {**workdir.entries, **results.relayed}
             if await self._remove_unwanted(table, copy, wanted, running):
                 present = await self._entries(copy)
@@ -163,18 +168,19 @@ class Synchroniser:
         return transfer.drafts_in(folder, f"{self._id}-{name}")
 
     def _list_home(self, limit: int, is_restart: bool) -> HomeListing:
-        results, earlier = self._folder.results(), self._listed.rows
+        earlier = self._listed.rows
         with self._listing:
             try:
-                workdir = list_workdir(self.home, limit, results.here)
+                workdir = list_workdir(self.home, limit, self._folder.result_paths())
             except BadInput:
                 if not is_restart:
                     raise
                 workdir = list_workdir(self.home, limit, earlier, only_exempt=True)
             gone = dict.fromkeys(earlier.keys() - workdir.entries.keys())
             self._listed.update({**gone, **{p: True for p in workdir.entries if p not in earlier}})
+        results = self._folder.results(workdir.entries)
         for path, entry in results.here.items():
-            if path in workdir.entries or _may_travel(path):
+            if path in workdir.entries or may_travel(path):
                 workdir.entries[path] = entry
         for path in results.relayed:
             workdir.entries.pop(path, None)
@@ -198,7 +204,7 @@ class Synchroniser:
             for path, synced in table.rows.items()
             if synced.how in removable
             and (path not in wanted or wanted[path].kind != synced.copy.kind)
-            and _may_travel(path)
+            and may_travel(path)
         }
         if unwanted:
             await copy.host.call(Remove(copy.path, dict(unwanted)))
@@ -224,10 +230,6 @@ class Synchroniser:
         self._table(name).update({p: Synced(e, outdated[p], "sent") for p, e in there.items()})
         sent.files += sum(entry.kind == "file" for entry in copied.entries.values())
         copied.raise_errors(home.path, copy.path)
-
-
-def _may_travel(path: str) -> bool:
-    return not stays_at_home(path) and not credentials.is_credential_path(path)
 
 
 def _is_outdated(home: Entry, before: Synced | None, there: Entry | None) -> bool:

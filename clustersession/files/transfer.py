@@ -26,10 +26,10 @@ from clustersession.protocol.operations import (
 from clustersession.transport.remote.reading import CHANGED
 from clustersession.transport.remote.scanning import OWN_PREFIX
 
-_BATCH_BYTES = 2 << 20
+_BATCH_BYTES = 512 << 10  # larger buffers cost a page fault for each page
 _BATCH_FILES = 500
 _TRIES = 4
-_BATCHES_AHEAD = 4  # this bounds the memory, and hides the link's latency
+_BATCHES_AHEAD = 8  # this bounds the memory, and hides the link's latency
 
 
 class _Chunk(NamedTuple):
@@ -80,26 +80,28 @@ async def write_drafts(
     offsets = {path: begun[name].size for path, name in names.items() if name in begun}
     reading: deque[list[_Chunk]] = deque()
     batches = _batches(entries, offsets, copied)
-    written: list[_Chunk] = []
+    writing: list[list[_Chunk]] = []
     while True:
         while len(reading) < _BATCHES_AHEAD and (batch := next(batches, None)):
             source.host.send(ReadChunks(source.path, [c for c in batch if c.path in names], strict))
             reading.append(batch)
         batch = reading.popleft() if reading else []
         read: Chunks | None = await source.host.receive() if batch else None
-        if written:  # it was being written while the next batch was read
+        # The caller may use the target's link, so no answer may be outstanding at a yield.
+        ended = [c.path for each in writing for c in each if c.offset + c.length == c.entry.size]
+        while writing and (ended or read is None or len(writing) >= _BATCHES_AHEAD):
             answer: Manifest = await drafts.host.receive()
-            for chunk in written:
+            for chunk in writing.pop(0):
                 if why := answer.errors.get(names.get(chunk.path, "")):
                     copied.unwritable.setdefault(chunk.path, why)
-            ended = (c.path for c in written if c.offset + c.length == c.entry.size)
+        if ended:
             yield [path for path in ended if not copied.has_failed(path)]
         if read is None:
             return
         chunks = _readable([chunk for chunk in batch if chunk.path in names], read, copied)
         named = [chunk._replace(path=names[chunk.path]) for chunk in chunks]
         drafts.host.send(WriteChunks(drafts.path, named, read.data))
-        written = batch
+        writing.append(batch)
 
 
 async def remove_drafts(drafts: Location) -> None:

@@ -37,10 +37,11 @@ def list_workdir(
     def skip(path: str, entry: Entry) -> bool:
         if only_exempt and path not in exempt:
             return True
-        if is_generated(root, path, entry) or stays_at_home(path):
+        if is_generated(root, path, entry):
             return True
-        if is_credential_path(path):
-            found.credentials.append(path)
+        if not may_travel(path):
+            if is_credential_path(path):
+                found.credentials.append(path)
             return True
         return ignore_files.ignore(path, entry.kind == "folder")
 
@@ -61,8 +62,9 @@ def list_workdir(
     return found
 
 
-def stays_at_home(path: str) -> bool:
-    return is_loop_checkpoint(path) or _OTHER_VERSION.search(path) is not None
+@functools.lru_cache(maxsize=MOST_FILES)
+def may_travel(path: str) -> bool:
+    return not (is_loop_checkpoint(path) or _OTHER_VERSION.search(path) or is_credential_path(path))
 
 
 def is_loop_checkpoint(path: str) -> bool:

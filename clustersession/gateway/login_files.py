@@ -200,7 +200,7 @@ class LoginFiles:
                 if not has_jobs and (folder not in self._staged or (has_cells and for_job)):
                     with log_and_ignore(FileError):
                         await synchroniser.collect(_LOGIN, copy, self._selection(NO_JOB, (), True))
-                listing = await synchroniser.list_home(self._limit)
+                listing = synchroniser.list_home(self._limit)
                 sent = await synchroniser.stage(_LOGIN, copy, listing, running=has_jobs)
                 if sent.credentials and folder not in self._staged:
                     self._notices.append(credentials.notice(folder, sent.credentials))

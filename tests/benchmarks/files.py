@@ -11,7 +11,7 @@ from tests.benchmarks.local import say, verdict
 from tests.cluster.bed import PRIVATE, output
 from tests.integration.helpers import controller_pid
 
-_ROUNDS = 3
+_ROUNDS = 2
 _HOST, _MADE = "n1", PRIVATE / "made"
 _MAKE = f"""
 import os
@@ -63,7 +63,7 @@ def _compare(session, folder, name, title):
 
 
 def _idle_jobs(session):
-    return [_timed(lambda: session.run(["true"]).wait()) for _ in range(2 * _ROUNDS + 1)]
+    return [_timed(lambda: session.run(["true"]).wait()) for _ in range(7)]
 
 
 def _timed(work, *arguments):

@@ -52,7 +52,7 @@ def stage(*nodes, running=False, limit=1 << 30, is_restart=False):
     async def send(node):
         home = synchroniser()
         copy = local(os.path.abspath(node))
-        return await home.stage(node, copy, await home.list_home(limit, is_restart), running)
+        return await home.stage(node, copy, home.list_home(limit, is_restart), running)
 
     return [asyncio.run(send(node)) for node in nodes]
 
@@ -94,7 +94,7 @@ def test_modes_links_empty_folders_and_odd_names_survive_both_ways():
             assert [sent.files for sent in stage("node-0", "node-0")] == [4, 0]
         write(f"{side}/run.sh", "x").chmod(0o550)
         write(f"{side}/" + os.fsdecode(b"caf\xe9 [1]\n"))
-        write(f"{side}/whole", bytes(4 << 20))  # exactly two batches
+        write(f"{side}/whole", bytes(4 << 20))  # a whole number of batches
         os.mkdir(f"{side}/empty")
         os.symlink("/scratch/data", f"{side}/data")
         os.symlink("run.sh", f"{side}/alias")
@@ -238,7 +238,7 @@ def test_a_fetch_goes_on_where_it_was_cut_and_shows_no_half_folder():
     write("node-0/step-1/a", "small")
     write("node-0/step-1/b", data)
     with pytest.raises(ClusterError, match="dropped"):
-        collect("node-0", host=CutLink(reads=10))
+        collect("node-0", host=CutLink(reads=40))
     assert not os.path.exists("home/step-1")
     collect("node-0", host=(link := CutLink()))
     assert link.bytes < len(data) * 0.7

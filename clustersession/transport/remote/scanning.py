@@ -5,6 +5,7 @@ import os
 import stat
 import time
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 from clustersession.host import open_files
 from clustersession.protocol.operations import (
@@ -43,8 +44,7 @@ def entry_at(path: str, follow: bool) -> Entry | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     if stat.S_ISREG(found.st_mode):
-        times = found.st_mtime_ns, found.st_ctime_ns
-        return Entry("file", found.st_size, *times, found.st_ino, found.st_mode & 0o777)
+        return _file_entry(found)
     return FOLDER if stat.S_ISDIR(found.st_mode) else None
 
 
@@ -54,10 +54,12 @@ def is_marked(copy: str) -> bool:
 
 def is_generated(root: str, path: str, entry: Entry) -> bool:
     """Caches, repositories and environments, which are of use only where they were made."""
+    if entry.kind == "file":
+        return path.endswith("/.git") or path == ".git"  # of a worktree or a submodule
     if path.rpartition("/")[2] in _GENERATED:
         return True
-    signs = _ENVIRONMENT_SIGNS if entry.kind == "folder" else ()
-    return any(os.path.exists(f"{root}/{path}/{sign}") for sign in signs)
+    signs = (f"{root}/{path}/{sign}" for sign in _ENVIRONMENT_SIGNS)
+    return entry.kind == "folder" and any(map(os.path.exists, signs))
 
 
 def walk(
@@ -72,14 +74,13 @@ def walk(
     while folders:
         folder = folders.pop()
         try:
-            names = sorted(os.listdir(join(root, folder)))
+            children = _children(root, folder, follow, errors)
         except (FileNotFoundError, NotADirectoryError):  # it was removed a moment ago
             continue
         except OSError as error:
             errors[folder] = str(error.strerror)
             continue
-        paths = [join(folder, name) for name in names if not name.startswith(OWN_PREFIX)]
-        for path, entry in _entries(root, paths, follow, errors):
+        for path, entry in children:
             if skip is None or not skip(path, entry):
                 yield path, entry
                 if entry.kind == "folder":
@@ -111,19 +112,50 @@ class Scanner:
         entries = _matching(root, operation.outputs, False, errors)
         outputs = tuple(entries)
         if not operation.only_outputs:
-            entries.update(walk(root, ".", False, errors, lambda *it: is_generated(root, *it)))
+            entries.update(walk(root, ".", False, errors, partial(is_generated, root)))
         entries.pop(".", None)
         # These come after the listing: a file that is opened later no longer matches its entry.
         prefix = os.path.realpath(root) + "/"
         opened = {p: it for p, it in open_files.open_for_writing().items() if p.startswith(prefix)}
         writing = tuple(path.removeprefix(prefix) for path in opened)
-        saves = (path for path, is_save in opened.items() if is_save and _is_growing_save(path))
+        saves = (
+            path for path, is_save in opened.items() if is_save and open_files.is_growing_save(path)
+        )
         saving = tuple(path.removeprefix(prefix) for path in saves)
         interrupted = tuple(open_files.recorded_saves(root))
         recent = tuple(p for p, e in entries.items() if e.kind == "folder" and _is_recent(root, p))
         marked = is_marked(root)
         rows, self._last = None if entries == self._last else entries, entries
         return Scanned(rows, errors, outputs, writing, saving, interrupted, recent, marked)
+
+
+def _children(
+    root: str, folder: str, follow: bool, errors: dict[str, str]
+) -> list[tuple[str, Entry]]:
+    """Plain files take the short way, since this runs for each of them before every job."""
+    children, others, prefix = [], [], "" if folder == "." else f"{folder}/"
+    descriptor = os.open(join(root, folder), os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        for name in sorted(os.listdir(descriptor)):
+            if name.startswith(OWN_PREFIX):
+                continue
+            try:
+                found = os.lstat(name, dir_fd=descriptor)
+            except OSError:  # the long way will say why
+                found = None
+            if found and stat.S_ISREG(found.st_mode):
+                children.append((prefix + name, _file_entry(found)))
+            else:
+                others.append(prefix + name)
+    finally:
+        os.close(descriptor)
+    return [*children, *_entries(root, others, follow, errors)]
+
+
+def _file_entry(found: os.stat_result) -> Entry:
+    mode = found.st_mode & 0o777
+    row = ("file", found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino, mode, "")
+    return Entry._make(row)
 
 
 def _entries(
@@ -146,10 +178,6 @@ def _matching(
         for top in [pattern] if is_literal else glob.glob(pattern, root_dir=root, recursive=True):
             found.update(walk(root, os.path.normpath(top), follow, errors))
     return found
-
-
-def _is_growing_save(path: str) -> bool:
-    return open_files.is_growing(path) and not open_files.ends_with_newline(path)
 
 
 def _is_recent(root: str, folder: str) -> bool:

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from clustersession.host.processes import keep_buffers_on_the_heap
 from clustersession.model.debug import log_and_ignore
 from clustersession.protocol import frames, operations
 from clustersession.protocol.operations import Failure, Operation, Result, Shell, Tunnel
@@ -43,6 +44,7 @@ def _examine(operation: operations.Examine) -> Result:
 
 
 def serve() -> None:
+    keep_buffers_on_the_heap()
     performer = Performer()
     with log_and_ignore(EOFError, BrokenPipeError):
         while isinstance(

@@ -68,7 +68,7 @@ class CellFiles:
             copy = await self._folders.locate(node.name, host, folder)
             if copy.path != folder:
                 synchroniser = self._folders.workspace(folder).synchroniser
-                listing = await synchroniser.list_home(self._state.spec.sync_limit)
+                listing = synchroniser.list_home(self._state.spec.sync_limit)
                 await synchroniser.stage(node.name, copy, listing, running=True)
             self._staged[node.name, folder] = self._state.jobs_made
         brought = []

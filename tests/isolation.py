@@ -51,8 +51,9 @@ def is_running(pid):
 
 def until(condition, seconds=90):
     """The condition's first true value. The deadline only turns a hang into a failure."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < seconds, "the condition never came true"
+        time.sleep(min(0.02 + waited / 20, 0.15))  # asking takes CPU from what is awaited
     return value

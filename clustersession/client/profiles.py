@@ -1,6 +1,8 @@
 """Profiles: a provider and its settings under a name, in `clustersession.toml`."""
 
+import functools
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +10,7 @@ from typing import Any
 
 import tomllib
 
-from clustersession.host.folders import is_planted
+from clustersession.host.trust import reason_to_distrust
 from clustersession.model.checks import read_text
 from clustersession.model.errors import BadInput
 from clustersession.model.words import suggestion
@@ -143,12 +145,25 @@ def profile_files(folder: Path) -> list[Path]:
 
 def _has_profiles(folder: Path) -> bool:
     """A profile's `setup` runs as this user, so a file that another user put there is ignored."""
-    return (folder / FILE).is_file() and not is_planted(folder / FILE)
+    if not (folder / FILE).is_file():
+        return False
+    if reason := reason_to_distrust(folder / FILE):
+        _warn_once(f"The profiles in {folder / FILE} are ignored, since {reason}.")
+    return reason is None
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
 
 
 def _read(path: Path) -> dict[str, Any]:
+    def check(opened: os.stat_result) -> None:
+        if reason := reason_to_distrust(path, opened):
+            raise BadInput(f"The profiles in {path} are not used, since {reason}.")
+
     try:
-        tables = tomllib.loads("\n".join(read_text(path, "the profiles in").splitlines()))
+        tables = tomllib.loads("\n".join(read_text(path, "the profiles in", check).splitlines()))
     except tomllib.TOMLDecodeError as error:
         unquoted = "Invalid value" in str(error) or "Expected newline" in str(error)
         quotes = ' Text needs plain quotes, as in time = "2h".' if unquoted else ""

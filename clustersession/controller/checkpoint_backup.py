@@ -1,11 +1,14 @@
 """Keeps an elastic loop's checkpoints where they outlive its nodes, and hands them back."""
 
 import asyncio
+import shutil
+from pathlib import PurePath
 
 from clustersession.controller.folders import Folders
 from clustersession.files import checkpoints
 from clustersession.files.hosts import Location, RemoteHost, local
-from clustersession.model.checkpoint_names import CheckpointName, run_id
+from clustersession.model import checkpoint_names
+from clustersession.model.checkpoint_names import KEPT, CheckpointName, run_id
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import ClusterError
 from clustersession.model.paths import is_outside
@@ -22,26 +25,38 @@ class CheckpointBackup:
 
     async def back_up(self, task: BackUpCheckpoint | Collect) -> int | None:
         """The steps in the node's newest checkpoint, unless a newer one is safe already."""
-        run, home = run_id(self._session_id, task.job), self._home(task)
         async with self._folders.connect(task.node) as host:
             there = await self._on_node(task, task.node, host)
-            own = await checkpoints.list_own(there, run)
-            newest = max(own, default=None)
-            if newest is None or any(
-                kept > newest for kept in await checkpoints.list_own(home, run)
-            ):
-                return None
-            if await self._is_on_another_host(task, newest):
-                return newest.step
-            owner = f"{run}-{task.node}-{type(task).__name__}"
-            is_safe = await checkpoints.back_up(there, home, newest, own[newest], owner)
-            return newest.step if is_safe else None
+            if not _is_sessions(task):
+                return await self._back_up_run(task, there, run_id(self._session_id, task.job))
+            saved, job = None, self._state.job(task.job)
+            if job and job.elastic and (job.elastic.keeps or not job.outcome):
+                for run in sorted(await checkpoints.list_runs(there), key=lambda r: (len(r), r)):
+                    saved = await self._back_up_run(task, there, run)  # the last loop's counts
+            if isinstance(task, Collect) and task.ended:
+                await checkpoints.remove_all(there)
+            return saved
 
     async def restore(self, task: RestoreCheckpoint) -> None:
-        run = run_id(self._session_id, task.job)
-        async with self._folders.connect(task.node) as host:
-            there = await self._on_node(task, task.node, host)
-            await checkpoints.restore(self._home(task), there, run, f"{run}-{task.node}")
+        home, run = self._home(task), run_id(self._session_id, task.job)
+        for each in await checkpoints.list_runs(home) if _is_sessions(task) else [run]:
+            async with self._folders.connect(task.node) as host:
+                there = await self._on_node(task, task.node, host)
+                await checkpoints.restore(home, there, each, f"{run}-{task.node}")
+
+    async def remove(self, job: int) -> None:
+        await asyncio.to_thread(shutil.rmtree, self._kept_in(job), ignore_errors=True)
+
+    async def _back_up_run(self, task: _Task, there: Location, run: str) -> int | None:
+        home, own = self._home(task), await checkpoints.list_own(there, run)
+        newest = max(own, default=None)
+        if newest is None or any(kept > newest for kept in await checkpoints.list_own(home, run)):
+            return None
+        if not _is_sessions(task) and await self._is_on_another_host(task, newest):
+            return newest.step
+        owner, keep = f"{run}-{task.node}-{type(task).__name__}", 1 if _is_sessions(task) else KEPT
+        is_safe = await checkpoints.back_up(there, home, newest, own[newest], owner, keep)
+        return newest.step if is_safe else None
 
     async def _is_on_another_host(self, task: _Task, name: CheckpointName) -> bool:
         """Whether a second host sees the file, as on a scratch disk that the nodes share."""
@@ -62,4 +77,15 @@ class CheckpointBackup:
         return await self._folders.locate(node, host, task.folder) / task.checkpoints
 
     def _home(self, task: _Task) -> Location:
+        if _is_sessions(task):
+            return local(self._kept_in(task.job))
         return local(checkpoints.backup_folder(task.folder, task.checkpoints))
+
+    def _kept_in(self, job: int) -> str:
+        above = checkpoint_names.session_folder(str(self._folders.session_folder), self._session_id)
+        return checkpoint_names.job_folder(above, job)
+
+
+def _is_sessions(task: _Task) -> bool:
+    """Whether they are the session's own, of a loop that names no folder."""
+    return PurePath(task.checkpoints).parent.name == checkpoint_names.NODE_FOLDER

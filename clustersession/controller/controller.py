@@ -47,7 +47,15 @@ from clustersession.scheduler.events import (
 from clustersession.scheduler.files_state import CancelTransfer, StartTransfer
 from clustersession.scheduler.orders import orders_for_nodes
 from clustersession.scheduler.state import State
-from clustersession.scheduler.turn import Allocate, Archive, Boot, Effect, Release, Turn
+from clustersession.scheduler.turn import (
+    Allocate,
+    Archive,
+    Boot,
+    Effect,
+    Release,
+    RemoveCheckpoints,
+    Turn,
+)
 from clustersession.scheduler.view import snapshot_of
 from clustersession.transport.dialer import Dialer
 from clustersession.transport.serving import Questions
@@ -330,6 +338,8 @@ class Controller:
                 self._file_tasks.start(number, task)
             case CancelTransfer(number):
                 self._file_tasks.cancel(number)
+            case RemoveCheckpoints(job):
+                self._file_tasks.remove_checkpoints(job)
             case Archive(view):
                 self._archived.append(view)
 

@@ -63,6 +63,9 @@ class FileTasks:
         if running := self._running.pop(id, None):
             running.cancel()
 
+    def remove_checkpoints(self, job: int) -> None:
+        self._owner.start(self._backup.remove(job))
+
     async def close(self) -> None:
         self._owner.cancel()
         await self._folders.close()

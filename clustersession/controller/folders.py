@@ -30,6 +30,7 @@ class _IdleLink:
 class Folders:
     def __init__(self, state: State, dialer: Dialer, session_folder: Path) -> None:
         self._state, self._dialer, self._records = state, dialer, session_folder / "files"
+        self.session_folder = session_folder
         self._paths: dict[tuple[str, str], str] = {}  # by node and folder
         self._workspaces: dict[str, Workspace] = {}
         self._idle: dict[str, _IdleLink] = {}

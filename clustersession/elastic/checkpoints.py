@@ -1,12 +1,10 @@
 """Checkpoints: immutable files, written in the background, that appear whole or not at all."""
 
 import os
-import pickle
 import secrets
 import sys
 import threading
 import time
-import zipfile
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
@@ -14,8 +12,10 @@ from typing import Any, Literal
 
 import torch
 
+from clustersession.elastic.checkpoint_reading import DamagedCheckpoint, read_checkpoint, unreadable
 from clustersession.elastic.state import PackedState, TrainingState, first_difference
-from clustersession.host.folders import is_planted
+from clustersession.elastic.supervision import supervisor
+from clustersession.host.trust import reason_to_distrust
 from clustersession.model.checkpoint_names import KEPT, PATTERN, CheckpointName, read_name
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.durations import seconds
@@ -29,6 +29,10 @@ _claims: dict[tuple[str, Path], "Checkpoints"] = {}
 
 
 class Checkpoints:
+    kept = KEPT
+    file_mode = 0o644  # or under umask 002 the group could put code into it
+    kept_in = ""  # the session's folder, for those that it keeps
+
     def __init__(
         self, folder: Path, every: Every, resume: Resume, on_saved: Callable[[int], None]
     ) -> None:
@@ -40,13 +44,9 @@ class Checkpoints:
             raise BadInput(
                 f"checkpoint_every must be a count of steps or a time such as '10m', not {every!r}."
             )
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise CheckpointError(
-                f"Cannot use {folder} for checkpoints: {error.strerror}."
-            ) from None
         self.folder, self._resume, self._on_saved = folder, resume, on_saved
+        self._make_folder()
+        self.error = ""  # why the last write failed
         self.job = ""  # all ranks take it from rank 0
         self._saved_at = time.monotonic()
         self._saved: tuple[int, int, int] | None = None
@@ -69,14 +69,16 @@ class Checkpoints:
         _claims.pop((self.job, self.folder.resolve()), None)
         self._saved = None
 
+    def is_affordable(self) -> bool:
+        """Whether to write one at the end of a pass."""
+        return True
+
     def is_due(self, step: int, deadline: float | None) -> bool:
-        if deadline not in (None, self._last_deadline) and time.time() >= (deadline or 0):
-            self._last_deadline = deadline
+        if self._has_reached(deadline):
             return True
         if self._every_steps:
             return step > 0 and step % self._every_steps == 0
-        writing = self._writer is not None and self._writer.is_alive()
-        return not writing and time.monotonic() - self._saved_at >= self._every_seconds
+        return not self._is_writing() and time.monotonic() - self._saved_at >= self._every_seconds
 
     def save(self, state: TrainingState, attempt: int, data: dict[str, str]) -> None:
         """Copies the state now, and writes it in the background."""
@@ -86,11 +88,13 @@ class Checkpoints:
         self.finish()
         self._saved, self._saved_at = moment, time.monotonic()
         path = self._path(CheckpointName(position.step, position.edits, attempt, self.job))
-        if not path.exists():
-            header = {"format": FORMAT, "job": self.job, "outline": state.outline(), "data": data}
-            job = (path, header, state.snapshot(), position.step)
-            self._writer = threading.Thread(target=self._write, args=job, name="checkpoint")
-            self._writer.start()
+        if os.path.exists(path):
+            self._set_error("")
+            return
+        header = {"format": FORMAT, "job": self.job, "outline": state.outline(), "data": data}
+        job = (path, header, state.snapshot(), position.step, self._saved_at)
+        self._writer = threading.Thread(target=self._write, args=job, name="checkpoint")
+        self._writer.start()
 
     def finish(self) -> None:
         if self._writer:
@@ -100,7 +104,11 @@ class Checkpoints:
         """Restore the newest whole checkpoint that this job may use, and say what its data was."""
         candidates = self._candidates()
         for file in candidates:
-            if (content := _read(self._path(file))) is not None:
+            try:
+                content = read_checkpoint(self._path(file))
+            except DamagedCheckpoint as error:
+                _warn(f"The checkpoint {self._path(file)} is damaged, and is passed over: {error}")
+            else:
                 self._restore(state, file, content)
                 data: dict[str, str] = content["data"]
                 return data
@@ -108,8 +116,32 @@ class Checkpoints:
             raise CheckpointError(f"Every checkpoint in {self.folder} is damaged.")
         return None
 
+    def has_any(self) -> bool:
+        return bool(self._files())
+
+    def _make_folder(self) -> None:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise CheckpointError(
+                f"Cannot use {self.folder} for checkpoints: {error.strerror}."
+            ) from None
+
+    def _is_writing(self) -> bool:
+        return self._writer is not None and self._writer.is_alive()
+
+    def _has_reached(self, deadline: float | None) -> bool:
+        """True once for each deadline."""
+        if deadline is None or deadline == self._last_deadline or time.time() < deadline:
+            return False
+        self._last_deadline = deadline
+        return True
+
     def _candidates(self) -> list[CheckpointName]:
-        files = self._files()
+        try:
+            files = [file for file in self._files() if not _is_planted(self._path(file))]
+        except OSError as error:
+            raise unreadable(self.folder, error) from None
         own = [file for file in files if file.job == self.job]
         if own or not files or self._resume == "never":
             return own
@@ -133,29 +165,60 @@ class Checkpoints:
         state.restore(content)
 
     def _files(self) -> list[CheckpointName]:
-        """Newest first. Loading one runs its code, so files that another user left are skipped."""
-        names = (read_name(path.name) for path in self.folder.glob(PATTERN) if not is_planted(path))
+        """Newest first. Unlike `glob`, it does not take an unreadable folder for an empty one."""
+        try:
+            names = map(read_name, os.listdir(self.folder))
+        except FileNotFoundError:
+            return []
         return sorted(filter(None, names), reverse=True)
 
     def _path(self, file: CheckpointName) -> Path:
         return self.folder / str(file)
 
-    def _write(self, path: Path, header: dict[str, Any], packed: PackedState, step: int) -> None:
+    def _write(
+        self, path: Path, header: dict[str, Any], packed: PackedState, step: int, began: float
+    ) -> None:
+        try:
+            self._write_file(path, {**header, **packed.unpack()})
+        except Exception as error:
+            self._failed(error)
+        else:
+            self._on_saved(step)
+            self._set_error("")
+            with log_and_ignore(OSError):
+                self._prune(step)
+        self._took(time.monotonic() - began)
+
+    def _write_file(self, path: Path, content: dict[str, Any]) -> None:
         draft = path.with_name(f".{path.name}.{secrets.token_hex(3)}.part")
         try:
-            with draft.open("wb") as file:
-                torch.save({**header, **packed.unpack()}, file)
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            with open(os.open(draft, flags, self.file_mode), "wb") as file:
+                torch.save(content, file)
                 file.flush()
                 os.fsync(file.fileno())
             draft.rename(path)
-        except (OSError, RuntimeError) as error:
-            self._saved = None
+        except Exception:
             with log_and_ignore(OSError):
                 draft.unlink()
-            _warn(f"The checkpoint {path} could not be written, and training goes on: {error}")
-            return
-        self._on_saved(step)
-        self._prune(step)
+            raise
+
+    def _took(self, seconds: float) -> None:
+        """Called after each write, with the time for the copy too."""
+
+    def _failed(self, error: Exception) -> None:
+        self._saved = None
+        # Torch follows a failed write with an error of its own, which does not name the cause.
+        reason = getattr(error, "strerror", None) or getattr(error.__context__, "strerror", None)
+        reason = reason or str(error).rstrip(".") or type(error).__name__
+        self._set_error(f"A checkpoint could not be written in {self.folder}: {reason}.")
+
+    def _set_error(self, message: str) -> None:
+        if message != self.error:
+            self.error = message
+            supervisor().announce(save_error=message, save_was_final=False)
+            if message:
+                _warn(message)
 
     def _prune(self, step: int) -> None:
         """Only this job's own: older checkpoints, and what killed ranks left half written."""
@@ -167,21 +230,17 @@ class Checkpoints:
             and name.job == self.job
             and name.step <= step
         ]
-        for path in own[KEPT:] + drafts:
+        for path in own[self.kept :] + drafts:
             with log_and_ignore(OSError):
                 path.unlink()
 
 
-def _read(path: Path) -> dict[str, Any] | None:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if damaged := archive.testzip():  # torch itself does not check the sums
-                raise zipfile.BadZipFile(f"{damaged} has the wrong checksum")
-        content: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=False)
-    except (OSError, RuntimeError, EOFError, zipfile.BadZipFile, pickle.UnpicklingError) as error:
-        _warn(f"The checkpoint {path} is damaged, and is passed over: {error}")
-        return None
-    return content
+def _is_planted(path: Path) -> bool:
+    """Whether a third user may have put it there. Even plain tensors of theirs are not used."""
+    is_ours = path.lstat().st_uid == os.getuid()
+    if reason := None if is_ours else reason_to_distrust(path):
+        _warn(f"The checkpoint {path} is ignored, since {reason}.")
+    return reason is not None
 
 
 def _warn(message: str) -> None:

@@ -126,19 +126,28 @@ class Group:
         place = f"meeting/{self._round}"
         if not self._asked:
             self._asked = True
-            if self.store.add(f"{place}/asked", 1) == self.seat.world_size:
-                self.store.set(place, str(step + 1))
-        return self.store.check([place]) and int(self.store.get(place)) <= step
+            if self.store.check(self._arrive(place, self.store)):
+                self.store.set(self.flag(f"{place}/at/{step + 1}"), "")
+        return self.store.check([self.flag(f"{place}/at/{step}")])
 
     def all_arrive(self, place: str, seconds: float, store: dist.Store | None = None) -> bool:
         """Whether all ranks get to this place in time. Another thread brings its own `store`."""
-        deadline, key = time.monotonic() + seconds, f"{place}/{self._round}"
-        store = store or self.store
-        arrived = store.add(key, 1)
-        while arrived < self.seat.world_size and time.monotonic() < deadline:
+        deadline, store = time.monotonic() + seconds, store or self.store
+        flags = self._arrive(f"{place}/{self._round}", store)
+        while not (arrived := store.check(flags)) and time.monotonic() < deadline:
             time.sleep(0.002)
-            arrived = store.add(key, 0)
-        return arrived == self.seat.world_size
+        return arrived
+
+    def flag(self, name: str) -> str:
+        """A key in the store that says something by being there. No stranger can work it out."""
+        purpose = f"flag {name} of attempt {self.seat.attempt} at port {self.seat.port}"
+        return signatures.signed(b"", purpose).hex()
+
+    def _arrive(self, place: str, store: dist.Store) -> list[str]:
+        """Sets this rank's flag and returns every rank's. Anybody could add to a counter."""
+        flags = [self.flag(f"{place}/rank/{rank}") for rank in range(self.seat.world_size)]
+        store.set(flags[self.seat.rank], "")
+        return flags
 
     def barrier(self) -> None:
         """Returns once every rank is here, and has no collective in flight."""

@@ -77,7 +77,9 @@ def load_or_begin(
     """On rank 0, where no rank holds the state. Returns whether a checkpoint was loaded."""
     call = state.position.call
     data = checkpoints.load(state) if checkpoints else None
-    if data is None and must_resume:
+    # The session's checkpoint may be of a later loop, with none having been due in this one.
+    is_of_later_loop = checkpoints and checkpoints.kept_in and checkpoints.has_any()
+    if data is None and must_resume and not is_of_later_loop:
         where = f"in {checkpoints.folder} yet" if checkpoints else "at all"
         raise CheckpointError(
             f"Every rank that held the state was lost, and there is no checkpoint {where}. "

@@ -45,7 +45,8 @@ class Loop:
         scaler: A gradient scaler, which `step.update()` steps.
         state: More to carry to new ranks and into checkpoints: objects with a `state_dict`, and
             plain values. Read those through `loop.state`.
-        checkpoint: A folder for checkpoints. Without one, a job that loses every rank fails.
+        checkpoint: A folder for checkpoints that outlive the job. Without one, the session keeps a
+            checkpoint while the job runs.
         checkpoint_every: An integer is steps, and a float or text such as "10m" is time. The
             default is 5 minutes.
         resume: What to do with another job's checkpoint in the folder. "job" raises an error,

@@ -15,15 +15,17 @@ from clustersession.elastic.edits import Outcome
 from clustersession.elastic.group import Group
 from clustersession.elastic.joining import RankSummary
 from clustersession.elastic.replica import Replica, have_drifted
+from clustersession.elastic.session_checkpoints import SessionCheckpoints
 from clustersession.elastic.state import PackedState, TrainingState
-from clustersession.elastic.supervision import supervisor
+from clustersession.elastic.supervision import SessionSupervisor, supervisor
 from clustersession.elastic.transfer import gather, send_state
-from clustersession.model.errors import BadInput
+from clustersession.model.errors import BadInput, CheckpointError
 from clustersession.model.orders import Directive, Edit
 from clustersession.model.records import edit_blob
 from clustersession.rank import channel
 
 ALONE_SECONDS = 3.0  # without a new attempt, before a survivor writes a checkpoint
+_RETRY_SECONDS = 2.0  # between tries at a parting checkpoint
 _STOP_SECONDS = 1.0  # for the other ranks to call stop() too
 _EDIT_SECONDS = 3.0  # for the other ranks to get through code that has raised on this one
 _ABORT_NEWS_SECONDS = 1.0  # for word of a neighbour's abort to follow its partial results
@@ -81,14 +83,22 @@ class RecoveryManager:
             raise BadInput("The loop makes its own process group: remove init_process_group().")
         if group and group.connected and not dist.is_initialized():
             self._supervisor.close_group()  # the script destroyed it after an earlier loop
+        if self._checkpoints is None and isinstance(self._supervisor, SessionSupervisor):
+            self._checkpoints = SessionCheckpoints(self.state, self._supervisor.passes)
         self._supervisor.models.append(weakref.ref(self.state.model))
         self._call, self._data, self.joined = self._call + 1, data, False
         if position.call < self._call:
             position.call, position.start, position.stopped = self._call, position.step, False
         self.replica.clear_gradients()
         phase = "forming" if self._supervisor.group else "waiting"
-        folder = self._checkpoints.place if self._checkpoints else ""
-        self._supervisor.announce(phase=phase, checkpoints=folder)
+        checkpoints = self._checkpoints
+        self._supervisor.announce(
+            phase=phase,
+            checkpoints=checkpoints.place if checkpoints else "",
+            kept_in=checkpoints.kept_in if checkpoints else "",
+            save_error=checkpoints.error if checkpoints else "",
+            save_was_final=False,
+        )
 
     def join(self) -> bool:
         """Returns False if the others, or the checkpoint, are already past this pass."""
@@ -146,9 +156,14 @@ class RecoveryManager:
         broadcast_buffers(list(self.replica.module.buffers()), 0)
         if have_drifted(self.replica.parameters):
             self._supervisor.warn(_DRIFTED)
-        if group.seat.rank == 0:
-            self._save_now()
+        error = ""
+        if group.seat.rank == 0 and self._checkpoints:
+            self._checkpoints.finish()
+            error = self._save_finally() if self._checkpoints.is_affordable() else ""
         group.barrier()
+        # A session fails the job itself, after the script's ending, which may yet save the model.
+        if error and not isinstance(self._supervisor, SessionSupervisor):
+            raise CheckpointError(error)
 
     def leave_pass(self) -> None:
         self.replica.scale_gradients(1.0)
@@ -164,6 +179,8 @@ class RecoveryManager:
         self.replica.ddp.retired = True
         if self._checkpoints:
             self._checkpoints.release()
+        if isinstance(self._checkpoints, SessionCheckpoints):
+            self._checkpoints = None
 
     def is_lost_peer(self, error: BaseException) -> bool:
         group = self._supervisor.group
@@ -200,7 +217,8 @@ class RecoveryManager:
         while not (group := self._supervisor.take_seat(seconds)):
             if self._supervisor.loop_order.leave:
                 self._leave_job()
-            self._save_now()
+            elif self._checkpoints and self.state.held:  # in the background, as a seat may come
+                self._checkpoints.save(self.state, self._supervisor.status.attempt, self._data)
         seat = group.seat
         self._supervisor.announce(
             phase="forming",
@@ -269,15 +287,28 @@ class RecoveryManager:
         self.replica.unbind()
         self._supervisor.close_group()
 
-    def _save_now(self) -> None:
-        if self._checkpoints and self.state.held:
-            self._checkpoints.save(self.state, self._supervisor.status.attempt, self._data)
-            self._checkpoints.finish()
+    def _save_finally(self) -> str:
+        """Returns why it failed, if it did."""
+        if not (self._checkpoints and self.state.held):
+            return ""
+        self._checkpoints.finish()  # so that one that fails just now gets another try
+        self._checkpoints.save(self.state, self._supervisor.status.attempt, self._data)
+        self._checkpoints.finish()
+        if self._checkpoints.error:
+            self._supervisor.announce(save_was_final=True)
+        return self._checkpoints.error
 
     def _leave_job(self) -> None:
+        """Returns only if this rank is called back, because its checkpoint has failed."""
+        orders = self._supervisor
         self._supervisor.announce(phase="saving")
-        if self._directive.save and (self._supervisor.status.rank == 0 or not self._left_cleanly):
-            self._save_now()
+        is_writer = self._supervisor.status.rank == 0 or not self._left_cleanly
+        while self._directive.save and is_writer and self._save_finally():
+            if not orders.loop_order.must_save:
+                break
+            if orders.wait(lambda: not orders.loop_order.leave, _RETRY_SECONDS):
+                self._supervisor.announce(phase="waiting")
+                return
         if self._checkpoints:
             self._checkpoints.finish()
         self._supervisor.announce(phase="left")

@@ -89,7 +89,7 @@ class Supervisor:
 
     def request_regroup(self, group: Group) -> None:
         """Get the other ranks out of their step, and into the next attempt."""
-        group.store.set("regroup", "")
+        group.store.set(group.flag("regroup"), "")
         if group.uses_nccl:
             while not group.aborted:  # until `_abort_on_request` has acted
                 time.sleep(0.01)
@@ -104,7 +104,7 @@ class Supervisor:
 
     def can_regroup(self, group: Group) -> bool:
         try:
-            return group.store.check(["regroup"])
+            return group.store.check([group.flag("regroup")])
         except dist.DistError:
             return False
 
@@ -118,7 +118,7 @@ class Supervisor:
 
     def _abort_on_request(self, group: Group, store: dist.Store) -> None:
         with log_and_ignore(dist.DistError):  # the launcher ends a job whose store has gone
-            while not store.check(["regroup"]):
+            while not store.check([group.flag("regroup")]):
                 if group.closed.wait(_REGROUP_POLL_SECONDS):
                     return
             # All abort together, since torch's watchdog ends a rank that sees a peer go first.

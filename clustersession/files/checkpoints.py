@@ -5,7 +5,7 @@ import os
 from clustersession.files import transfer
 from clustersession.files.hosts import Location
 from clustersession.files.outputs import home_of, split_outside
-from clustersession.model.checkpoint_names import KEPT, PATTERN, CheckpointName, read_name
+from clustersession.model.checkpoint_names import PATTERN, CheckpointName, read_name
 from clustersession.model.paths import is_outside
 from clustersession.protocol.operations import Entry, Remove
 
@@ -23,14 +23,24 @@ async def list_own(folder: Location, run: str) -> dict[CheckpointName, Entry]:
     return {name: entry for name, entry in named if name and name.job == run}
 
 
+async def list_runs(folder: Location) -> set[str]:
+    return {name.job for name in map(read_name, await folder.list(PATTERN)) if name}
+
+
+async def remove_all(folder: Location) -> None:
+    """Drafts too."""
+    found = await folder.list(PATTERN, f".{PATTERN}.*.part")
+    await folder.host.call(Remove(folder.path, dict.fromkeys(found)))
+
+
 async def back_up(
-    there: Location, home: Location, name: CheckpointName, entry: Entry, owner: str
+    there: Location, home: Location, name: CheckpointName, entry: Entry, owner: str, keep: int
 ) -> bool:
     """False if it went before it could be copied, since newer ones took its place."""
     if (await home.stat(str(name))).get(str(name), Entry("link"))[:3] != entry[:3]:
         await transfer.copy_differing(there, home, {str(name): entry}, owner)
     kept = sorted(await list_own(home, name.job))
-    await home.host.call(Remove(home.path, {str(old): None for old in kept[:-KEPT]}))
+    await home.host.call(Remove(home.path, {str(old): None for old in kept[:-keep]}))
     return name in kept
 
 

@@ -1,4 +1,4 @@
-"""Folders that only this user can enter, and files that another may have put in our way."""
+"""Folders that only this user can enter."""
 
 import itertools
 import json
@@ -54,15 +54,6 @@ def is_private(path: Path) -> bool:
         return False
     is_ours = stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid()
     return is_ours and not found.st_mode & _OTHERS_WRITE
-
-
-def is_planted(file: Path) -> bool:
-    """Whether some other user has left it in a folder that is open to all, such as /tmp."""
-    try:
-        folder, owner = file.parent.stat(), file.lstat().st_uid
-    except OSError:
-        return False
-    return bool(folder.st_mode & stat.S_IWOTH) and owner not in (os.getuid(), folder.st_uid, 0)
 
 
 def runtime_folder() -> Path:

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import signal
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -99,10 +99,13 @@ def folder(path: PathLike, what: str) -> str:
     return absolute
 
 
-def read_text(path: Path, what: str) -> str:
-    """A file that a person has saved, on any system."""
+def read_text(path: Path, what: str, check: Callable[[os.stat_result], None] | None = None) -> str:
+    """A file that a person has saved, on any system. `check` gets the open file's status."""
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            if check:
+                check(os.fstat(file.fileno()))
+            data = file.read()
         return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except OSError as error:
         raise BadInput(f"Cannot read {what} {path}: {error.strerror}.") from None

@@ -82,6 +82,7 @@ class LoopOrder:
     broken: tuple[int, ...] = ()  # attempts that lost a member
     addresses: tuple[str, ...] = ()  # of the session's nodes, unless they are very many
     leave: bool = False
+    must_save: bool = False  # the job goes on, so it may not leave if its checkpoint fails
     trained: bool = False  # there was a state once, so starting afresh would lose work
     interface: str = ""  # for the next attempt's connections
     save_at: float | None = None  # when to checkpoint unasked, as the allocation ends soon

@@ -53,6 +53,9 @@ class LoopStatus:
     serial: int = 0  # of the last directive that it obeyed
     checkpoints: str = ""  # their folder, if any; relative where it lies in the job's own
     saved: int | None = None  # steps in the newest checkpoint that it wrote
+    kept_in: str = ""  # the session's folder for them, if the script has named none
+    save_error: str = ""  # why its last write failed
+    save_was_final: bool = False  # that write was at the loop's end, or before leaving
     resumed: int | None = None  # steps in the checkpoint that this attempt started from
     error: str = ""
     warning: str = ""

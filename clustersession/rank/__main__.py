@@ -13,5 +13,5 @@ if "--serve" in sys.argv:
     forkserver.serve()
 if debug.is_wanted():
     debug.log_to(logging.StreamHandler())
-stores.keep_store_on_loopback()
+stores.bind_scripts_store()
 program.run()

@@ -10,7 +10,6 @@ from typing import Any
 
 from clustersession.model.debug import log_and_ignore
 
-_LOOPBACK = "127.0.0.1"
 _RENDEZVOUS = "torch.distributed.rendezvous"
 
 
@@ -38,10 +37,10 @@ def host_store(address: str, port: int, **options: Any) -> Any:
     )
 
 
-def keep_store_on_loopback() -> None:
-    """Where all ranks are on this machine, also for the script's own `init_process_group`."""
-    if os.environ.get("MASTER_ADDR") == _LOOPBACK and os.environ.get("RANK") == "0":
-        watcher = _ImportWatcher()
+def bind_scripts_store() -> None:
+    """Have the script's own `init_process_group` listen on the node's cluster address alone."""
+    if (address := os.environ.get("MASTER_ADDR")) and os.environ.get("RANK") == "0":
+        watcher = _ImportWatcher(address)
         watcher.find_spec()
         if not watcher.done:
             sys.meta_path.insert(0, watcher)
@@ -50,22 +49,23 @@ def keep_store_on_loopback() -> None:
 class _ImportWatcher:
     """Finds no module, and only notices when torch's rendezvous has been imported."""
 
-    done = False
+    def __init__(self, address: str) -> None:
+        self.done, self._address = False, address
 
     def find_spec(self, *_: object, **__: object) -> None:
         rendezvous: Any = sys.modules.get(_RENDEZVOUS)
         if not self.done and (create := getattr(rendezvous, "_create_c10d_store", None)):
-            self.done, rendezvous._create_c10d_store = True, _on_loopback(create)
+            self.done, rendezvous._create_c10d_store = True, _bound_to(self._address, create)
 
 
-def _on_loopback(create: Callable[..., Any]) -> Callable[..., Any]:
+def _bound_to(address: str, create: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(create)
-    def create_on_loopback(hostname: str, port: int, rank: int, *args: Any, **kwargs: Any) -> Any:
+    def create_bound(hostname: str, port: int, rank: int, *args: Any, **kwargs: Any) -> Any:
         hosts = []  # torch shares the server that this process already has on a port
-        if hostname == _LOOPBACK and rank == 0 and port:
+        if hostname == address and rank == 0 and port:
             libuv = os.environ.get("USE_LIBUV", "1") == "1"
             with log_and_ignore(OSError):  # it is open already, or torch will say why not
                 hosts.append(host_store(hostname, port, multi_tenant=True, use_libuv=libuv))
         return create(hostname, port, rank, *args, **kwargs)
 
-    return create_on_loopback
+    return create_bound

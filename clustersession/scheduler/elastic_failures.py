@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from clustersession.diagnosis.first_cause import first_cause, last_resort, of_failed_collective
 from clustersession.model.snapshot import Diagnosis
-from clustersession.scheduler import attempts
+from clustersession.scheduler import attempts, files
 from clustersession.scheduler.state import Elastic, JobRecord, WorkerRecord
 from clustersession.scheduler.turn import Turn
 
@@ -16,7 +16,7 @@ def review(turn: Turn, job: JobRecord, elastic: Elastic) -> None:
     state = turn.state
     for worker in state.active_workers():
         if worker.phase == "left":
-            attempts.stop([worker], job.spec.grace)
+            _let_go(turn, job, elastic, worker)
         elif worker.lost:
             drop(elastic, worker)
         elif worker.phase == "stuck" and worker.alive:
@@ -50,8 +50,15 @@ def break_attempts(elastic: Elastic, numbers: Iterable[int]) -> None:
 
 def drop(elastic: Elastic, worker: WorkerRecord) -> None:
     break_attempts(elastic, worker.attempts)
-    elastic.ending_lost |= worker.phase == "outside"
     attempts.stop([worker], within=0)
+
+
+def _let_go(turn: Turn, job: JobRecord, elastic: Elastic, worker: WorkerRecord) -> None:
+    is_held = any(w.holds and w.leaving is None for w in turn.state.active_workers())
+    if worker.leaving is None:  # it was called back too late, and may have a seat
+        drop(elastic, worker)
+    elif is_held or not worker.alive or not files.awaits_backup(turn.state, job, worker.node):
+        attempts.stop([worker], job.spec.grace)
 
 
 def _judge(turn: Turn, job: JobRecord, elastic: Elastic, worker: WorkerRecord) -> None:

@@ -79,7 +79,7 @@ def _retire_the_succeeded(turn: Turn) -> None:
 def _fail_what_cannot_run(turn: Turn) -> None:
     for job in turn.state.jobs:
         if job.outcome is None and (job.spec.size or (1,))[0] > turn.state.wanted:
-            saves = bool(job.elastic and job.elastic.checkpoints)
+            saves = bool(job.elastic and not job.elastic.kept_in)
             resume = "Run it again with Loop(..., resume='always') to go on from its checkpoint. "
             job.diagnosis = Diagnosis(
                 "time_limit",

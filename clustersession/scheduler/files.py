@@ -24,7 +24,7 @@ from clustersession.scheduler.files_state import (
     Transfer,
     key_of,
 )
-from clustersession.scheduler.state import JobRecord, State, WorkerRecord
+from clustersession.scheduler.state import Elastic, JobRecord, State, WorkerRecord
 from clustersession.scheduler.turn import Turn
 
 
@@ -99,6 +99,16 @@ def is_collected(turn: Turn, job: JobRecord) -> bool:
     return True
 
 
+def awaits_backup(state: State, job: JobRecord, node: str) -> bool:
+    """Whether the node has written a checkpoint that would not outlive it yet."""
+    files = state.files.nodes.get(node)
+    copy = files and files.copy_for(job.id, job.spec.program.folder)
+    steps = job.elastic.written.get(node) if job.elastic else None
+    if not files or not copy or steps is None:
+        return False
+    return _needs_backup(files, copy) and steps != copy.backed_up
+
+
 def _use_of(state: State) -> _Use:
     job, workers = state.current_job, defaultdict(list)
     users = list(state.workers.values())
@@ -123,11 +133,19 @@ def _review_copies(turn: Turn, use: _Use) -> None:
         for copy in list(files.copies):
             is_current = job is not None and copy.job == job.id
             if job and job.elastic and is_current:
-                copy.checkpoints = job.elastic.checkpoints
+                _note_checkpoints(copy, job.elastic, use.workers.get(name, []))
             if use.is_running(name, copy):
                 _note_ranks(turn, files, copy)
             elif not copy.has_results and not is_current:
                 files.copies.remove(copy)
+
+
+def _note_checkpoints(copy: JobCopy, elastic: Elastic, workers: list[WorkerRecord]) -> None:
+    """The session's own need no copying from a node that writes them into the session's folder."""
+    if not elastic.kept_in:
+        copy.checkpoints = elastic.checkpoints
+    elif loop := next((w.loop for w in workers if w.loop and w.loop.kept_in), None):
+        copy.checkpoints = "" if loop.checkpoints == loop.kept_in else loop.checkpoints
 
 
 def _note_ranks(turn: Turn, files: NodeFiles, copy: JobCopy) -> None:
@@ -231,6 +249,7 @@ def _checkpoint_tasks(turn: Turn, use: _Use) -> Iterator[FileTask]:
     if job is None or job.elastic is None:
         return
     folder, unsafe, restores = job.spec.program.folder, False, []
+    stuck: set[str] = set()  # nodes whose newest checkpoint cannot be copied
     for name, files in state.files.nodes.items():
         if (copy := files.copy_for(job.id, folder)) is None:
             continue
@@ -244,12 +263,15 @@ def _checkpoint_tasks(turn: Turn, use: _Use) -> Iterator[FileTask]:
         elif steps is not None and steps != copy.backed_up:
             yield BackUpCheckpoint(name, job.id, folder, copy.checkpoints, steps)
             failed = state.files.transfer(BackUpCheckpoint, name, job.id, folder)
-            unsafe |= _is_awaited(state, name) and not (failed and failed.cause == "file")
+            if failed and failed.cause == "file":
+                stuck.add(name)
+            else:
+                unsafe |= _is_awaited(state, name)
         for worker in use.workers.get(name, ()):
             if attempt := _awaited_restore(files, copy, worker):
                 restores.append(RestoreCheckpoint(name, job.id, folder, copy.checkpoints, attempt))
     if not unsafe:
-        yield from restores
+        yield from (task for task in restores if not stuck or task.node in stuck)
 
 
 def _needs_backup(files: NodeFiles, copy: JobCopy) -> bool:

@@ -65,7 +65,10 @@ def adopt(turn: Turn) -> None:
 def note_saved(turn: Turn, job: JobRecord, steps: int) -> None:
     if job.elastic and steps != job.elastic.saved:
         job.elastic.saved, job.elastic.saved_at = steps, turn.now
-        turn.note("checkpoint", f"Job {job.id} saved a checkpoint of {steps} steps.", job=job.id)
+        if not job.elastic.kept_in:  # those come too often for the timeline
+            turn.note(
+                "checkpoint", f"Job {job.id} saved a checkpoint of {steps} steps.", job=job.id
+            )
 
 
 def _folder_used(turn: Turn, files: NodeFiles, event: FolderUsed) -> None:
@@ -178,8 +181,7 @@ def _file_failed(turn: Turn, task: JobTask, copy: JobCopy, reason: str, is_news:
             kind = "output_stranded"
         case BackUpCheckpoint():
             message = f"A checkpoint on {task.node} could not be copied to safety: {reason}."
-        case RestoreCheckpoint(attempt=attempt):
-            copy.restored = attempt
+        case RestoreCheckpoint():  # its rank 0 waits, since it would start from an older one
             message = f"The checkpoint could not be copied to {task.node}: {reason}."
     if is_news:
         turn.note(kind, message, task.node, task.job or None)

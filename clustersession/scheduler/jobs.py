@@ -1,6 +1,6 @@
 """Runs the jobs one at a time, in the order of their arrival."""
 
-from clustersession.scheduler import attempts, files, regrouping
+from clustersession.scheduler import attempts, checkpoints, files, regrouping
 from clustersession.scheduler.policy import policy_of
 from clustersession.scheduler.state import JobRecord
 from clustersession.scheduler.turn import Archive, Turn
@@ -51,9 +51,12 @@ def _wind_down(turn: Turn, job: JobRecord) -> None:
     out_of_time = job.diagnosis is not None and job.diagnosis.kind == "time_limit"
     # A model whose process lives on must be left at a step boundary, even with nothing to save.
     lives_on = not policy_of(job.spec.runtime).owns_processes
-    kept = lives_on or (job.elastic and job.elastic.checkpoints)
-    if (job.outcome == "cancelled" or out_of_time) and job.elastic and kept:
-        regrouping.save_and_leave(turn, job, job.elastic)
+    elastic, save = job.elastic, False
+    if elastic:
+        checkpoints.decide_on_keeping(job, elastic)
+        save = elastic.keeps or not elastic.kept_in
+    if (job.outcome == "cancelled" or out_of_time) and elastic and (save or lives_on):
+        regrouping.save_and_leave(turn, job, elastic, save)
     else:
         attempts.stop(turn.state.active_workers(), job.spec.grace)
 
@@ -66,6 +69,8 @@ def _forget_stopped(turn: Turn) -> None:
 
 def _finish(turn: Turn, job: JobRecord) -> None:
     job.done = True
+    if job.elastic:
+        checkpoints.finish(turn, job, job.elastic)
     if job.outcome == "failed" and job.diagnosis:
         message = f"Job {job.id} failed. {job.diagnosis.summary}"
         turn.note("job_failed", message, job.diagnosis.node, job.id)

@@ -1,7 +1,15 @@
 """Works toward the wanted number of nodes."""
 
 from clustersession.diagnosis.first_cause import of_lost_node
-from clustersession.scheduler import attempts, expiry, files_release, hosts, network, spending
+from clustersession.scheduler import (
+    attempts,
+    checkpoints,
+    expiry,
+    files_release,
+    hosts,
+    network,
+    spending,
+)
 from clustersession.scheduler.state import Drain, Node, State, WorkerRecord
 from clustersession.scheduler.turn import Allocate, Boot, Turn
 
@@ -26,6 +34,7 @@ def reconcile(turn: Turn) -> None:
     ready = sum(node.usable for node in state.nodes.values())
     state.started |= ready >= state.wanted - state.unreplaced
     if reason := spending.reason_to_stop(turn):
+        checkpoints.keep_for_later(state)
         stop_session(turn, reason)
     staying = [node for node in state.nodes.values() if node.staying and not node.retiring]
     state.unreplaced = min(state.unreplaced, state.wanted)
@@ -49,6 +58,8 @@ def finish_drains(turn: Turn) -> None:
             deadline = max(deadline, node.term.ends_at)  # its successor may be slow to set up
         at_work = workers or any(each.needs(state, node) for each in state.services.values())
         if at_work and not turn.passed(deadline):
+            continue
+        if any(checkpoints.is_held_back(state, worker) for worker in workers):
             continue
         cause = f"{node.name} was ended, its ranks not having stopped in time"
         if workers:

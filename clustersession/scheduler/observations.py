@@ -3,7 +3,15 @@
 from clustersession.model.records import Progress
 from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.status import LoopStatus, NodeStatus, WorkerStatus
-from clustersession.scheduler import alarms, expiry, files_outcomes, files_release, nodes, spending
+from clustersession.scheduler import (
+    alarms,
+    checkpoints,
+    expiry,
+    files_outcomes,
+    files_release,
+    nodes,
+    spending,
+)
 from clustersession.scheduler.events import (
     Adopted,
     Alarmed,
@@ -117,16 +125,20 @@ def _worker_status(turn: Turn, worker: WorkerRecord, status: WorkerStatus) -> No
 def _loop_status(
     turn: Turn, job: JobRecord, worker: WorkerRecord, now: LoopStatus, before: LoopStatus | None
 ) -> None:
-    job.elastic = elastic = job.elastic or Elastic()
+    job.elastic = elastic = job.elastic or Elastic(since=turn.now)
     elastic.trained |= now.holds
     elastic.checkpoints, job.total_steps = now.checkpoints, now.total_steps or job.total_steps
     worker.attempts = [attempt for attempt in worker.attempts if attempt >= now.attempt]
+    elastic.kept_in = now.kept_in
+    checkpoints.observe(turn, job, worker, now, before)
     if now.saved is not None and now.saved != (before and before.saved):
         elastic.written[worker.node] = now.saved
         if not turn.state.spec.remote:
             files_outcomes.note_saved(turn, job, now.saved)
     if now.warning and now.warning != (before and before.warning):
         _noted(turn, Noted("warning", now.warning, job=job.id, warning=True))
+    if now.holds and not (before and before.holds) and now.rank == 0:
+        elastic.resumed_in = now.attempt  # if only from the script's own start
     if now.resumed is not None and now.rank == 0 and now.resumed != (before and before.resumed):
         elastic.resumed_in = now.attempt
         message = f"Job {job.id} resumed from its checkpoint of {now.resumed} steps."

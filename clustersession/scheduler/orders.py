@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from clustersession.model.checkpoint_names import run_id
 from clustersession.model.orders import Label, LoopOrder, NodeOrders, Peer, WorkerOrder
-from clustersession.scheduler import attempts, expiry, files, network, spending
+from clustersession.scheduler import attempts, checkpoints, expiry, files, network, spending
 from clustersession.scheduler.policy import PlacedWorker, Plan, PlanContext, policy_of
 from clustersession.scheduler.state import JobRecord, Node, State, WorkerRecord
 
@@ -75,7 +75,8 @@ def worker_order(
             tuple(job.elastic.broken),
             context.addresses,
             leave=worker.leaving is not None,
-            trained=job.elastic.trained,
+            must_save=job.outcome is None,
+            trained=checkpoints.must_resume(job, job.elastic),
             interface=interface,
             interrupted_edit=job.elastic.interrupted_edit,
             save_at=expiry.save_at(node, context.money_ends),

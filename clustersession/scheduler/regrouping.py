@@ -3,8 +3,7 @@
 from collections import Counter
 
 from clustersession.model.orders import Seat
-from clustersession.model.snapshot import Diagnosis
-from clustersession.scheduler import attempts, elastic_failures
+from clustersession.scheduler import attempts, checkpoints, elastic_failures
 from clustersession.scheduler.policy import policy_of
 from clustersession.scheduler.state import Elastic, JobRecord, Node, State, WorkerRecord
 from clustersession.scheduler.turn import Turn
@@ -21,18 +20,16 @@ def advance(turn: Turn, job: JobRecord, elastic: Elastic) -> None:
     elastic_failures.review(turn, job, elastic)
     if job.outcome or elastic_failures.undecided(state.active_workers()):
         return
-    if _state_is_lost(state, elastic):
-        attempts.fail(turn, job, _lost_state(job, elastic))
-        return
+    _call_back_unsaved(state)
     nodes = attempts.candidates(state, job, elastic_failures.nodes_that_cannot_join(elastic))
     _start_newcomers(state, job, nodes)
     _choose_members(turn, job, elastic, nodes)
     _pass_edits(state, job, elastic)
 
 
-def save_and_leave(turn: Turn, job: JobRecord, elastic: Elastic) -> None:
+def save_and_leave(turn: Turn, job: JobRecord, elastic: Elastic, save: bool) -> None:
     """Wind a cancelled job down, giving its loop the time for a last checkpoint."""
-    attempts.direct(elastic, dissolved=job.attempt, save=True)
+    attempts.direct(elastic, dissolved=job.attempt, save=save)
     for worker in turn.state.active_workers():
         if worker.leaving is None:
             worker.leaving = turn.now
@@ -69,27 +66,13 @@ def _finishers(workers: list[WorkerRecord]) -> list[WorkerRecord]:
     return []
 
 
-def _state_is_lost(state: State, elastic: Elastic) -> bool:
-    # A rank that is forming may have been given the state since it last spoke.
-    held = any(w.holds or (w.phase == "forming" and w.seat) for w in state.active_workers())
-    return elastic.trained and not held and not elastic.checkpoints
-
-
-def _lost_state(job: JobRecord, elastic: Elastic) -> Diagnosis:
-    cause = job.disturbance.cause if job.disturbance else "its last node was removed"
-    what = (
-        "The script's ending, after the last step, was cut short"
-        if elastic.ending_lost
-        else "No rank holds the training state any more"
-    )
-    return Diagnosis(
-        "state_lost",
-        None,
-        job.diagnosis.node if job.diagnosis else None,
-        f"{what} since {cause}, and there is no checkpoint to resume from.",
-        job.diagnosis.evidence if job.diagnosis else "",
-        "Give the loop a folder for them: elastic.Loop(..., checkpoint='checkpoints/').",
-    )
+def _call_back_unsaved(state: State) -> None:
+    """A rank that cannot write its parting checkpoint hands the state over, once a node comes."""
+    for worker in state.active_workers():
+        is_stuck = worker.phase == "saving" and worker.loop and worker.loop.save_error
+        has_heir = any(node.staying for node in state.nodes.values() if node.name != worker.node)
+        if is_stuck and has_heir and checkpoints.is_held_back(state, worker):
+            worker.leaving = None
 
 
 def _start_newcomers(state: State, job: JobRecord, nodes: list[Node]) -> None:
@@ -144,9 +127,8 @@ def _awaits_successors(state: State, workers: list[WorkerRecord], names: set[str
 def _last_holder(state: State, workers: list[WorkerRecord]) -> str | None:
     """When all holders are on their way out, the node that stays until it has handed over."""
     holder = next((worker for worker in workers if worker.holds), None)
-    if holder is None or (
-        state.nodes[holder.node].expired and holder.loop and holder.loop.checkpoints
-    ):
+    can_save = holder and holder.loop and not holder.loop.save_error
+    if holder is None or (state.nodes[holder.node].expired and can_save):
         return None
     others = (node for node in state.nodes.values() if node.name != holder.node)
     return holder.node if any(node.staying for node in others) else None
@@ -160,6 +142,10 @@ def _obstacle(state: State, job: JobRecord, staying: list[WorkerRecord], held: b
     else:
         have = sum(ranks == attempts.ranks_on(state.nodes[n], job) for n, ranks in ready.items())
         need = job.spec.size[0]
+    if stuck := next(
+        (w for w in state.active_workers() if checkpoints.is_held_back(state, w)), None
+    ):
+        return f"{stuck.node} stays until its checkpoint can be saved, or another node comes."
     if not held and any(worker.leaving is not None for worker in state.active_workers()):
         return "Its last ranks are writing a checkpoint."
     if (not held or have < need) and any(worker.loop is None for worker in staying):
@@ -181,7 +167,7 @@ def _seat(turn: Turn, job: JobRecord, elastic: Elastic, members: list[WorkerReco
     attempts.begin_attempt(turn, job, list(zip(members, seats, strict=True)))
     oldest = min((w.attempts[0] for w in turn.state.active_workers() if w.attempts), default=0)
     elastic.broken = [attempt for attempt in elastic.broken if attempt >= oldest]
-    elastic.broken_since, elastic.ending_lost = None, False
+    elastic.broken_since = None
 
 
 def _pass_edits(state: State, job: JobRecord, elastic: Elastic) -> None:

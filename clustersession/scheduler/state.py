@@ -113,7 +113,12 @@ class Elastic:
     broken: list[int] = field(default_factory=list)
     broken_since: float | None = None  # a member says so, and no loss explains it yet
     trained: bool = False
+    since: float = 0.0
     checkpoints: str = ""
+    kept_in: str = ""  # the session's folder for them, if the script has named none
+    keeps: bool = False  # that folder outlives the job
+    write_failed: bool = False  # ever
+    unsaved: dict[str, Diagnosis] = field(default_factory=dict)  # failed final writes, by folder
     written: dict[str, int] = field(default_factory=dict)  # steps, by the node that wrote them
     saved: int | None = None  # the steps in the newest checkpoint that outlives its node
     saved_at: float | None = None
@@ -123,7 +128,6 @@ class Elastic:
     edits_done: int = 0
     interrupted_edit: int = 0
     failed_joins: dict[str, int] = field(default_factory=dict)  # by node
-    ending_lost: bool = False
 
 
 @dataclass

@@ -36,7 +36,15 @@ class Archive:
     job: JobView
 
 
-Effect = Allocate | Boot | Release | StartTransfer | CancelTransfer | Archive | TimelineEvent
+@dataclass(frozen=True)
+class RemoveCheckpoints:
+    """Those that the session has kept for this job."""
+
+    job: int
+
+
+FileEffect = StartTransfer | CancelTransfer | RemoveCheckpoints
+Effect = Allocate | Boot | Release | FileEffect | Archive | TimelineEvent
 
 
 @dataclass

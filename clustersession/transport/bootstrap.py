@@ -46,6 +46,9 @@ def main() -> None:
     answer(marker, json.dumps(arrival))
     if not arrival["cached"]:
         install(bundle, sys.stdin.buffer.read(request["size"]))
+    if "config" in request:
+        variable, name = request["checkpoints"]
+        request["config"]["env"][variable] = f"{arrival['copies']}/work-{request['node']}/{name}"
     sys.path.insert(0, bundle)
     if request["task"] == "serve":
         server = __import__(request["module"], fromlist=["serve"])

@@ -1,6 +1,7 @@
 """Opens links to a session's nodes."""
 
 import asyncio
+import os
 import secrets
 import time
 from collections.abc import Iterable, Mapping
@@ -9,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from clustersession.host.folders import open_privately
+from clustersession.model import checkpoint_names
+from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import Hopeless
 from clustersession.model.orders import AgentConfig
 from clustersession.model.specs import Allocation, SessionSpec
@@ -72,13 +75,17 @@ class Dialer:
 
     async def _start(self, node: str, allocation: Allocation, boot: int) -> Link:
         spec, give_up = self._spec, time.monotonic() + _CONTAINER_SECONDS
-        env = {**spec.env, **allocation.env}
+        checkpoints = checkpoint_names.session_folder(str(self._desk.folder), self._desk.session_id)
+        with log_and_ignore(OSError):  # then the node keeps them
+            os.mkdir(checkpoints, 0o700)
+        env = {**spec.env, **allocation.env, checkpoint_names.SESSION_VARIABLE: checkpoints}
         config = AgentConfig(spec.ranks_per_node, env, spec.warm, allocation, spec.network)
         request = {
             "task": "hold" if allocation.needs_holder else "link",
             "boot": boot,
             "config": codec.encode(config, []),
             "key": self._key,
+            "checkpoints": [checkpoint_names.NODE_VARIABLE, checkpoint_names.NODE_FOLDER],
             "strays": [self._name(stray) for stray in self.strays],
         }
         while True:

@@ -55,9 +55,19 @@ def test_when_all_ranks_are_lost_it_resumes_from_the_newest_whole_checkpoint(tri
     assert len(job.logs(grep="is damaged")) == 1
 
 
-@pytest.mark.parametrize("options", [{}, {**SAVING, "checkpoint_every": 10**9}])
-def test_without_a_checkpoint_it_never_starts_again_from_step_0(trio, options):
-    job = trio.run(train, args=[None, (), options])
+def test_the_session_keeps_a_checkpoint_until_the_job_is_over(trio):
+    job = trio.run(train, args=[None])
+    train_on(job)
+    home = trio._async._connection.folder.path
+    [file] = until(lambda: list(home.glob(f"checkpoints-*/job-{job.id}/*.pt")))
+    kill_every_rank(trio)
+    until(lambda: messages(trio, "resumed", job))
+    finish_with_the_plain_weights(job)
+    until(lambda: not file.parent.exists())
+
+
+def test_before_its_first_checkpoint_in_a_named_folder_it_never_starts_again_from_step_0(trio):
+    job = trio.run(train, args=[None, (), {**SAVING, "checkpoint_every": 10**9}])
     train_on(job)
     kill_every_rank(trio)
     with pytest.raises(cs.JobFailed, match="there is no checkpoint"):
@@ -101,11 +111,10 @@ def test_without_the_controller_survivors_checkpoint_and_wait(trio):
     assert [result["pid"] for result in finish_with_the_plain_weights(job)][:2] == pids[1:]
 
 
-def test_an_ending_that_was_cut_short_runs_again_or_fails(trio):
+def test_an_ending_that_was_cut_short_runs_again(trio):
     faults = [("ending", 0, 0, "SIGKILL")]
-    with pytest.raises(cs.JobFailed, match="ending, after the last step, was cut short"):
-        trio.run(train, args=[16, faults]).wait(PATIENCE)
-    assert not Path("ended").exists()
+    finish_with_the_plain_weights(trio.run(train, args=[16, faults]))
+    Path("ended").unlink()
     Path("struck-0").unlink()
     finish_with_the_plain_weights(trio.run(train, args=[16, faults, SAVING]))
     assert Path("ended").exists()

@@ -21,7 +21,7 @@ from clustersession.scheduler.events import (
 from clustersession.scheduler.files_state import CancelTransfer, StartTransfer
 from clustersession.scheduler.orders import orders_for_nodes
 from clustersession.scheduler.state import State
-from clustersession.scheduler.turn import Allocate, Archive, Boot, Release
+from clustersession.scheduler.turn import Allocate, Archive, Boot, Release, RemoveCheckpoints
 from clustersession.scheduler.view import snapshot_of
 from tests.unit.world_files import Disks
 
@@ -52,7 +52,8 @@ class World:
         self.now, self.wake_at, self.ranks = 1000.0, None, ranks
         self.pending = {}  # each node's effect that has not finished
         self.agents, self.allocated, self.events = {}, set(), []
-        self.archived = []
+        self.archived, self.removed_checkpoints = [], []
+        self.save_error = ""  # of every parting checkpoint
         self.saving = set()  # workers
         self.cuts = set()  # two nodes, and the network on which they cannot reach each other
         self.arrived = {}  # the workers that have reached each attempt
@@ -156,6 +157,8 @@ class World:
                 self.events.append(effect)
             elif isinstance(effect, Archive):
                 self.archived.append(effect.job)
+            elif isinstance(effect, RemoveCheckpoints):
+                self.removed_checkpoints.append(effect.job)
             elif isinstance(effect, StartTransfer | CancelTransfer):
                 self.disks.take(effect)
             else:
@@ -208,9 +211,9 @@ class World:
         ):
             return worker
         if worker.loop is None or order.loop_order is None:
-            loop = LoopStatus(
-                "waiting", checkpoints="saved" * (order.program.target == "checkpointing")
-            )
+            loop = LoopStatus("waiting", checkpoints="saved")
+            if order.program.target != "checkpointing":
+                loop = LoopStatus("waiting", checkpoints="/session/job", kept_in="/session/job")
             return replace(worker, loop=worker.loop or loop)
         return replace(worker, loop=self._loop(order, worker.loop))
 
@@ -225,8 +228,11 @@ class World:
                 return replace(loop, phase="waiting", holds=True)
             phase = "paused" if loop_order.directive.paused else "training"
             return replace(loop, phase=phase, holds=True, serial=loop_order.directive.serial)
+        if loop_order.leave and loop_order.directive.save and self.save_error:
+            phase = "saving" if loop_order.must_save else "left"
+            return replace(loop, phase=phase, save_error=self.save_error, save_was_final=True)
         if loop_order.leave:
-            return replace(loop, phase="left")
+            return replace(loop, phase="left", save_error="")
         if seat and seat.attempt > loop.attempt and seat.attempt not in loop_order.broken:
             self.arrived.setdefault((order.label.job, seat.attempt), set()).add(order.id)
             place = {"attempt": seat.attempt, "rank": seat.rank, "world_size": seat.world_size}

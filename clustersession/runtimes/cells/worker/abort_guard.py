@@ -14,7 +14,6 @@ from clustersession.elastic import nccl, torch_private
 from clustersession.elastic.group import AttemptAborted, Group
 from clustersession.model.debug import log_and_ignore
 
-_KEY = "aborted"
 _ANNOUNCE_SECONDS = 0.5  # if the store's rank is frozen, nobody can read the store either
 
 
@@ -24,6 +23,7 @@ class AbortGuard:
         self._group, self._communicators = group, group.communicators
         # The group's own connection may be in use by the cell, and an abort cuts it.
         self._store = torch_private.another_connection(group.store)
+        self._key = group.flag("aborted")
         self._confirmed = self._communicators.count_collectives()
         self._announcing = threading.Lock()
         self._is_announced = False
@@ -35,7 +35,7 @@ class AbortGuard:
         if count == self._confirmed or nccl.is_capturing(self._group.device):
             return
         self._group.finish_collectives()
-        if self._group.store.check([_KEY]):
+        if self._group.store.check([self._key]):
             raise AttemptAborted("Another rank aborted a collective, so its result is not whole.")
         self._confirmed = count
 
@@ -52,4 +52,4 @@ class AbortGuard:
 
     def _write(self) -> None:
         with log_and_ignore(dist.DistError):
-            self._store.add(_KEY, 1)  # unlike `set`, it waits for the store's answer
+            self._store.add(self._key, 1)  # unlike `set`, it waits for the store's answer

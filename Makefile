@@ -7,7 +7,8 @@ WITH_BROWSER := tests/browser/with-chromium
 IN_BED := tests/cluster/in-bed
 SIDE_BY_SIDE := --jobs 3 --keep-going --output-sync --no-print-directory
 # How many test processes each of the two suites has. Each of the cluster's gets a test bed.
-WORKERS ?= 2
+# One keeps a core busy, so more help only on a machine with more than two.
+WORKERS ?= 1
 # Large packages and folders of which we import little or nothing.
 SELDOM_USED := /(tests?|moto|mypy|cfnlint|debugpy|pip|transformers/models|ray/(rllib|serve|llm))/
 FROM_CONDA := .venv-openmpi5/installed .venv-python27/installed

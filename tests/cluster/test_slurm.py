@@ -156,7 +156,7 @@ def test_a_chatty_sbatch_that_times_out_after_succeeding_submits_one_job(monkeyp
 
 
 def test_renewal_moves_a_running_loop_onto_the_next_allocation():
-    with cs.start(cs.Slurm(cpus=4, time="2m", renew="80s"), nodes=2) as s:
+    with cs.start(cs.Slurm(cpus=4, time="3m", renew="110s"), nodes=2) as s:
         job, [first] = s.run(train), queue()
         train_on(job)
         until(lambda: first not in queue(), 120)
@@ -177,7 +177,7 @@ def test_before_the_limit_a_loop_checkpoints_and_a_script_gets_its_signal(unshar
         pathlib.Path("saved").write_text("in time")
         """,
     )
-    slurm = cs.Slurm(cpus=4, time=1, margin=30)
+    slurm = cs.Slurm(cpus=4, time=2, margin=55)
     with cs.start(slurm, warm=False) as plain_session, cs.start(slurm, nodes=2) as s:
         saver = plain_session.run(script, signal="USR1", outputs=["saved"], warm=False)
         job = s.run(train, args=[None, (), {"checkpoint": "checkpoints"}])

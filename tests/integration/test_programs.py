@@ -174,7 +174,8 @@ def test_a_jobs_code_is_fixed_when_it_starts(light):
     write("main.py", "import version; print('two', version.NUMBER)")
     light.scale(4)
     ranks_when(light, 4, attempt=2)
-    assert until(lambda: printed(job, rank=3)) == ["one 1"]
+    until(lambda: printed(job, rank=3, grep=r"\d"))  # a line can show before its end has come
+    assert printed(job, rank=3) == ["one 1"]
     job.cancel()
     job = light.run(script, nodes=1)
     job.wait(PATIENCE)

@@ -167,15 +167,15 @@ def test_what_cannot_be_pickled_is_named(light):
 
 def test_a_jobs_code_is_fixed_when_it_starts(light):
     write("version.py", "NUMBER = 1")
-    script = write("main.py", "import time, version; print('one', version.NUMBER); time.sleep(600)")
+    one_write = "print(f'one {version.NUMBER}')"  # or half of the line could show first
+    script = write("main.py", f"import time, version; {one_write}; time.sleep(600)")
     job = light.run(script)
     job.wait_for(log="one 1", timeout=PATIENCE)
     write("version.py", "NUMBER = 22")
     write("main.py", "import version; print('two', version.NUMBER)")
     light.scale(4)
     ranks_when(light, 4, attempt=2)
-    until(lambda: printed(job, rank=3, grep=r"\d"))  # a line can show before its end has come
-    assert printed(job, rank=3) == ["one 1"]
+    assert until(lambda: printed(job, rank=3)) == ["one 1"]
     job.cancel()
     job = light.run(script, nodes=1)
     job.wait(PATIENCE)

@@ -79,7 +79,7 @@ def test_ctrl_c_leaves_the_job_running_and_says_how_to_cancel(session):
         run.send_signal(signal.SIGINT)
         advice = run.communicate(timeout=PATIENCE)[1]
     assert (run.returncode, session.job().state) == (130, "running")
-    cli(*advice.partition("To cancel it:  clustersession")[2].split())
+    cli(*advice.partition("To cancel it:  clustersession")[2].splitlines()[0].split())
     assert session.job().state == "cancelled"
 
 

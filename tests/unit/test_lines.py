@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clustersession.agent.lines import GLIMPSE_BYTES, MAX_LINE_BYTES, Lines
+from clustersession.agent.lines import MAX_LINE_BYTES, PREVIEW_BYTES, Lines
 
 
 def through(*pieces):
@@ -42,7 +42,7 @@ def test_a_long_line_is_cut_and_says_so(piece, ending):
 def test_a_long_line_can_be_redrawn_and_is_shown_in_brief():
     lines = Lines()
     lines.feed(b"x" * 2 * MAX_LINE_BYTES)
-    assert len(lines.unfinished) < 2 * GLIMPSE_BYTES
+    assert len(lines.unfinished) < 2 * PREVIEW_BYTES
     assert lines.feed(b"\r") + lines.feed(b"short\n") == b"short\n"
 
 

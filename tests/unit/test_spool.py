@@ -11,7 +11,7 @@ from clustersession.protocol.agent import Batch
 def fill(spool, numbers):
     for number in numbers:
         spool.add(Output(0.0, 1, Label(1, 1, 0), "stdout", b"%d\n" % number))
-        spool.seal()
+        spool.close_batch()
 
 
 def records(spool, after=0):
@@ -42,9 +42,9 @@ def test_a_flood_that_is_stored_late_loses_nothing_however_long_it_lasts(spool):
 def test_a_gap_is_marked_and_results_are_never_dropped(spool):
     fill(spool, range(300))
     spool.add(Reports(Label(1, 1, 0), b"{}\n" * 200))
-    spool.seal()
+    spool.close_batch()
     spool.add(Blob("result-1", 0, 1, b"x"))
-    spool.seal()
+    spool.close_batch()
     *kept, notice, blob = records(spool)
     assert notice.lines.endswith(b": %d lines, 200 reports.]\n" % (300 - len(kept)))
     assert blob.data == b"x"

@@ -33,6 +33,7 @@ SILENCE_SECONDS = 3.0  # three heartbeats
 _REDIAL_SECONDS = (0.1, 10.0)
 _REFUSED_SECONDS = 60.0  # before a login that needed a person is tried again
 _DEAD_LINK_SECONDS = 30.0
+_PROVIDER_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class ConnectionContext:
     post: Callable[[Event], None]
     code_of: Callable[[int], bytes]
     step_down: Callable[[], None]
-    doubt: Callable[[], None]
+    doubt: Callable[[], asyncio.Future[None] | None]
 
 
 class AgentConnection:
@@ -82,6 +83,7 @@ class AgentConnection:
                         raise
                     fresh = time.monotonic() - self._heard_at < SILENCE_SECONDS
                     delay = _REDIAL_SECONDS[0] if fresh else min(2 * delay, _REDIAL_SECONDS[1])
+                    await self._ask_provider()
                     self._fall_silent()
                     await asyncio.sleep(_REFUSED_SECONDS if isinstance(error, Hopeless) else delay)
                 start = False
@@ -125,6 +127,11 @@ class AgentConnection:
             and now - max(self._heard_at, self._linked_at) > _DEAD_LINK_SECONDS
         ):
             self._link.reader.set_exception(ClusterError("its link has gone quiet"))
+
+    async def _ask_provider(self) -> None:
+        """Its reason for a loss, such as a cancelled job, says more than the peers' probes do."""
+        if not self._silent and (checked := self._context.doubt()):
+            await asyncio.wait([checked], timeout=_PROVIDER_SECONDS)
 
     def _fall_silent(self) -> None:
         if not self._silent:

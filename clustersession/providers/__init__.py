@@ -60,7 +60,7 @@ class Provider(Protocol):
     async def open(self, allocation: Allocation) -> Link:
         """Run `sh` there. Raises Hopeless if the allocation is over."""
 
-    def doubt(self) -> None:
+    def doubt(self) -> asyncio.Future[None] | None:
         """A node has stopped answering, so check on the nodes now."""
 
     async def release(self, node: str, clean: bool) -> str | None:

@@ -40,9 +40,9 @@ class Poller:
         self._interval = self._shortest
         self._due.set()
 
-    async def next_poll(self) -> None:
-        """Wait for the end of a poll that begins after this call."""
-        await asyncio.shield(self._next)
+    def next_poll(self) -> asyncio.Future[None]:
+        """The end of a poll that begins after this call."""
+        return asyncio.shield(self._next)
 
     async def poll_now(self) -> None:
         self.hurry()

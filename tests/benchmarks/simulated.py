@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import itertools
 import json
+import os
 import re
 import sys
 import time
@@ -156,7 +157,8 @@ async def attend(source, sink):
 
 
 async def serve(socket):
-    await daemon.open_for_clients(attend, Path(socket))
+    await asyncio.start_unix_server(attend, socket, backlog=1024)
+    os.dup2(2, 1)  # which tells the starter that it listens
     await asyncio.Event().wait()
 
 

@@ -87,8 +87,9 @@ class SlurmProvider:
             raise Hopeless("its allocation is over")
         return await commands.open_step(allocation.handle, allocation.host, allocation.cpus)
 
-    def doubt(self) -> None:
+    def doubt(self) -> asyncio.Future[None]:
         self._poller.hurry()
+        return self._poller.next_poll()
 
     async def release(self, node: str, clean: bool) -> str | None:
         allocation = self._held.pop(node, None)

@@ -58,12 +58,13 @@ def test_logs_fold_filter_and_search_and_charts_share_a_cursor_and_zoom(lab, ses
     job.cancel()  # so that the chart holds still, however long the rest takes
     expect(tab).to_contain_text("cancelled")
     area = loss.locator(".u-over").bounding_box()
-    lab.page.mouse.move(area["x"] + area["width"] * 0.2, area["y"] + 20)
+    # Near the end, since ranks that start slowly have no step in the first part.
+    lab.page.mouse.move(area["x"] + area["width"] * 0.9, area["y"] + 20)
     expect(tab.locator(".cs-at")).to_contain_text("step")
     expect(tab.locator('[data-chart="CPU"] .u-cursor-x')).not_to_have_class(re.compile("u-off"))
     whole = int(loss.get_attribute("data-points"))
     lab.page.mouse.down()
-    lab.page.mouse.move(area["x"] + area["width"] * 0.7, area["y"] + 20, steps=4)
+    lab.page.mouse.move(area["x"] + area["width"] * 0.6, area["y"] + 20, steps=4)
     lab.page.mouse.up()
     expect(tab.get_by_label("Time to show")).to_have_value("zoomed")
     until(lambda: 0 < int(loss.get_attribute("data-points")) < whole)

@@ -80,7 +80,7 @@ def test_buttons_work_while_a_cell_is_busy(lab, session, shown):
     button(dashboard, "Kill node-1").click()
     button(lab.page.get_by_role("dialog"), "Kill").click()
     expect(dashboard).to_contain_text("2 of 2 ranks live")
-    assert list(session.nodes().node) == ["node-0", "node-2"]
+    until(lambda: list(session.nodes().node) == ["node-0", "node-2"])
     Path("go").touch()
 
 

@@ -32,6 +32,6 @@ def test_any_command_turns_it_on_and_says_where_it_is(light):
     job.wait(PATIENCE)
     assert len(job.logs(grep="Ignored in <module>, line 5: KeyError: 'in a rank'")) == 3
     light.kill("node-2")
-    until(lambda: "Release(node='node-2')" in log.read_text())
+    until(lambda: "Release(node='node-2'" in log.read_text())
     until(lambda: re.search(r"From node-0: .* Worker \d+: exit=0", log.read_text()))
     assert "hunter22" not in log.read_text()

@@ -125,7 +125,7 @@ def test_a_profile_the_keyboard_a_terminal_and_the_cell_that_attaches(lab):
     lab.command("clustersession:kill")
     lab.dialog.locator("select").select_option("node-2")
     lab.confirm("Ok")
-    expect(lab.dialog).to_contain_text("Kill node-2?")
+    expect(lab.dialog).to_contain_text("Kill node-2 of session default?")
     lab.page.keyboard.press("Enter")
     expect(panel.locator("[data-node]")).to_have_count(2)
 

@@ -90,7 +90,7 @@ def last_release(tmp_path):
     """Runs code with the package as it was released, which the git history has."""
     archive = ["git", "-C", Path(__file__).parents[2], "archive", LAST_RELEASE, "clustersession"]
     found = subprocess.run(archive, capture_output=True, check=False)
-    if found.returncode:
+    if found.returncode and not os.environ.get("CI"):
         pytest.skip("needs a clone with its history")
     (folder := tmp_path / "release").mkdir()
     subprocess.run(["tar", "x", "-C", folder], input=found.stdout, check=True)

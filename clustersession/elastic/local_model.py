@@ -84,7 +84,11 @@ class LocalModel(ABC):
         """Before a step goes through its logical microbatches again."""
         self._buffers.begin_round()
 
+    def reduce_after_pass(self, reduces: bool) -> None:  # noqa: B027
+        """Whether the next backward pass ends with DDP's all-reduce. FSDP reduces after each."""
+
     def begin_pass(self, is_first: bool, is_last: bool) -> None:
+        self.reduce_after_pass(is_last)
         if self._is_logical and not is_first:
             self._buffers.next_microbatch()
 

@@ -137,9 +137,8 @@ class Replica(LocalModel):
         self.ddp.synchronising, self.ddp.require_backward_grad_sync = False, True
         super().begin_step(is_logical)
 
-    def begin_pass(self, is_first: bool, is_last: bool) -> None:
-        self.ddp.require_backward_grad_sync = is_last
-        super().begin_pass(is_first, is_last)
+    def reduce_after_pass(self, reduces: bool) -> None:
+        self.ddp.require_backward_grad_sync = reduces
 
     def scale_gradients(self, scale: float) -> None:
         """Equal shares need no hooks at all."""

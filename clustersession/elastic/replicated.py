@@ -50,6 +50,10 @@ class ReplicatedStrategy(Strategy):
         if self.checkpoints and group.seat.rank == 0 and self.checkpoints.is_due(step, deadline):
             self._save()
 
+    def save_now(self, group: Group) -> None:
+        if group.seat.rank == 0:
+            self._save()
+
     def secure(self, group: Group) -> None:
         """It always is."""
 

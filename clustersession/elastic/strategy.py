@@ -45,6 +45,10 @@ class Strategy(ABC):
         """Begin a checkpoint, or another copy of the state, if one is due."""
 
     @abstractmethod
+    def save_now(self, group: Group) -> None:
+        """Begin a checkpoint, unless there is one of this state."""
+
+    @abstractmethod
     def secure(self, group: Group) -> None:
         """Make sure that the loss of a node would not take the state back from here."""
 

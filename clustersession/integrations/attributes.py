@@ -138,10 +138,14 @@ def is_data(value: Any) -> bool:
     return isinstance(value, list | tuple | set | deque) and all(map(is_data, value))
 
 
+def is_sharded(tensor: torch.Tensor) -> bool:
+    return type(tensor).__name__ == "DTensor"  # whose module is slow to import
+
+
 def is_small_value(value: Any) -> bool:
     """A number, a small tensor or a random generator, or a few of them together."""
     if isinstance(value, torch.Tensor):
-        return value.numel() <= SMALL_ELEMENTS
+        return value.numel() <= SMALL_ELEMENTS and not is_sharded(value)
     if isinstance(value, np.ndarray):
         return value.size <= SMALL_ELEMENTS
     if isinstance(value, tuple | dict):
@@ -241,7 +245,8 @@ def _contents_of(values: dict[Any, Any], thorough: bool) -> dict[Any, _Content]:
 
 def _content_of(value: Any, thorough: bool) -> _Content | None:
     if isinstance(value, torch.Tensor):
-        if isinstance(value, nn.Parameter) or value.is_inference():
+        # A snapshot brings back a sharded tensor, whose copy would not outlast the attempt's mesh.
+        if isinstance(value, nn.Parameter) or value.is_inference() or is_sharded(value):
             return None
         is_copied = thorough or value.numel() <= SMALL_ELEMENTS
         return _Content(value._version, value.detach().clone() if is_copied else None)

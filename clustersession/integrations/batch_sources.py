@@ -152,6 +152,8 @@ class StreamSource(BatchSource):
         return min(self._reader(rank).count(first, most, self._floor) for rank in ranks)
 
     def take(self, place: BatchPlace, later: Callable[[], Iterable[BatchPlace]]) -> Any:
+        if place.round < self._floor:  # a snapshot's last batch, whose hooks have yet to run
+            self.release(place.round)
         reader = self._reader(place.rank)
         reader.count(place.round, 1, self._floor)
         item = reader.items[place.round]
@@ -168,6 +170,8 @@ class StreamSource(BatchSource):
         return self._reader(0).items[round]
 
     def release(self, round: int) -> None:
+        if round < self._floor:  # a sharded model has gone back to a snapshot
+            self._readers = {}
         self._floor = round
         for reader in self._readers.values():
             reader.items = {n: item for n, item in reader.items.items() if n >= round}

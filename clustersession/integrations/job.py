@@ -15,7 +15,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from clustersession.elastic import supervision, torch_private
 from clustersession.elastic.supervision import supervisor
-from clustersession.integrations import fake_group, peers
+from clustersession.integrations import attributes, fake_group, peers
 from clustersession.model import specs
 from clustersession.model.errors import ClusterError
 from clustersession.rank import frameworks, preemption
@@ -92,19 +92,20 @@ def check_version(package: str, version: str, tested: Collection[str]) -> None:
         raise Unsupported(f"{package} is {version}, and only {' and '.join(tested)} are supported")
 
 
-def check_training(model: nn.Module, optimizer: Any) -> None:
+def check_training(model: nn.Module, optimizer: Any, asks_for_fsdp: bool = False) -> None:
     """What holds for every framework."""
     own, kind = set(model.parameters()), type(optimizer)
     if supervisor().passes != _carried.passes:
         raise Unsupported("the job has run an elastic.Loop of its own")
-    if not fake_group.is_active() and not supervisor().group and _has_subgroups():
+    if not fake_group.is_active() and not supervisor().group and _has_subgroups(model):
         raise Unsupported("the script has made process groups of its own")
     if any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
         raise Unsupported("SyncBatchNorm needs the whole batch in one forward pass")
-    if any(type(parameter).__name__ == "DTensor" for parameter in own):
-        raise Unsupported("the model is sharded")
+    if not asks_for_fsdp and any(map(attributes.is_sharded, own)):
+        raise Unsupported("the script has sharded the model by itself")
     devices = {parameter.device for parameter in own}
-    if len(devices) != 1 or devices.pop().type not in ("cpu", "cuda"):
+    kinds = {device.type for device in devices} - {"cpu", "cuda"}
+    if kinds - {"meta"} if asks_for_fsdp else kinds or len(devices) != 1:
         raise Unsupported("the model is not on one CPU or one CUDA GPU")
     if not any(parameter.requires_grad for parameter in own):
         raise Unsupported("the model has no parameter to train")
@@ -112,8 +113,20 @@ def check_training(model: nn.Module, optimizer: Any) -> None:
         "torch.distributed"
     ):
         raise Unsupported(f"the state of {kind.__name__} cannot be sent to another rank")
+    if asks_for_fsdp and kind.__module__.startswith(("bitsandbytes.", "torchao.")):
+        raise Unsupported(f"the state of {kind.__name__} cannot be split anew")
     if any(p not in own for group in optimizer.param_groups for p in group["params"]):
         raise Unsupported("the optimizer has a parameter that is not the model's")
+
+
+def check_sharding(model: nn.Module) -> None:
+    """Once the framework has sharded the model."""
+    from clustersession.elastic.sharding import adoption  # slow to import
+
+    adoption.reshard(model)
+    size = dist.get_world_size() if dist.is_initialized() else 1
+    if reason := not adoption.is_adopted(model) and adoption.obstacle(model, size):
+        raise Unsupported(reason)
 
 
 def is_supported(check: Callable[[], None]) -> bool:
@@ -152,10 +165,13 @@ def is_in_cell() -> bool:
     return not isinstance(supervisor(), supervision.SessionSupervisor)
 
 
-def _has_subgroups() -> bool:
+def _has_subgroups(model: nn.Module) -> bool:
     """Beside NCCL, a cell's ranks have a second group that is not the script's."""
     has_control = is_in_cell() and dist.is_initialized() and dist.get_backend() != "gloo"
-    return len(torch_private.groups_by_name()) > 1 + has_control
+    groups = list(torch_private.groups_by_name().values())
+    if any(map(attributes.is_sharded, model.parameters())):  # the loop makes its meshes anew
+        groups = [group for group in groups if not group.group_desc.startswith("mesh_")]
+    return len(groups) > 1 + has_control
 
 
 def _forget() -> None:

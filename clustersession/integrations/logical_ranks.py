@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from clustersession.elastic.averaging import broadcast_buffers
-from clustersession.elastic.replica import Replica
+from clustersession.elastic.local_model import LocalModel
 from clustersession.elastic.supervision import supervisor
 from clustersession.integrations import attributes, moving_tensors, script_collectives
 from clustersession.integrations.attributes import AttributeOwner, Export, Key, SavedAttributes
@@ -54,7 +54,7 @@ class StepEffects:
 
 
 class LogicalRanks:
-    def __init__(self, size: int, replica: Replica) -> None:
+    def __init__(self, size: int, replica: LocalModel) -> None:
         self.size, self._replica = size, replica
         self.effects = StepEffects()
         self.values: dict[int, dict[Key, Export]] = {}  # what steps assign, by logical rank
@@ -110,14 +110,17 @@ class LogicalRanks:
         rank, world_size, effects = self._rank, self._world_size, self.effects
         is_bound = effects.keeps_state or effects.changes_buffers or effects.communicates
         is_bound |= effects.moves_frozen
+        must_match = effects.communicates or self._replica.needs_equal_passes
         if may_split and not is_bound and world_size != self.size:
             places = [
                 BatchPlace(first + n // self.size, n % self.size) for n in range(rounds * self.size)
             ]
             own = [LogicalBatch(place, True, False, True) for place in places[rank::world_size]]
-            return own or [LogicalBatch(places[rank % len(places)], False, False, True)]
+            passes = math.ceil(len(places) / world_size) if must_match else 1
+            padding = LogicalBatch(places[rank % len(places)], False, False, True)
+            return [padding] * (passes - len(own)) + own
         hosted, work = self.hosted, []
-        lacking = math.ceil(self.size / world_size) - len(hosted) if effects.communicates else 0
+        lacking = math.ceil(self.size / world_size) - len(hosted) if must_match else 0
         for number in range(first, first + rounds):
             work += [LogicalBatch(BatchPlace(number, self.mirrored), False, False)] * lacking
             work += [
@@ -149,8 +152,8 @@ class LogicalRanks:
         is_other = not microbatch.is_mirrored and self._apply(rank)
         start = SavedAttributes(self.owners) if is_other else before
         self._switch_buffers(rank if microbatch.counts else _DISCARDED)
-        replica.ddp.require_backward_grad_sync = is_last
-        # DDP divides by the number of processes, where the script expects its first size.
+        replica.reduce_after_pass(is_last)
+        # DDP or FSDP divides by the number of processes, where the script expects its first size.
         replica.scale_gradients(self._world_size / self.size if microbatch.counts else 0)
         self._passes += 1
         marks = self._frozen_marks()
@@ -201,7 +204,9 @@ class LogicalRanks:
             buffer.data.copy_(value)
 
     def frozen(self) -> list[torch.Tensor]:
-        return [weight for weight in self._replica.parameters if not weight.requires_grad]
+        """A step works on copies of sharded weights, so it cannot move those."""
+        weights = (it for it in self._replica.parameters if not it.requires_grad)
+        return [weight for weight in weights if not attributes.is_sharded(weight)]
 
     def _frozen_marks(self) -> list[object]:
         """A write through `.data` leaves no version, so the first passes look at values too."""

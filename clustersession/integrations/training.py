@@ -130,15 +130,23 @@ class Training:
     def after_stage(self) -> None:
         """It has counted. This may raise for a lost rank."""
 
-    def prepare(self, model: nn.Module, optimizer: Any, ddp: dict[str, Any], **parts: Any) -> None:
-        """Make the loop. `parts` are further objects with a `state_dict`."""
+    def prepare(
+        self, model: nn.Module, optimizer: Any, ddp: dict[str, Any] | None, **parts: Any
+    ) -> None:
+        """Make the loop.
+
+        Args:
+            model: The bare model.
+            optimizer: Its optimizer.
+            ddp: DDP's options, or None if the framework has sharded the model.
+            **parts: Further objects with a `state_dict`.
+        """
+        options = _loop_options(model, ddp)
         job.take_over(self.size)
         parts = {name: part for name, part in parts.items() if part is not None}
         state = {**parts, "trainer": self}
         known = {name: state.pop(name, None) for name in ("scheduler", "scaler")}
-        # Any rank may become rank 0, so all take its buffers.
-        options = {name: value for name, value in ddp.items() if name != "broadcast_buffers"}
-        self.loop = StagedLoop(self.run_stages, model, optimizer, **known, state=state, ddp=options)
+        self.loop = StagedLoop(self.run_stages, model, optimizer, **known, state=state, **options)
         self.ranks = LogicalRanks(self.size, self.loop.replica)
         self._optimizer, self._parts = optimizer, {k: AttributeOwner(v) for k, v in parts.items()}
         self._shared = {id(each) for each in (*model.modules(), optimizer, *parts.values())}
@@ -162,9 +170,10 @@ class Training:
                 self._try_step(step)
         finally:
             self.source.close()
-            self.loop.replica.unbind()
+            if not self.loop.is_sharded:  # which cannot run without the loop's groups
+                self.loop.replica.unbind()
         if not self.progress.is_over:  # the others have gone on to a later training
-            fake_group.begin(min(1, self.size - 1), self.size)
+            fake_group.begin_for_script(min(1, self.size - 1), self.size)
 
     def run_stages(self) -> None:
         if self._attempt != supervisor().status.attempt:
@@ -296,7 +305,10 @@ class Training:
                     f"This rank's {name} is {value!r}, and the job's is {content['set-up'][name]}."
                 )
         self.script.load(content["attributes"])
-        self._leader_set_up, self._leaders_variables = content["leader"]
+        if self.progress.epoch < (self._epochs_opened or 0):  # a sampler cannot go back
+            self._restart()
+        if content["leader"][0]:  # a first snapshot is older than that
+            self._leader_set_up, self._leaders_variables = content["leader"]
         self.ranks.effects.merge(content["effects"])
         self.ranks.adopt(content["values"])
         self.load_more(content["more"])
@@ -368,6 +380,9 @@ class Training:
             supervisor().warn(_LACKS_LEADER.format(name=name))
             return
         supervisor().warn(_RESTARTS.format(name=name))
+        self._restart()
+
+    def _restart(self) -> None:
         supervisor().announce(must_restart=True)
         threading.Event().wait()
 
@@ -378,6 +393,10 @@ class Training:
         stage, position = self.stages[name], self.loop.position
         if stage.is_long:
             self.send_report()
+        # Shards go back to a snapshot, which must not lie before an evaluation or another epoch.
+        is_secured = stage.is_long or name == "begin_epoch"
+        if is_secured:
+            self.loop.secure()
         if stage.saves:
             self.save_beside_framework()
         with self.rolled_back(thorough=stage.is_thorough):
@@ -392,6 +411,8 @@ class Training:
             self._hear_from_leader()
         with self.loop.replica.stopwatch.waiting():
             self.after_stage()
+        if is_secured:
+            self.loop.secure()
 
     def _hear_from_leader(self) -> None:
         changes = peers.gather(self.script.changes_to_share() if self.rank == 0 else None)[0]
@@ -407,7 +428,12 @@ class Training:
         """An exception undoes what the block has done to the script's state."""
         values, snapshot = self.ranks.copy_of_values(), self.script.snapshot(thorough)
         roll_back, model = self.remember(), self.loop.replica.module
-        weights = attributes.mapped(model.state_dict(), attributes.on_host) if thorough else None
+        weights, position = None, self.loop.position
+        was_unsure = position.unsure
+        if thorough and self.loop.is_sharded:
+            position.unsure = True  # a snapshot has the weights
+        elif thorough:
+            weights = attributes.mapped(model.state_dict(), attributes.on_host)
         undo = self._moving.remember_listed() if thorough else undo
         schedulers = SavedAttributes(self._parts)  # a hook may change a learning rate
         groups = [(group, group.copy()) for group in self._optimizer.param_groups]
@@ -425,6 +451,15 @@ class Training:
                 self.ranks.adopt(values)
                 roll_back()
             raise
+        position.unsure = was_unsure
+
+
+def _loop_options(model: nn.Module, ddp: dict[str, Any] | None) -> dict[str, Any]:
+    if ddp is not None:  # any rank may become rank 0, so all take its buffers
+        return {"ddp": {name: value for name, value in ddp.items() if name != "broadcast_buffers"}}
+    from clustersession.elastic.sharding import adoption  # slow to import
+
+    return {"sharding": adoption.adopt(model, has_values=not job.is_late())}
 
 
 def numbers_in(values: Mapping[str, Any]) -> dict[str, float]:

@@ -1,6 +1,8 @@
 """Unchanged Trainer and Lightning scripts. tests/soak/frameworks.py has more of their set-ups."""
 
+import io
 import json
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -44,6 +46,7 @@ def test_trainer_ends_as_under_torchrun_whichever_rank_is_killed_and_wherever(se
     assert set(history.dropna(subset="eval_accuracy").step) == {4, 8, 12, 15}
 
 
+@pytest.mark.slow
 def test_trainer_with_dropout_goes_on_when_every_rank_is_lost_in_its_second_training(session):
     options = {"random": True, "twice": True, "args": {**SAVING, "max_steps": 4}}
     faults = [("step", 5, 1, KILL), ("step", 6, 0, "admit"), ("step", 10, 0, "everyone")]
@@ -72,11 +75,42 @@ def test_lightning_ends_as_under_torchrun_whichever_rank_is_killed_and_wherever(
     assert set(history.dropna(subset="val_loss").step) == {2, 5, 8, 11, 14}
 
 
+@pytest.mark.slow
 def test_the_other_lightning_package_with_dropout_and_early_stopping(session):
     options = {"package": "pytorch_lightning", "random": True, "patience": 2}
     result = train(session, "lightning", options, [("step", 4, 0, KILL)])
     assert result["steps"] == 9
     assert_same(result, train(session, "lightning", {**options, "package": "lightning.pytorch"}))
+
+
+def test_trainer_under_fsdp_ends_as_under_torchrun(session):
+    options = {"shards_on_cpus": True, "args": {**SAVING, "fsdp": True, "num_train_epochs": 2}}
+    faults = [
+        ("forward", 2, 1, KILL),
+        ("step", 3, 0, "admit"),
+        ("evaluating", 4, 0, KILL),
+        ("saving", 8, 0, KILL),
+    ]
+    result = train(session, "trainer", options, faults)
+    assert not messages(session, "warning", session.jobs()[-1])
+    expected = train(session, "trainer", options, elastic=False)
+    assert result["is_sharded"]
+    # The script's own file has the rows of redone steps twice.
+    assert set(result["rows"]) == set(expected["rows"])
+    assert_same({**result, "rows": None}, {**expected, "rows": None})
+
+
+def test_lightning_under_fsdp_ends_as_under_torchrun(session):
+    options = {"fsdp": 1, "args": {"max_epochs": 3}}
+    faults = [
+        ("step", 1, 1, KILL),
+        ("step", 2, 0, "admit"),
+        ("evaluating", 3, 0, KILL),
+        ("saving", 6, 0, KILL),
+    ]
+    result = train(session, "lightning", options, faults)
+    assert not messages(session, "warning", session.jobs()[-1])
+    assert_same(result, train(session, "lightning", options, elastic=False))
 
 
 def test_a_script_that_keeps_its_rank_in_a_variable_still_saves_its_model(session):
@@ -87,6 +121,7 @@ def test_a_script_that_keeps_its_rank_in_a_variable_still_saves_its_model(sessio
     assert_same(result, train(session, "trainer_extras", {}, elastic=False))
 
 
+@pytest.mark.slow
 def test_moving_averages_and_hooks_of_rank_zero_outlast_a_kill(session):
     result = train(session, "lightning_extras", {}, [("step", 3, 0, KILL)])
     assert not messages(session, "warning", session.jobs()[-1])
@@ -143,3 +178,51 @@ def test_another_script_imports_no_framework(light):
     job = light.run(write("plain.py", source))
     job.wait(PATIENCE)
     assert printed(job) == ["[]"] * 3
+
+
+ENDLESS = """
+    import torch
+
+    class Net({base}):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(4, 1)
+
+        def forward(self, x, labels=None):
+            if os.path.exists("halt") and os.environ["RANK"] == "1":
+                breakpoint()
+            return {{"loss": self.layer(x).square().mean()}}
+
+        def training_step(self, batch, index):
+            return self(**batch)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.01)
+
+    data = [{{"x": torch.ones(4), "labels": 0}}] * 4096
+"""
+ENDLESS_SCRIPTS = {
+    "trainer": "import os\nfrom transformers import Trainer, TrainingArguments\n"
+    + textwrap.dedent(ENDLESS.format(base="torch.nn.Module"))
+    + "args = TrainingArguments(max_steps=10**8, use_cpu=True)\n"
+    + "Trainer(Net(), args, train_dataset=data).train()",
+    "lightning": "import os\nimport lightning as L\n"
+    + textwrap.dedent(ENDLESS.format(base="L.LightningModule"))
+    + "trainer = L.Trainer(max_epochs=10**6, strategy='ddp', num_nodes=2, devices=1)\n"
+    + "trainer.fit(Net(), torch.utils.data.DataLoader(data, 8))",
+}
+
+
+@pytest.mark.parametrize("framework", ENDLESS_SCRIPTS)
+def test_a_frameworks_training_is_profiled_and_debugged_live(
+    session, framework, monkeypatch, capsys
+):
+    job = session.run(write("train.py", ENDLESS_SCRIPTS[framework]), nodes=2, warm=True)
+    table = job.profile(steps=3, timeout=PATIENCE).table
+    assert table[table.name == "aten::linear"].calls.tolist() == [3, 3]
+    Path("halt").touch()
+    monkeypatch.setattr("sys.stdin", io.StringIO("p x.shape\nquit\n"))
+    job.debug(timeout=PATIENCE)
+    assert "torch.Size([8, 4])" in capsys.readouterr().out
+    job.pause(PATIENCE)
+    assert job.attempt == 1

@@ -64,6 +64,7 @@ def test_a_rank_can_be_lost_anywhere_and_no_checkpoint_is_needed(four):
     assert {(4,), (3,)} <= set.union(*(result["meshes"] for result in results))
 
 
+@pytest.mark.slow
 def test_survivors_redo_the_steps_since_the_copy_in_their_own_processes(four):
     recipe = Recipe(12, [("backward", 8, 1, KILL)], rare_refreshes=True, by_columns=True)
     recipe.options = {"checkpoint": "saved"}  # the session's early one would refresh the copies
@@ -73,6 +74,7 @@ def test_survivors_redo_the_steps_since_the_copy_in_their_own_processes(four):
     assert messages(four, "resumed", job) == []
 
 
+@pytest.mark.slow
 def test_a_rollback_and_a_new_rank_keep_to_the_samples_and_the_state(four):
     def result(*faults):
         program = sharded_training.train_on_a_sampler
@@ -89,6 +91,7 @@ def test_under_hsdp_the_other_replica_has_the_shard(four):
     assert (2, 2) in results[0]["meshes"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_aborted_nccl_collectives_stay_out_of_the_weights(four, replicas):
     faults = [("kernel", 2, 0, KILL), ("every", 5, 1, KILL), ("kernel", 8, 2, FREEZE)]
@@ -96,6 +99,7 @@ def test_aborted_nccl_collectives_stay_out_of_the_weights(four, replicas):
     assert messages(four, "resumed", job) == messages(four, "rank_stuck", job) == []
 
 
+@pytest.mark.slow
 def test_two_lost_neighbours_take_the_job_back_to_its_checkpoint(four):
     faults = [("update", 6, rank, KILL) for rank in (1, 2)]
     recipe = Recipe(12, faults, options={"checkpoint": "saved", "checkpoint_every": 2})
@@ -123,6 +127,7 @@ def test_checkpoints_move_between_sizes_and_strategies_and_open_with_plain_torch
     assert optimizer.state[model.head.weight]["step"] == 18
 
 
+@pytest.mark.slow
 def test_a_damaged_or_incomplete_checkpoint_is_passed_over(four):
     options = {"checkpoint": "saved", "checkpoint_every": 2, "resume": "always"}
     finish(start(four, recipe := Recipe(6, options=options), nodes=2), recipe)
@@ -134,6 +139,7 @@ def test_a_damaged_or_incomplete_checkpoint_is_passed_over(four):
     assert finish(start(four, recipe, nodes=3), recipe)[0]["first"] == 2
 
 
+@pytest.mark.slow
 def test_pauses_edits_and_planned_changes_of_size_redo_nothing(four):
     job = start(four, recipe := Recipe(None, rare_refreshes=True))
     train_on(job, 2)

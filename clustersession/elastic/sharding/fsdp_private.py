@@ -107,6 +107,26 @@ def groups_of(unit: Any) -> list[Any]:
     return [state._fsdp_param_group] if state._fsdp_param_group else []
 
 
+def modules_of(unit: Any) -> tuple[nn.Module, ...]:
+    """Those that `fully_shard` got together with this one."""
+    return tuple(unit._get_fsdp_state()._modules)
+
+
+def options_of(unit: Any) -> dict[str, Any]:
+    """What `fully_shard` was given. A number for `reshard_after_forward` comes back as True."""
+    state = unit._get_fsdp_state()
+    options = {"mp_policy": state._mp_policy}
+    for group in groups_of(unit):
+        options["offload_policy"] = group.offload_policy
+        if not state._auto_reshard_after_forward:
+            options["reshard_after_forward"] = group.post_forward_mesh_info is not None
+    return options
+
+
+def reduces_in_own_way(group: Any) -> bool:
+    return bool(getattr(group, "gradient_divide_factor", None) or group._all_reduce_hook)
+
+
 def all_gather_input(unit: nn.Module) -> torch.Tensor:
     """What this rank would send if it gathered the unit, whether or not it has it whole now."""
     [group] = groups_of(unit)
@@ -168,9 +188,20 @@ def before_reducing(unit: nn.Module, call: Callable[[bool, list[torch.Tensor]], 
         group.post_backward = post_backward
 
 
+def always_reduce(unit: nn.Module) -> None:
+    """Overrule `set_requires_gradient_sync(False)`. The sum of the passes is the same."""
+    for group in groups_of(unit):
+
+        def post_backward(*_: Any, group: Any = group, original: Any = group.post_backward) -> None:
+            group.reduce_grads = group.all_reduce_grads = True
+            original()
+
+        group.post_backward = post_backward
+
+
 def strip(unit: Any) -> None:
     """Undo `fully_shard`, in whatever state a failed step has left it. Parameters stay."""
-    state = unit._get_fsdp_state()
+    state, modules = unit._get_fsdp_state(), modules_of(unit)
     handles = [state._pre_forward_hook_handle, state._post_forward_hook_handle]
     for group in groups_of(unit):
         handles += group._module_to_pre_save_state_dict_hook_handle.values()
@@ -181,8 +212,9 @@ def strip(unit: Any) -> None:
     for handle in handles:
         handle.remove()
     _clear([state])
-    del _module_state_mapping[unit], vars(unit)[STATE_KEY], vars(unit)[REGISTRY_KEY]
-    unit.__class__ = type(unit).__bases__[1]
+    for module in modules:
+        del _module_state_mapping[module], vars(module)[STATE_KEY], vars(module)[REGISTRY_KEY]
+        module.__class__ = type(module).__bases__[1]
 
 
 def forget_mesh(mesh: DeviceMesh) -> None:
@@ -190,6 +222,7 @@ def forget_mesh(mesh: DeviceMesh) -> None:
     getattr(mesh, "_pg_registry", {}).clear()
     # The next attempt's groups get the same names, and a DTensor left behind must not use them.
     mesh._dim_group_names = ["that of an attempt which has ended"] * mesh.ndim  # type: ignore[list-item]
+    mesh._thread_id = id(mesh)  # so that it equals no other, since a later use refills the caches
     debug._clear_sharding_prop_cache()
 
 

@@ -36,9 +36,11 @@ class LocalUpdates:
         while self._hooks:
             self._hooks.pop().remove()
 
-    def _to_parts(self, optimizer: optim.Optimizer, args: Any, keywords: Any) -> None:
-        if len(args) > 1 or keywords:  # a closure expects DTensors
-            return
+    def _to_parts(self, optimizer: optim.Optimizer, args: Any, keywords: Any) -> tuple[Any, Any]:
+        """These optimizers begin by calling a closure, which expects DTensors."""
+        closure = args[1] if len(args) > 1 else keywords.get("closure")
+        with torch.enable_grad():
+            loss = closure() if closure else None
         groups, state = optimizer.param_groups, optimizer.state
         self._before, optimizer.state = ([it["params"] for it in groups], state), defaultdict(dict)
         for group in groups:
@@ -49,6 +51,7 @@ class LocalUpdates:
                 group["params"].append(part)
                 if weight in state:
                     optimizer.state[part] = {k: _local(it) for k, it in state[weight].items()}
+        return args[:1], {"closure": lambda: loss} if closure else {}
 
     def _to_dtensors(self, *_: object) -> None:
         if self._before is None:

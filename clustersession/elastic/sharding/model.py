@@ -64,7 +64,8 @@ class ShardedModel(LocalModel):
         return True
 
     def describe(self) -> dict[str, object]:
-        options, units = self.sharded.options, set(self.sharded.units)
+        options = self.sharded.options
+        units = {module for unit in self.sharded.units for module in unit.modules}
         blocks = [name for name, module in self.module.named_modules() if module in units]
         return {
             "the sharding": f"FSDP with {options.replicas} replicas",
@@ -149,8 +150,12 @@ class ShardedModel(LocalModel):
         )
 
     def clip_gradients(self, group: Group, most: float) -> torch.Tensor:
+        return self.clip(group, self.gradients(), most)
+
+    def clip(self, group: Group, gradients: list[torch.Tensor], most: float) -> torch.Tensor:
+        """Some of the gradients, to a norm that they have together."""
         assert self.groups is not None
-        parts = [fsdp_private.local(gradient) for gradient in self.gradients()]
+        parts = [fsdp_private.local(gradient) for gradient in gradients]
         squares = torch.zeros((), dtype=torch.float64, device="cpu")
         if parts and group.seat.rank in self.groups.topology.replica(0):
             wide = torch.promote_types(parts[0].dtype, torch.float32)

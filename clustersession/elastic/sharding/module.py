@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils.hooks import RemovableHandle
 
 from clustersession.elastic import torch_private
 from clustersession.elastic.sharding import fsdp_private
+from clustersession.elastic.sharding.adoption import AdoptedFSDP, FSDPUnit
 from clustersession.elastic.sharding.collectives import FSDPCollectives, MeshGroups
 from clustersession.elastic.sharding.options import FSDP
 from clustersession.elastic.sharding.shards import WHOLE, Place
@@ -25,11 +27,15 @@ class ShardedModule:
     def __init__(self, model: nn.Module, options: FSDP, earlier: "ShardedModule | None") -> None:
         """`earlier` is that of another loop which has had the same model."""
         self.model, self.options = model, options
-        if earlier:
+        adopted = options if isinstance(options, AdoptedFSDP) else None
+        if earlier and not adopted:
             earlier.strip()
-        self._root: nn.Module = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+        root: nn.Module = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
         ignored = set(options.options.get("ignored_params") or ())
-        _check_parameters(model, ignored, set(earlier.parameters.values()) if earlier else set())
+        if not adopted:
+            _check_parameters(
+                model, ignored, set(earlier.parameters.values()) if earlier else set()
+            )
         self.parameters: dict[str, Any] = {
             name: parameter
             for name, parameter in model.named_parameters()
@@ -44,17 +50,25 @@ class ShardedModule:
             if parameter in names
         ]
         self._dims = {name: _chosen_dim(it, options) for name, it in self.parameters.items()}
-        self.units = [*_blocks_of(self._root, options.blocks), self._root]
+        self.units = adopted.units if adopted else _units_of(root, options)
         self.device: torch.device = (
             earlier.device if earlier else _device_for(self.parameters, options)
         )
         is_offloaded = isinstance(options.options.get("offload_policy"), CPUOffloadPolicy)
         self.shard_device = torch.device("cpu") if is_offloaded else self.device
-        self._sharded: list[Any] = []  # the units that are under FSDP now
+        self._sharded: list[Any] = []  # the first module of each unit that is under FSDP now
         self._hooks: list[RemovableHandle] = []
         self.from_meta: list[tuple[str, str]] = earlier.from_meta if earlier else []
         self.place: Place = earlier.place if earlier else WHOLE
         self.activation_bytes = self._bytes_before_step = 0  # on a GPU
+        self._scripts_mesh: DeviceMesh | None = None
+        # The framework's own FSDP stays until the first attempt, which a late rank may never reach.
+        if adopted and earlier:
+            self._sharded, self._hooks = earlier._sharded, earlier._hooks
+            self._scripts_mesh, self._dims = earlier._scripts_mesh, earlier._dims
+        elif adopted:
+            self._sharded = [unit.modules[0] for unit in self.units]
+            self._scripts_mesh, self.place = adopted.mesh, adopted.place
 
     @property
     def is_split(self) -> bool:
@@ -75,10 +89,10 @@ class ShardedModule:
         seen: set[int] = set()
         sizes = []
         for unit in self.units:
-            own = [it for it in unit.parameters() if id(it) not in seen]
+            own = [it for it in nn.ModuleList(unit.modules).parameters() if id(it) not in seen]
             seen.update(map(id, own))
             sizes.append(sum(it.numel() * it.element_size() for it in own))
-        stays = self.options.options.get("reshard_after_forward") is False
+        stays = all(it.options.get("reshard_after_forward") is False for it in self.units[:-1])
         return (sum(sizes) if stays else sizes[-1] + max(sizes[:-1], default=0)) + 3 * max(sizes)
 
     def take(self, tensors: Mapping[str, DTensor], place: Place) -> None:
@@ -116,21 +130,24 @@ class ShardedModule:
             )
             for name, it in self.parameters.items()
         }
-        options = {**self.options.options, "mesh": groups.mesh, "ignored_params": self._ignored}
-        if options.get("shard_placement_fn"):
+        options: dict[str, Any] = {"mesh": groups.mesh, "ignored_params": self._ignored}
+        if self.options.options.get("shard_placement_fn"):
             shards = groups.topology.shards
             dims = {it: Shard(self.dim_of(name, shards)) for name, it in stand_ins.items()}
             options["shard_placement_fn"] = dims.get
         self._put(stand_ins)
         try:
-            for unit in self.units:
-                self._sharded.append(fully_shard(unit, **options))
+            for (first, *others), own_options in self.units:
+                fully_shard([first, *others] if others else first, **{**own_options, **options})
+                self._sharded.append(first)
         finally:
             self._put(self.parameters)
-        for number, unit in enumerate(self.units):
+        for number, unit in enumerate(self._sharded):
             fsdp_private.adopt_parameters(unit)
             collectives.install(unit, number)
-        self._hooks = [self._root.register_forward_hook(self._after_forward)]
+            if isinstance(self.options, AdoptedFSDP):  # its script was not written for the loop
+                fsdp_private.always_reduce(unit)
+        self._hooks = [self._sharded[-1].register_forward_hook(self._after_forward)]
         trainable = [it for it in self.parameters.values() if it.requires_grad]
         self._hooks += [parameter.register_hook(_refuse_gradient) for parameter in trainable]
 
@@ -139,6 +156,9 @@ class ShardedModule:
             self._hooks.pop().remove()
         while self._sharded:
             fsdp_private.strip(self._sharded.pop())
+        if self._scripts_mesh:
+            fsdp_private.forget_mesh(self._scripts_mesh)
+            self._scripts_mesh = None
         self._put(self.parameters)
 
     def reshard(self) -> None:
@@ -169,8 +189,12 @@ def _refuse_gradient(_: torch.Tensor) -> None:
     raise BadInput(
         "The loss uses a sharded weight outside the forward pass of its block, where its gradient "
         "would depend on the number of ranks. Move that term into the block's forward, or use the "
-        "optimizer's weight_decay."
+        "optimizer's weight_decay. A Trainer can run as it is with elastic=False."
     )
+
+
+def _units_of(root: nn.Module, options: FSDP) -> list[FSDPUnit]:
+    return [FSDPUnit((it,), options.options) for it in (*_blocks_of(root, options.blocks), root)]
 
 
 def _blocks_of(root: nn.Module, classes: tuple[type[nn.Module], ...]) -> list[nn.Module]:

@@ -32,6 +32,7 @@ class StateVersion:
     call: int
     step: int
     edits: int
+    stage: int
     evaluated: int
     serial: int  # grows with each snapshot, and each time that the live state is split anew
     shards: int

@@ -5,35 +5,33 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
-import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from clustersession.elastic import joining
 from clustersession.elastic.group import Group
 from clustersession.elastic.joining import RankSummary
-from clustersession.elastic.sharding import capacity, fsdp_private, inventory, saving, shards
-from clustersession.elastic.sharding.capacity import MemoryPlan, Refresh
+from clustersession.elastic.sharding import fsdp_private, inventory, saving, shards
+from clustersession.elastic.sharding.adoption import STRATEGY_ATTRIBUTE, AdoptedFSDP
+from clustersession.elastic.sharding.capacity import MemoryPlan
 from clustersession.elastic.sharding.collectives import MeshGroups
+from clustersession.elastic.sharding.copies import CopyingStrategy, on_any_rank
 from clustersession.elastic.sharding.initialization import RandomStates, run_init
 from clustersession.elastic.sharding.inventory import HeldShards, Inventory
-from clustersession.elastic.sharding.model import NOT_SHARDED_HERE, ShardedModel
+from clustersession.elastic.sharding.model import ShardedModel
 from clustersession.elastic.sharding.module import ShardedModule
 from clustersession.elastic.sharding.options import FSDP
 from clustersession.elastic.sharding.redistribution import ShardSet, redistribute
-from clustersession.elastic.sharding.resharding import LiveShard
 from clustersession.elastic.sharding.shards import WHOLE
-from clustersession.elastic.sharding.snapshots import MemorySnapshot, MemorySnapshots, StateVersion
+from clustersession.elastic.sharding.snapshots import MemorySnapshot, StateVersion
 from clustersession.elastic.state import TrainingState
-from clustersession.elastic.strategy import Strategy, retired_shards
+from clustersession.elastic.strategy import retired_shards
 from clustersession.elastic.supervision import SessionSupervisor, supervisor
 from clustersession.elastic.transfer import broadcast
 from clustersession.elastic.weights_file import WeightsFile
-from clustersession.model.debug import log_and_ignore
-from clustersession.model.errors import BadInput, CheckpointError, ClusterError
+from clustersession.model.errors import CheckpointError, ClusterError
 from clustersession.model.orders import Directive
 
 _CALL_BACK_SECONDS = 20.0  # for the controller to hear that an attempt broke before a hand-over
-_ATTRIBUTE = "_clustersession_strategy"  # on the model: that of its latest loop
 _LOST = "More was lost than the copies in memory cover, so the job goes back to its checkpoint."
 _SHARDS_LOST = "Some shards of the model are lost, and no checkpoint of this loop has them."
 _NO_ROOM = (
@@ -42,31 +40,27 @@ _NO_ROOM = (
 )
 
 
-class ShardedStrategy(Strategy):
-    model: ShardedModel
+class ShardedStrategy(CopyingStrategy):
     _module: ShardedModule
 
     def __init__(self, state: TrainingState, options: FSDP) -> None:
-        earlier: ShardedStrategy | None = vars(state.model).get(_ATTRIBUTE)
+        earlier: ShardedStrategy | None = vars(state.model).get(STRATEGY_ATTRIBUTE)
         module = ShardedModule(state.model, options, earlier._module if earlier else None)
         super().__init__(state, ShardedModel(module, state))
         self._module, self._options = module, options
-        self._live, self._snapshots = LiveShard(state, self.model), MemorySnapshots()
         self._random = RandomStates(module.device)
-        self._refresh: Refresh = "never"
-        self._serial = self._live_serial = 0  # the last one, and that of the live state's split
-        self._secured: StateVersion | None = None
+        self._live_serial = 0  # that of the live state's split
         self._has_trained = self._is_handed_over = self._is_ahead = False
-        self._is_as_built = True
+        self._is_as_built = not isinstance(options, AdoptedFSDP) or options.has_values
         self._parting_error = ""
-        self._saved_name: tuple[int, int, int] | None = None
         self._has_retired = False
         self._identity = ""  # the same on all ranks
         self._on_meta = module.materialize_buffers()
-        self._live.check_start(bool(self._on_meta))
+        if not isinstance(options, AdoptedFSDP):
+            self._live.check_start(bool(self._on_meta))
         if earlier:
             self._take_over(earlier)
-        vars(state.model)[_ATTRIBUTE] = self
+        vars(state.model)[STRATEGY_ATTRIBUTE] = self
 
     def begin_pass(self) -> None:
         self._live.first_keys = set(self.state.extra)
@@ -109,35 +103,6 @@ class ShardedStrategy(Strategy):
     def check_weights(self, group: Group) -> None:
         """A weight is on one rank, or on replicas that get the same sums."""
 
-    def after_step(self, group: Group) -> None:
-        position, checkpoints = self.state.position, self.checkpoints
-        is_sending = self._snapshots.is_sending
-        flags = [
-            is_sending,
-            not self._snapshots.is_due or bool(checkpoints and checkpoints.is_writing),
-            self._wants_checkpoint(group),
-            bool(checkpoints and not checkpoints.has_saved(position)),
-            position.stopped,
-        ]
-        is_sending, is_early, is_due, is_unsaved, position.stopped = _on_any_rank(group, flags)
-        self.model.confirm_update()
-        if not is_sending:
-            self._snapshots.drop_older()
-        if is_due and is_unsaved:
-            self._save(group)
-        elif not (is_sending or is_early):
-            self._take_snapshot(group, self._refresh)
-        self._note_earliest_step()
-
-    def secure(self, group: Group) -> None:
-        self._wait_for_background(group)
-        self._take_snapshot(group, "never" if self._refresh == "never" else "blocking")
-        self._note_earliest_step()
-
-    def _note_earliest_step(self) -> None:
-        steps = (it.version.step for it in self._snapshots.kept)
-        self.state.earliest_step = min(steps, default=None)
-
     def share_edit(self, group: Group) -> None:
         self._live.make_equal(self._groups)
         self._secured = None
@@ -147,7 +112,7 @@ class ShardedStrategy(Strategy):
         orders = supervisor()
         orders.wait(lambda: group.aborted or orders.loop_order.directive.serial >= directive.serial)
         self._wait_for_background(group)
-        if not any(_on_any_rank(group, [orders.loop_order.leave])):
+        if not any(on_any_rank(group, [orders.loop_order.leave])):
             return
         orders.announce(phase="saving")
         inventories = group.exchange(self._inventory(0, is_leaving=orders.loop_order.leave))
@@ -157,13 +122,6 @@ class ShardedStrategy(Strategy):
         elif plan or directive.save:
             self._parting_error = self._save_finally(group)
         self._is_handed_over = True
-
-    def finish(self, group: Group) -> str:
-        """The snapshots cover only this pass, so a later loss goes back to this checkpoint."""
-        self._wait_for_background(group)
-        checkpoints = self.checkpoints if group.seat.rank == 0 else None
-        is_due = bool(checkpoints and checkpoints.is_worth_writing())
-        return self._save_finally(group) if any(_on_any_rank(group, [is_due])) else ""
 
     def leave_attempt(self, cleanly: bool) -> None:
         if self.model.may_hold_partial_sums or (
@@ -212,12 +170,6 @@ class ShardedStrategy(Strategy):
             group.barrier()
             self._snapshots.keep_only([])
 
-    @property
-    def _groups(self) -> MeshGroups:
-        if self.model.groups is None:
-            raise BadInput(NOT_SHARDED_HERE)
-        return self.model.groups
-
     def _take_over(self, earlier: "ShardedStrategy") -> None:
         """The model's shards are this loop's start."""
         self._identity = earlier._identity
@@ -232,10 +184,6 @@ class ShardedStrategy(Strategy):
         earlier.state.held = False
         if self.model.groups:
             self.model.bind()
-
-    def _version(self, serial: int, total: int) -> StateVersion:
-        now = self.state.position
-        return StateVersion(now.call, now.step, now.edits, now.evaluated, serial, total)
 
     def _inventory(self, call: int, is_leaving: bool = False) -> Inventory:
         """A snapshot of an earlier pass lacks what the script has done since."""
@@ -325,6 +273,8 @@ class ShardedStrategy(Strategy):
             self._restart_script(group)
         elif earlier:
             self._reshard(groups, *earlier)
+        elif isinstance(self._options, AdoptedFSDP):
+            self._restart_script(group)
         elif any(it.held for it in inventories):
             raise ClusterError(_SHARDS_LOST)
         else:
@@ -370,68 +320,6 @@ class ShardedStrategy(Strategy):
         supervisor().announce(must_restart=True)
         threading.Event().wait()
 
-    def _settle(self) -> None:
-        """What a broken refresh has completed still counts, and its failure is known by now."""
-        with log_and_ignore(RuntimeError):
-            self._snapshots.finish()
-
-    def _wait_for_background(self, group: Group) -> None:
-        self._snapshots.finish()
-        if self.checkpoints:
-            self.checkpoints.finish()
-        group.barrier()
-        self.model.confirm_update()
-
-    def _take_snapshot(self, group: Group, refresh: Refresh) -> None:
-        groups = self._groups
-        if self._secured == (moment := self._version(0, 0)):
-            self._snapshots.drop_older()
-            return
-        if refresh == "never":
-            if self._snapshots.kept:  # those from which it has resharded
-                self._snapshots.keep_only([])
-            return
-        self._secured, self._serial = moment, self._serial + 1
-        version = self._version(self._serial, groups.place.total)
-        take = self._snapshots.begin_refresh if refresh == "background" else self._snapshots.refresh
-        take(group, groups.background, groups.topology, version, self._live.read())
-
-    def _wants_checkpoint(self, group: Group) -> bool:
-        """Rank 0 keeps the schedule, and any node's allocation may be about to end."""
-        deadline = supervisor().loop_order.save_at
-        if self.checkpoints and group.seat.rank == 0:
-            return self.checkpoints.is_due(self.state.position.step, deadline)
-        return bool(self.checkpoints and self.checkpoints.has_reached(deadline))
-
-    def _save(self, group: Group) -> None:
-        """From the newest snapshot, which is not refreshed until the checkpoint is written."""
-        groups, checkpoints = self._groups, self.checkpoints
-        assert checkpoints is not None
-        self._wait_for_background(group)
-        self._snapshots.drop_older()
-        self._take_snapshot(group, self._refresh)
-        if self._snapshots.kept:
-            shard = self._snapshots.kept[-1].shards[groups.place.number]
-        else:  # one rank, or no recovery in place, or no memory
-            shard = self._live.read()
-            shard = shard.on_host() if capacity.has_room_for(shard.nbytes) else shard
-        # A pass begins at the step where the last one ended, and that folder must not change.
-        name = (group.seat.attempt, self.state.position.step, self.state.position.edits)
-        is_new, self._saved_name = name != self._saved_name or bool(checkpoints.error), name
-        is_writer = is_new and group.seat.rank in groups.topology.replica(0)
-        write = saving.writer_for(groups, shard, checkpoints) if is_writer else None
-        checkpoints.save_shard(self.state, group.seat.attempt, self.setup.data, write)
-        if shard.is_live:
-            checkpoints.finish()
-
-    def _save_finally(self, group: Group) -> str:
-        if not self.checkpoints:
-            return ""
-        if any(_on_any_rank(group, [not self.checkpoints.has_saved(self.state.position)])):
-            self._save(group)
-        self._wait_for_background(group)
-        return self.checkpoints.finish_last()
-
     def _move_to(self, group: Group, plan: MemoryPlan) -> None:
         """The ranks that stay get a snapshot of this step that is split for them."""
         groups, own, topology = self._groups, self._live.read(), plan.topology
@@ -465,11 +353,3 @@ class ShardedStrategy(Strategy):
 def _can_recover() -> bool:
     """Under another launcher, the loss of a rank ends all of them."""
     return isinstance(supervisor(), SessionSupervisor)
-
-
-def _on_any_rank(group: Group, flags: Sequence[bool]) -> list[bool]:
-    """It also confirms every collective so far."""
-    anywhere = torch.tensor(flags, dtype=torch.int64, device="cpu")
-    group.finish_collectives()
-    group.add_up(anywhere, dist.ReduceOp.MAX)
-    return [bool(flag) for flag in anywhere.tolist()]

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from clustersession.integrations import fake_group, job
-from clustersession.integrations.lightning import evaluation, rank_info, training
+from clustersession.integrations.lightning import evaluation, rank_info, sharding, training
 from clustersession.integrations.patching import wrap
 
 
@@ -16,6 +16,7 @@ def install(module: ModuleType) -> None:
     loops = sys.modules[f"{module.__name__}.loops"]
     fake_group.install(module)
     rank_info.install(module)
+    sharding.install(module)
     wrap(module.Trainer, "_run", _run)
     wrap(loops._EvaluationLoop, "run", evaluation.run)
     for loop in (loops._FitLoop, loops._EvaluationLoop):
@@ -30,6 +31,7 @@ def _run(
     if job.first_size():
         rank_info.show_rank(trainer.global_rank)
     # The checkpoint may be gone by now, or on another node. The other ranks have its state.
-    skips_resume = bool(ckpt_path) and trainer.state.fn == "fit" and job.joins_others()
+    has_other_source = job.is_late() if sharding.is_asked_for(trainer) else job.joins_others()
+    skips_resume = bool(ckpt_path) and trainer.state.fn == "fit" and has_other_source
     vars(trainer)[training.SKIPS_RESUME] = skips_resume
     return original(trainer, model, None if skips_resume else ckpt_path, **keywords)

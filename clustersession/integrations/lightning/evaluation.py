@@ -141,7 +141,8 @@ class _EvaluationRun:
 
     def _all_gather(self, tensor: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
         self._has_gathered = True
-        return tensor if type(self._trainer.strategy).__name__ != "DDPStrategy" else tensor[None]
+        is_single = type(self._trainer.strategy).__name__ == "SingleDeviceStrategy"
+        return tensor if is_single else tensor[None]
 
     def _agree(self) -> None:
         """What is not synced is logical rank 0's on every rank, so that any can become rank 0."""

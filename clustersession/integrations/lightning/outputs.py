@@ -7,12 +7,13 @@ import contextlib
 import copy
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from clustersession.elastic.supervision import supervisor
 from clustersession.integrations import peers
 from clustersession.integrations.patching import replaced
+from clustersession.integrations.staged_loop import StagedLoop
 from clustersession.model.debug import log_and_ignore
 
 
@@ -29,8 +30,9 @@ class FileOperation(NamedTuple):
 
 
 class Outputs:
-    def __init__(self, trainer: Any, size: int, is_lost_peer: Callable[[Exception], bool]) -> None:
-        self._trainer, self._size, self._is_lost_peer = trainer, size, is_lost_peer
+    def __init__(self, trainer: Any, size: int, loop: StagedLoop) -> None:
+        self._trainer, self._size, self._loop = trainer, size, loop
+        self._sharded_saves: list[tuple[int, int, str]] = []  # the step, the stage and the path
         self.rows: list[Row] = []  # not yet written
         self.files: list[FileOperation] = []
         self.written: list[Row] = []  # to CSV files, which a new rank 0 writes anew
@@ -45,6 +47,7 @@ class Outputs:
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
         """The strategy's agreements outlast the loss of a rank, so that no hook is cut short."""
+        save = functools.partial(self._on_file, "save_checkpoint")
         with contextlib.ExitStack() as stack:
             stack.enter_context(
                 replaced(
@@ -53,7 +56,7 @@ class Outputs:
                     broadcast=self._broadcast,
                     reduce=self._reduce,
                     reduce_boolean_decision=self._decide,
-                    save_checkpoint=functools.partial(self._on_file, "save_checkpoint"),
+                    save_checkpoint=self._on_sharded_save if self._loop.is_sharded else save,
                     remove_checkpoint=functools.partial(self._on_file, "remove_checkpoint"),
                 )
             )
@@ -74,6 +77,8 @@ class Outputs:
 
     def settle(self, is_new_leader: bool) -> None:
         """In a new attempt: write what the last rank 0 may not have, and agree on the rest."""
+        if self._loop.is_sharded:
+            self._remove_undone_saves()
         own = (len(self.written), self.versions())
         lengths, all_versions = zip(*peers.gather(own), strict=True)
         self.adopt_versions(all_versions[0])
@@ -92,6 +97,22 @@ class Outputs:
             if version is not None and getattr(logger, "_version", version) != version:
                 self._close(logger)
                 logger._version = version
+
+    def _remove_undone_saves(self) -> None:
+        """They will be written again, and Lightning would give those other names."""
+        saves = {save for own in peers.gather(self._sharded_saves) for save in own}
+        now = (self._loop.position.step, self._loop.position.stage)
+        for path in {save[2] for save in saves if save[:2] >= now}:
+            if supervisor().status.rank == 0:
+                self._native["remove_checkpoint"](path)
+        self._sharded_saves = [save for save in saves if save[:2] < now]
+
+    def _on_sharded_save(self, checkpoint: Any, filepath: Any, **keywords: Any) -> None:
+        """All ranks write it together, so the loss of one cuts it short."""
+        loop, self.has_saved = self._loop, True
+        self._sharded_saves = [it for it in self._sharded_saves if it[0] >= loop.earliest_step]
+        self._sharded_saves.append((loop.position.step, loop.position.stage, str(filepath)))
+        self._native["save_checkpoint"](checkpoint, filepath, **keywords)
 
     def _hold(self, logger: int, metrics: dict[str, Any], step: int | None = None) -> None:
         if not self.is_muted:
@@ -128,7 +149,8 @@ class Outputs:
 
     def _gather(self, value: Any) -> list[Any] | None:
         """None once a rank is lost."""
-        if self._size == 1:  # such a script may call these on rank 0 alone
+        # A script for one rank may call these on rank 0 alone. But shards need one path to go to.
+        if self._size == 1 and not self._loop.is_sharded:
             return [value]
         with self._despite_loss():
             return peers.gather(value)
@@ -140,7 +162,7 @@ class Outputs:
             yield
         except Exception as error:
             group = supervisor().group
-            if group is None or not self._is_lost_peer(error):
+            if group is None or not self._loop.is_lost_peer(error):
                 raise
             supervisor().abort(group)
 

@@ -23,7 +23,8 @@ def install(package: ModuleType) -> None:
     parallel, single = strategies.ParallelStrategy, strategies.SingleDeviceStrategy
     _override(parallel, "global_rank", lambda _: _rank())
     _override(parallel, "world_size", _size)
-    _override(strategies.DDPStrategy, "distributed_sampler_kwargs", _sampler_options)
+    for kind in (strategies.DDPStrategy, strategies.ModelParallelStrategy):
+        _override(kind, "distributed_sampler_kwargs", _sampler_options)
     single.global_rank = property(lambda _: _rank() if job.first_size() == 1 else 0, do_nothing)
     single.is_global_zero = property(lambda strategy: strategy.global_rank == 0)
     environments = importlib.import_module(f"{package.__name__}.plugins.environments")

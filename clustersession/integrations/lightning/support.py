@@ -8,6 +8,7 @@ import torch
 
 from clustersession.integrations import job
 from clustersession.integrations.job import Unsupported
+from clustersession.integrations.lightning import sharding
 
 TESTED = ("2.5", "2.6")
 _CALLBACKS = ("StochasticWeightAveraging", "BatchSizeFinder", "LearningRateFinder", "ModelPruning")
@@ -26,7 +27,9 @@ def check_trainer(package: ModuleType, trainer: Any) -> None:
     if len(trainer.optimizers) != 1:
         raise Unsupported(f"it has {len(trainer.optimizers)} optimizers")
     optimizer = trainer.optimizers[0]
-    job.check_training(module, optimizer)
+    if is_sharded := sharding.is_asked_for(trainer):
+        job.check_sharding(module)
+    job.check_training(module, optimizer, is_sharded)
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     precision = type(trainer.precision_plugin).__name__
     used = {
@@ -54,13 +57,25 @@ def _check_strategy(package: ModuleType, strategy: Any) -> None:
                 "and devices to the Trainer)"
             )
         return
-    if kind is not package.strategies.DDPStrategy:
+    if kind is package.strategies.DDPStrategy:
+        _check_ddp(strategy)
+    elif kind is package.strategies.FSDPStrategy:
+        raise Unsupported(
+            "FSDPStrategy uses FSDP1, whose flat shards cannot be split anew "
+            "(ModelParallelStrategy with fully_shard is carried)"
+        )
+    elif kind is not package.strategies.ModelParallelStrategy:
         raise Unsupported(f"its strategy is {kind.__name__}")
+    elif strategy._tensor_parallel_size > 1:
+        raise Unsupported("it uses tensor parallelism")
+    if strategy.world_size != job.logical_size():
+        raise Unsupported("its devices and num_nodes are not those of the job")
+
+
+def _check_ddp(strategy: Any) -> None:
     if strategy._start_method != "popen":
         raise Unsupported("its strategy starts processes of its own")
     if strategy._ddp_comm_hook is not None:
         raise Unsupported("it uses a communication hook")
     if unknown := {name for name, value in strategy._ddp_kwargs.items() if value} - _DDP_OPTIONS:
         raise Unsupported(f"it uses DDP's {min(unknown)}")
-    if strategy.world_size != job.logical_size():
-        raise Unsupported("its devices and num_nodes are not those of the job")

@@ -15,7 +15,7 @@ from clustersession.elastic import Step, torch_private
 from clustersession.elastic.supervision import check_group
 from clustersession.integrations import attributes, job, peers, randomness
 from clustersession.integrations.attributes import AttributeOwner, SavedAttributes
-from clustersession.integrations.lightning import data, evaluation, logs, rank_info, state
+from clustersession.integrations.lightning import data, evaluation, logs, rank_info, sharding, state
 from clustersession.integrations.lightning.outputs import Outputs
 from clustersession.integrations.lightning.support import check_trainer
 from clustersession.integrations.logical_ranks import LogicalBatch
@@ -61,6 +61,7 @@ class FitTraining(Training):
             n: AttributeOwner(m) for n, m in self._module.named_modules() if evaluation.is_metric(m)
         }
         self._own_metrics = SavedAttributes(self._metrics)
+        self._metrics_at: dict[tuple[int, int], SavedAttributes] = {}  # by a snapshot's position
         self._last: _MirroredBatch | None = None
         self._has_loaded = False
         self._gradients: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -91,7 +92,8 @@ class FitTraining(Training):
         self._epoch.val_loop._results.clear()  # the sanity check's refer to the strategy as it was
         trainer._signal_connector.teardown()  # its handler of SIGTERM communicates
         progress.epoch = progress.first_epoch = self._sampler_epoch
-        options = dict(getattr(strategy, "_ddp_kwargs", {"find_unused_parameters": True}))
+        ddp = getattr(strategy, "_ddp_kwargs", {"find_unused_parameters": True})
+        options = None if sharding.is_asked_for(trainer) else dict(ddp)
         if strategy.model is not self._module:
             torch_private.release(strategy.model)
         optimizer, schedulers = (
@@ -102,13 +104,15 @@ class FitTraining(Training):
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         self.prepare(self._module, optimizer, options, scaler=scaler, **parts)
         self.ranks.accumulators = self._metrics
-        self._outputs = Outputs(trainer, self.size, self.loop.is_lost_peer)
+        self._outputs = Outputs(trainer, self.size, self.loop)
         connector, total = trainer._logger_connector, trainer.estimated_stepping_batches
         self._log_metrics = connector.log_metrics
         strategy.model = self.loop.model
+        clipping = {"clip_grad_by_norm": self._clip_shards}
         try:
             with (
                 self._outputs.in_place(),
+                replaced(trainer.precision_plugin, **clipping if self.loop.is_sharded else {}),
                 replaced(connector, log_metrics=self._log),
                 replaced(self._epoch, _get_monitor_value=self._monitored),
             ):
@@ -161,7 +165,12 @@ class FitTraining(Training):
 
     def export_more(self) -> Any:
         outputs, is_unfinished = self._outputs, "end_batch" in self.progress.todo
+        loop, position = self.loop, (self.loop.position.step, self.loop.position.stage)
+        if loop.is_sharded:
+            kept = {at: it for at, it in self._metrics_at.items() if at[0] >= loop.earliest_step}
+            self._metrics_at = {**kept, position: SavedAttributes(self._metrics)}
         return {
+            "position": position,
             "results": logs.export(self._epoch._results),
             "rows": (outputs.rows, outputs.files, outputs.written, outputs.versions()),
             "states": {
@@ -173,7 +182,8 @@ class FitTraining(Training):
 
     def load_more(self, content: Any) -> None:
         outputs, self._awaits_state = self._outputs, False
-        self._own_metrics.restore_all()  # the ranks' counts are added up, so none may be a copy
+        # The ranks' counts are added up, so none may be a copy.
+        self._metrics_at.get(content["position"], self._own_metrics).restore_all()
         logs.load(self._epoch._results, self._module, content["results"])
         outputs.rows, outputs.files, outputs.written, versions = content["rows"]
         outputs.adopt_versions(versions)
@@ -191,6 +201,8 @@ class FitTraining(Training):
                 "The ranks that held the state were lost before they passed it on."
             )
         rank_info.show_rank(self.rank)
+        if self.loop.is_sharded:
+            sharding.show_mesh(self._trainer)
 
     def after_joining(self) -> None:
         trainer, is_in_epoch = self._trainer, self.progress.results.get("is_in_epoch")
@@ -295,7 +307,9 @@ class FitTraining(Training):
                     rank_info.as_logical_rank(microbatch.place.rank or int(self.rank > 0))
                 )
             if not microbatch.is_mirrored:
-                own = [c for c in self._trainer.callbacks if attributes.is_scripts_own(type(c))]
+                # Rich's thread looks for its bar there, and a bar does nothing within a batch.
+                bar, callbacks = self._trainer.progress_bar_callback, self._trainer.callbacks
+                own = [c for c in callbacks if c is bar or attributes.is_scripts_own(type(c))]
                 stack.enter_context(replaced(self._trainer, callbacks=own))
                 # Its hook expects the gradients of all ranks, which only the last batch completes.
                 stack.enter_context(
@@ -350,6 +364,9 @@ class FitTraining(Training):
             optimizing._optimizer_step(self._epoch.batch_idx, closure)
         self._step_schedulers()
         self._gradients = [(p, p.grad) for p in self.loop.replica.parameters if p.grad is not None]
+
+    def _clip_shards(self, optimizer: Any, clip_val: float) -> None:
+        self.loop.clip_shards(self._trainer.precision_plugin.main_params(optimizer), clip_val)
 
     def _step_schedulers(self) -> None:
         epoch = self._epoch

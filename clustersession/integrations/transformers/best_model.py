@@ -30,5 +30,5 @@ class BestModel:
         """In place of Trainer's own way. It writes the weights again if their node has gone."""
         trainer = self._trainer
         trainer.model.load_state_dict(self.weights, strict=False)
-        if trainer.args.should_save and not os.path.isdir(trainer.state.best_model_checkpoint):
+        if peers.gather(not os.path.isdir(trainer.state.best_model_checkpoint))[0]:
             trainer.save_model(trainer.state.best_model_checkpoint, _internal_call=True)

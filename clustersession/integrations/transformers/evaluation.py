@@ -31,6 +31,9 @@ def evaluation_loop(
     if not (job.is_wanted() and size and getattr(source, "batch_size", None)):
         return original(trainer, dataloader, *args, **keywords)
     training.note_loader_begun(trainer)
+    if trainer.is_fsdp_enabled and not (trainer.accelerator._models or trainer.args.torch_compile):
+        # Trainer would do it below, where a rank that evaluates alone would keep the model whole.
+        trainer.model = trainer.model_wrapped = trainer.accelerator.prepare(trainer.model)
     loader = _EvaluationLoader(trainer, dataloader, size)
     with randomness.kept(), loader.in_place():
         output = original(trainer, loader, *args, **keywords)

@@ -4,7 +4,7 @@ from typing import Any
 
 import transformers
 
-from clustersession.integrations import job
+from clustersession.integrations import attributes, job
 from clustersession.integrations.job import Unsupported
 
 TESTED = ("5.26", "5.27")
@@ -13,7 +13,7 @@ _REPLACED = (
     "_wrap_model",
 )
 _FROM_TRL = ("SFTTrainer", "_BaseTrainer", "BaseTrainer")
-_DISTRIBUTED = ("MULTI_CPU", "MULTI_GPU")
+_DISTRIBUTED = ("MULTI_CPU", "MULTI_GPU", "FSDP")
 
 
 def check_trainer(trainer: Any) -> None:
@@ -24,7 +24,9 @@ def check_trainer(trainer: Any) -> None:
     parallelism = getattr(accelerator, "parallelism_config", None)
     used = {
         "DeepSpeed": trainer.is_deepspeed_enabled,
-        "FSDP": trainer.is_fsdp_enabled or args.fsdp,
+        "FSDP1, whose flat shards cannot be split anew": (
+            trainer.is_fsdp_enabled and not accelerator.is_fsdp2
+        ),
         "tensor, context or sequence parallelism": parallelism is not None,
         "a model that is spread over devices": trainer.is_model_parallel or args.n_gpu > 1,
         "auto_find_batch_size": args.auto_find_batch_size,
@@ -46,6 +48,20 @@ def check_trainer(trainer: Any) -> None:
         )
     if kind not in ("NO", *_DISTRIBUTED):
         raise Unsupported(f"it runs on {kind}")
+
+
+def check_for_fsdp(trainer: Any) -> None:
+    """Before Accelerate shards the model, since by then it is too late to leave it to Trainer."""
+    from clustersession.elastic.sharding import adoption  # slow to import
+
+    model = trainer.model
+    adoption.reshard(model)
+    if any(map(attributes.is_sharded, model.parameters())):
+        job.check_sharding(model)
+    elif trainer.accelerator.state.fsdp_plugin.ignored_modules:
+        raise Unsupported("it uses FSDP's ignored_modules")
+    elif reason := adoption.obstacle_in(model, model.named_parameters()):
+        raise Unsupported(reason)
 
 
 def _check_class(kind: type) -> None:

@@ -22,6 +22,7 @@ from clustersession.integrations.training import Training, TrainingStage, number
 from clustersession.integrations.transformers import data, rank_info, sft, tokens
 from clustersession.integrations.transformers.best_model import BestModel
 from clustersession.integrations.transformers.state import RUNNING, find_owners, may_swap_weights
+from clustersession.integrations.transformers.support import check_for_fsdp
 from clustersession.model.errors import CheckpointError
 from clustersession.rank.reporting import reporter
 
@@ -47,7 +48,8 @@ def train(
     **keywords: Any,
 ) -> Any:
     # The checkpoint may be half written by now, or on another node.
-    skips_resume = bool(resume_from_checkpoint) and job.joins_others()
+    has_other_source = job.is_late() if trainer.is_fsdp_enabled else job.joins_others()
+    skips_resume = bool(resume_from_checkpoint) and has_other_source
     native = trainer._inner_training_loop
 
     def inner_training_loop(batch_size: int | None = None, **options: Any) -> Any:
@@ -121,10 +123,13 @@ class TrainerTraining(Training):
             ) = trainer.set_initial_training_values(self._args, self._loader)
         self.source = data.source_for(self._loader, self.size, self.progress.seed)
         self.check_stream()
+        if (
+            trainer.is_fsdp_enabled
+        ):  # first, since it puts back the weights that the optimizer needs
+            check_for_fsdp(trainer)
         trainer.create_optimizer()
-        job.check_training(
-            trainer.model, getattr(trainer.optimizer, "optimizer", trainer.optimizer)
-        )
+        optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+        job.check_training(trainer.model, optimizer, trainer.is_fsdp_enabled)
 
     def train_to_end(self, checkpoint: str | None) -> Any:
         trainer, progress = self._trainer, self.progress
@@ -146,14 +151,16 @@ class TrainerTraining(Training):
         optimizer, handler = trainer.optimizer.optimizer, trainer.accelerator.ddp_handler
         options = {name: getattr(handler, name) for name in _DDP_OPTIONS}
         parts = {"scheduler": trainer.lr_scheduler, "scaler": trainer.accelerator.scaler}
-        self.prepare(model, optimizer, options, **parts)
+        self.prepare(model, optimizer, None if trainer.is_fsdp_enabled else options, **parts)
         trainer.model_wrapped = self.loop.model
+        clipping = {"clip_grad_norm_": self._clip_shards} if self.loop.is_sharded else {}
         try:
-            self.run(
-                state.global_step,
-                self._max_steps,
-                [trainer, trainer.optimizer, trainer.accelerator, state, self._args],
-            )
+            with replaced(trainer.accelerator, **clipping):
+                self.run(
+                    state.global_step,
+                    self._max_steps,
+                    [trainer, trainer.optimizer, trainer.accelerator, state, self._args],
+                )
         finally:
             trainer.model_wrapped, trainer.is_in_train = trainer.model, False
         if not progress.is_over:
@@ -247,6 +254,8 @@ class TrainerTraining(Training):
         trainer = self._trainer
         prepare = trainer.accelerator.prepare_model
         trainer.model_wrapped = trainer.model
+        if trainer.is_fsdp_enabled:
+            return trainer._prepare_for_training(self._max_steps, self._loader, checkpoint)[0]
         with replaced(
             trainer.accelerator,
             prepare_model=lambda model, **_: prepare(model, evaluation_mode=True),
@@ -254,6 +263,13 @@ class TrainerTraining(Training):
             model, _ = trainer._prepare_for_training(self._max_steps, self._loader, checkpoint)
         vars(model).pop("_is_accelerate_prepared", None)  # or Accelerate would never wrap it
         return model
+
+    def _clip_shards(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
+        accelerator = self._trainer.accelerator
+        if norm_type != 2 or torch.is_tensor(parameters):
+            return type(accelerator).clip_grad_norm_(accelerator, parameters, max_norm, norm_type)
+        accelerator.unscale_gradients()
+        return self.loop.clip_shards(parameters, max_norm)
 
     def _call(self, hook: str) -> None:
         trainer = self._trainer

@@ -40,6 +40,11 @@ def strike(place, step):
                 os.kill(os.getpid(), getattr(signal, what, signal.SIGKILL))
 
 
+def whole(weights):
+    """Every rank calls it."""
+    return {k: v.full_tensor() if hasattr(v, "full_tensor") else v for k, v in weights.items()}
+
+
 def await_regroup(supervisor, admits):
     if admits:
         (OUT / "admitted").touch()

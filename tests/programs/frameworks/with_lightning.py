@@ -6,12 +6,16 @@ import itertools
 
 import torch
 import torchmetrics
-from faults import OPTIONS, OUT, strike
+from faults import OPTIONS, OUT, strike, whole
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, WeightedRandomSampler
 
 pl = importlib.import_module(OPTIONS.get("package", "lightning.pytorch"))
 IS_RANDOM = OPTIONS.get("random", False)
+REPLICAS = OPTIONS.get("fsdp")
+IS_GATHERED = OPTIONS.get("stays_gathered")  # after a forward pass, as a root is by default
 
 
 def samples(count, seed):
@@ -30,9 +34,9 @@ class Classifier(pl.LightningModule):
     def __init__(self):
         super().__init__()
         dropout = nn.Dropout(0.2 if IS_RANDOM else 0.0)
-        self.net = nn.Sequential(
-            nn.Linear(5, 8), nn.BatchNorm1d(8), nn.Tanh(), dropout, nn.Linear(8, 2)
-        )
+        # Under plain FSDP each rank would validate with BatchNorm statistics of its own.
+        norm = nn.LayerNorm(8) if REPLICAS else nn.BatchNorm1d(8)
+        self.net = nn.Sequential(nn.Linear(5, 8), norm, nn.Tanh(), dropout, nn.Linear(8, 2))
         self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=2)
         self.train_accuracy = torchmetrics.Accuracy("multiclass", num_classes=2)
         self.batches, self.baseline, self.kept = 0, 1.0, []
@@ -41,9 +45,22 @@ class Classifier(pl.LightningModule):
     def prepare_data(self):
         pass
 
+    def configure_model(self):
+        if REPLICAS and not isinstance(self.net, FSDPModule):
+            mesh = self.device_mesh["data_parallel"]
+            if REPLICAS > 1:
+                shape = (REPLICAS, mesh.size() // REPLICAS)
+                mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard"))
+            fully_shard(self.net[0].double(), mesh=mesh)
+            fully_shard(
+                self.net.double(), mesh=mesh, reshard_after_forward=None if IS_GATHERED else True
+            )
+
     def training_step(self, batch, index):
         strike("step", self.global_step)
         inputs, labels = batch
+        if OPTIONS.get("defers_sums"):
+            self.net.set_requires_gradient_sync(index % 2 == 1 or self.trainer.is_last_batch)
         logits = self.net(inputs + 0.1 * torch.randn_like(inputs) if IS_RANDOM else inputs)
         loss = nn.functional.cross_entropy(logits, labels)
         self.batches += 1
@@ -81,6 +98,10 @@ class Classifier(pl.LightningModule):
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters(), 1e-2 * self.trainer.world_size, eps=1e-3)
+        if OPTIONS.get("stateless"):
+            optimizer = torch.optim.SGD(self.parameters(), 0.1)
+        if OPTIONS.get("head_only"):
+            optimizer = torch.optim.AdamW(self.net[-1].parameters(), 1e-2, eps=1e-3)
         if OPTIONS.get("plateau"):
             plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(
                 optimizer, patience=0, threshold=0.5
@@ -100,13 +121,22 @@ class Average(pl.Callback):
     def on_fit_start(self, trainer, module):
         self.weights = [parameter.detach().clone() for parameter in module.parameters()]
 
+    def state_dict(self):
+        strike("first snapshot", 0)
+        return {}
+
     def on_train_batch_end(self, trainer, module, *_):
         for average, parameter in zip(self.weights, module.parameters(), strict=True):
             average.data.lerp_(parameter.data, 0.3)
 
     def on_validation_start(self, trainer, module):
         for average, parameter in zip(self.weights, module.parameters(), strict=True):
-            average.data, parameter.data = parameter.data.clone(), average.data.clone()
+            if REPLICAS:  # a DTensor's data cannot be replaced
+                before = parameter.detach().clone()
+                parameter.data.copy_(average)
+                average.copy_(before)
+            else:
+                average.data, parameter.data = parameter.data.clone(), average.data.clone()
 
     on_validation_end = on_validation_start
 
@@ -122,7 +152,8 @@ def training_loader():
 
 def fit(model, version, **more):
     checkpoint = pl.callbacks.ModelCheckpoint(monitor="val_loss", save_top_k=2, save_last=True)
-    callbacks = [checkpoint, pl.callbacks.LearningRateMonitor("step"), Average()]
+    callbacks = [checkpoint, pl.callbacks.LearningRateMonitor("step")]
+    callbacks += [] if IS_GATHERED else [Average()]
     if patience := OPTIONS.get("patience"):
         callbacks.append(pl.callbacks.EarlyStopping("val_loss", min_delta=1, patience=patience))
     settings = {
@@ -137,6 +168,9 @@ def fit(model, version, **more):
         **OPTIONS.get("args", {}),
         **more,
     }
+    if REPLICAS:  # it has no 64-true, so the model and the data are in float64 by themselves
+        settings["precision"] = "32-true"
+        settings["strategy"] = pl.strategies.ModelParallelStrategy(**OPTIONS.get("strategy", {}))
     logger = pl.loggers.CSVLogger(OUT, version=version)
     trainer = pl.Trainer(**settings, logger=logger, callbacks=callbacks)
     validation = DataLoader(samples(16, 1), 2)
@@ -146,15 +180,18 @@ def fit(model, version, **more):
 
 pl.seed_everything(0, workers=True)
 model = Classifier()
+if OPTIONS.get("saves_part"):
+    model.register_state_dict_post_hook(lambda _, saved, *__: saved.__delitem__("net.0.bias"))
 trainer, checkpoint = fit(model, None)
 if OPTIONS.get("twice"):
     trainer, checkpoint = fit(model, "second", max_epochs=4)
 tested = trainer.test(model, DataLoader(samples(10, 2), 2), verbose=False)
+weights = whole(model.state_dict())
 if trainer.is_global_zero:
     with open(f"{trainer.logger.log_dir}/metrics.csv") as file:
         rows = [{k: float(v) for k, v in row.items() if v} for row in csv.DictReader(file)]
     result = {
-        "weights": model.state_dict(),
+        "weights": weights,
         "logs": [*rows, *tested],
         "steps": trainer.global_step,
         "best": checkpoint.best_model_path.removeprefix(str(OUT.absolute())),

@@ -6,7 +6,8 @@ import random
 import numpy as np
 import torch
 import transformers
-from faults import OPTIONS, OUT, strike
+from accelerate.state import AcceleratorState, DistributedType, PartialState
+from faults import OPTIONS, OUT, strike, whole
 from torch.nn import functional
 from transformers import (
     EarlyStoppingCallback,
@@ -88,7 +89,7 @@ class Recorder(TrainerCallback):
 
     def on_log(self, args, state, control, logs, **_):
         strike("logging", state.global_step)
-        if state.is_world_process_zero:
+        if state.is_world_process_zero and state.max_steps:  # once training has begun
             self.leaders_losses.append(logs.get("loss", 0))
             print(json.dumps([state.global_step, sorted(logs)]), file=self.file)
 
@@ -175,6 +176,21 @@ def build_trainer(model):
     )
 
 
+def allow_fsdp_on_cpus():
+    """Accelerate takes up the request only where it finds GPUs."""
+    begin = AcceleratorState.__init__
+
+    def begin_as_on_gpus(state, *args, fsdp_plugin=None, **keywords):
+        begin(state, *args, fsdp_plugin=fsdp_plugin, **keywords)
+        if fsdp_plugin:
+            state.fsdp_plugin = fsdp_plugin
+            state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+
+    AcceleratorState.__init__ = begin_as_on_gpus
+
+
+if OPTIONS.get("shards_on_cpus"):
+    allow_fsdp_on_cpus()
 model = build_model()
 trainer = build_trainer(model)
 model.register_forward_hook(lambda *_: strike("forward", trainer.state.global_step))
@@ -183,6 +199,8 @@ trainer._save_optimizer_and_scheduler = lambda folder: (
     strike("saving", trainer.state.global_step),
     save(folder),
 )
+if OPTIONS.get("evaluates_first"):
+    trainer.evaluate()
 trainer.train(OPTIONS.get("resume"))
 if OPTIONS.get("twice"):
     trainer.evaluate()
@@ -191,10 +209,12 @@ if OPTIONS.get("twice"):
 history = list(trainer.state.log_history)
 final = trainer.evaluate()
 trainer.save_model(OUT / "model")
+weights = whole(model.state_dict())
 if trainer.is_world_process_zero():
     recorder = next(c for c in trainer.callback_handler.callbacks if isinstance(c, Recorder))
     result = {
-        "weights": model.state_dict(),
+        "weights": weights,
+        "is_sharded": hasattr(model.lm_head.weight, "device_mesh"),
         "logs": [*history, final],
         "steps": trainer.state.global_step,
         "best": trainer.state.best_global_step,

@@ -52,7 +52,10 @@ class Link(Protocol):
     def write(self, data: bytes) -> None: ...
 
     async def wait(self) -> tuple[int, str]:
-        """The command's exit status, and the end of what it wrote to stderr."""
+        """The command's exit status, and the end of what it wrote to stderr.
+
+        It may raise Hopeless, where that shows that no other node could start either.
+        """
 
     async def close(self) -> None: ...
 
@@ -101,6 +104,7 @@ class ProviderSpec(Protocol):
     - `title`: the provider's name in the form.
     - `login`: the host that runs the controller.
     - `max_cost`, and `idle_timeout`, the default in seconds.
+    - `default_python`: the nodes' interpreter, where the client's path would be a poor guess.
     - `is_local`: true if the nodes are processes on the client's machine.
     - `cleaner`: a `resources.Cleaner` class, with which `gc` removes what sessions left behind.
     """

@@ -39,8 +39,9 @@ class Local:
             return None
         share = self._share(session, total)
         if self.gpus is None and share < ranks:
+            wanted = (session.nodes + session.spares) * ranks
             raise BadInput(
-                f"{counted(session.nodes * ranks, 'rank')} need a GPU each, but this machine has "
+                f"{counted(wanted, 'rank')} need a GPU each, but this machine has "
                 f"{total}; ask for fewer, or for CPUs alone with Local(gpus=0)."
             )
         if share < ranks:
@@ -53,7 +54,7 @@ class Local:
         return LocalProvider(session, gpus, self._share(session, len(gpus)), desk.held)
 
     def _share(self, session: SessionSpec, total: int) -> int:
-        return total // max(1, session.nodes) if self.gpus is None else self.gpus
+        return total // max(1, session.nodes + session.spares) if self.gpus is None else self.gpus
 
 
 class LocalProvider:

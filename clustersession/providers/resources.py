@@ -1,6 +1,7 @@
 """How a provider tells `gc` about what its sessions can leave behind."""
 
 import getpass
+import os
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -49,4 +50,8 @@ class Cleaner(Protocol):
 
 
 def this_owner() -> str:
-    return f"{getpass.getuser()}@{socket.gethostname()}"
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # A container's user may have no name.
+        user = str(os.getuid())
+    return f"{user}@{socket.gethostname()}"

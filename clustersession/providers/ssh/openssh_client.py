@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -71,6 +72,7 @@ class ControlMasters:
         async with self._prompts.login(hops[-1], f"{master.path}.ask") as login:
             status, stderr = await _log_in(master.ssh("-f", "-N", settings=settings), login)
             if status:
+                _check_proxy_command(route)
                 raise (HandshakeRefused if _HANDSHAKE_REFUSED.search(stderr) else ClusterError)(
                     stderr
                 )
@@ -85,6 +87,16 @@ class ControlMasters:
     def _own(self, hops: tuple[str, ...], route: Route) -> ControlMaster:
         name = hashlib.sha256(",".join(hops).encode()).hexdigest()[:8]
         return ControlMaster(route, str(runtime_folder() / f"{self._session_id}-ssh-{name}"))
+
+
+def _check_proxy_command(route: Route) -> None:
+    """With ControlPersist, ssh hides the shell's complaint, and only says that the link closed."""
+    command = re.match(r"[\w./~+-]+(?!\S)", route.get("proxycommand") or "")
+    if command and not shutil.which(os.path.expanduser(command[0])):
+        raise ClusterError(
+            f"its ProxyCommand runs {command[0]}, and {socket.gethostname()} has no such program. "
+            "Install it, or give its full path in your SSH config"
+        )
 
 
 async def _log_in(argv: list[str], login: LoginAttempt) -> tuple[int, str]:

@@ -4,17 +4,23 @@ import math
 import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
+from dataclasses import replace
 
+from clustersession.diagnosis import launch, survived
 from clustersession.diagnosis import stacks as merging
-from clustersession.diagnosis.collectives import find_fault
-from clustersession.model.snapshot import Diagnosis
+from clustersession.diagnosis.collectives import CollectiveFault, find_fault
+from clustersession.model.evidence import ErrorRecord
+from clustersession.model.snapshot import Certainty, Diagnosis
 from clustersession.model.stacks import Stack
-from clustersession.model.words import length_in_words
+from clustersession.model.words import length_in_words, who
 
 LEAST_SECONDS = 15.0
 _PAUSE_FACTOR = 3  # patience is this many times the longest pause that the job has recovered from
 _SAMPLES = 3  # how often stacks are taken in one period of patience
+_WHILE_ONE_WORKS = 40  # periods of patience: ten minutes, when NCCL itself would give up
+_READING_BYTES = 1 << 20  # between two looks
 _REMEMBERED, _REPEATS = 64, 3
+_LEFT_ALONE = "Nothing is stopped, unless a job has a hang_timeout."
 _CLOCK = re.compile(r"\d+[-/]\d+[-/]\d+|\d+:\d\d(:\d\d)?([.,]\d+)?|\b\d{10}(\.\d+)?\b")
 _FIGURE = re.compile(r"[\d.]+")
 _WAITING = re.compile(
@@ -26,12 +32,13 @@ _WORK = re.compile(r"\b(step|epoch|iter\w*|batch|shard|sample|loss)\b\W*\d|\d%",
 
 
 class HangWatch:
-    """Watches one attempt. Progress is a new line, report, collective or place in a stack."""
+    """Watches one attempt. Progress is a new line, report, collective, place or much I/O."""
 
     def __init__(self, now: float, timeout: float | None = None) -> None:
         self._timeout = timeout or math.inf
         self._since = self._looked_at = now
-        self._has_begun = False
+        self._has_begun = self._has_trained = False
+        self._moved: dict[int, int] = {}  # bytes, by rank
         self._pauses: deque[float] = deque(maxlen=_REMEMBERED)
         self._lines: defaultdict[int, deque[str]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
         self._repeats: Counter[tuple[int, str]] = Counter()
@@ -45,6 +52,7 @@ class HangWatch:
         return now - self._since
 
     def reported(self, now: float) -> None:
+        self._has_trained = True
         self._progress(now)
         self._looked_at, self._counts, self._places, self._blocked = now, None, set(), set()
 
@@ -89,7 +97,9 @@ class HangWatch:
             self._places, self._blocked, self._background = set(), set(), set()
         elif before is not None:
             self._blocked = {stack.rank for stack in stacks if stack.waits_in}
-        if self._places and not places <= self._places:
+        moved, self._moved = self._moved, {s.rank: s.bytes_moved for s in stacks if not s.waits_in}
+        reads = any(n - moved.get(rank, n) >= _READING_BYTES for rank, n in self._moved.items())
+        if reads or (self._places and not places <= self._places):
             self._progress(now)
         self._places |= places
         quiet = self.quiet_for(now)
@@ -115,36 +125,88 @@ class HangWatch:
         # A backward pass that uses the CPU is at work, unless a peer is seen not to be in one.
         waits = any(s.waits_in and (s.waits_in != "backward" or odd or not busy) for s in stacks)
         is_still = len(self._places) <= len(stacks)
-        if waits and odd and odd.rank in busy and not odd.waits_in:
-            return 4 if is_still else 8
+        if waits and odd and odd.frames and not odd.waits_in:
+            is_in_library = "-packages/" in odd.frames[-1].file
+            if odd.rank in busy:
+                return 4 if is_still and not is_in_library else _WHILE_ONE_WORKS
+            error = survived.telling_error(odd.facts, (stack.facts for stack in stacks))
+            is_starting = not self._has_trained and all((s.collectives or 0) <= 1 for s in stacks)
+            is_loading = any("/torch/utils/data/" in frame.file for frame in odd.frames)
+            is_broken = error is not None and survived.is_unattended(error)
+            return 4 if (is_starting or is_loading) and not is_broken else 1
         if waits or (self._repeated and not busy):
             return 1
-        if odd and is_still and not odd.role and odd.rank not in busy:
-            return 2  # they may wait in a call that Python does not show, as with MPI
+        has_peers = sum(not stack.has_finished for stack in stacks) > 1
+        if odd and has_peers and is_still and not odd.role and odd.rank not in busy:
+            return 2  # they may wait in a call that Python does not show
         return math.inf if busy else 4
 
     def _diagnosis(self, stacks: Sequence[Stack], busy: set[int], quiet: float) -> Diagnosis:
-        odd = merging.find_outlier(stacks, busy)
-        summary = f"No progress for {length_in_words(quiet)}"
-        if any(stack.frames for stack in stacks):
-            summary += f": {merging.in_words(stacks)}"
-        fault = find_fault(stacks)
-        if fault:
-            summary += f". In NCCL, {fault.description}"
-        if self._repeated:
-            summary += f". It only repeats {self._repeated!r}"
-        if odd and odd.handling:
-            summary += f", while it handles {odd.handling.rstrip('.')}"
-            advice = "Keep collectives out of `finally` and `except`: the others never come there."
-        elif fault and fault.is_mismatch:
-            advice = "All ranks must call the same collectives, in the same order and sizes."
-        elif all(stack.waits_in for stack in stacks):
-            advice = "See that all ranks call the same collectives, and can reach each other."
-        elif odd:
-            advice = "See what that rank waits for. In a long evaluation, it is only being slow."
-        else:
-            advice = "See what the job waits for."
-        if self._timeout == math.inf:
-            advice += " Nothing is stopped, unless a job has a hang_timeout."
-        rank, node = (odd.rank if odd.rank >= 0 else None, odd.node) if odd else (None, None)
-        return Diagnosis("hang", rank, node, f"{summary}.", str(merging.merge(stacks)), advice)
+        hang = describe_hang(stacks, busy, quiet, self._repeated)
+        if self._timeout < math.inf:
+            return hang
+        return replace(hang, advice=f"{hang.advice} {_LEFT_ALONE}")
+
+
+def describe_hang(
+    stacks: Sequence[Stack], busy: set[int], quiet: float, repeated: str = ""
+) -> Diagnosis:
+    odd, fault = merging.find_outlier(stacks, busy), find_fault(stacks)
+    sentences = [f"No progress for {length_in_words(quiet)}"]
+    if any(stack.frames for stack in stacks):
+        sentences[0] += f": {merging.in_words(stacks)}"
+    if odd and odd.handling:
+        sentences[0] += f", while it handles {odd.handling.rstrip('.')}"
+    if fault:
+        backend = "NCCL" if any(stack.nccl_groups for stack in stacks) else "gloo"
+        sentences.append(f"In {backend}, {fault.description}")
+    if repeated:
+        sentences.append(f"It only repeats {repeated!r}")
+    evidence, advice = str(merging.merge(stacks)), _advice(stacks, odd, fault)
+    is_proven = odd is not None and (odd.has_finished or bool(fault and fault.is_mismatch))
+    if found := _survived_error(stacks, odd):
+        odd, record = found
+        sentences.append(f"{who(odd.rank, odd.role)} {survived.in_words(record)}")
+        evidence, advice = (
+            f"{survived.traceback_of(record)}\n{evidence}",
+            survived.advice_for(record),
+        )
+    elif changed := _misconfigured(stacks):
+        odd, advice = changed, launch.SETTINGS_ADVICE
+        sentences.append(f"On rank {odd.rank} the script {' and '.join(odd.facts.changes)}")
+    rank, node = (odd.rank if odd.rank >= 0 else None, odd.node) if odd else (None, None)
+    certainty: Certainty = "certain" if is_proven else "likely" if odd else "unsure"
+    return Diagnosis(
+        "hang", rank, node, f"{'. '.join(sentences)}.", evidence, advice, None, certainty
+    )
+
+
+def _advice(stacks: Sequence[Stack], odd: Stack | None, fault: CollectiveFault | None) -> str:
+    if odd and odd.handling:
+        return "Keep collectives out of `finally` and `except`: the others never come there."
+    if fault and fault.is_mismatch:
+        return "All ranks must call the same collectives, in the same order and sizes."
+    if odd and odd.has_finished:
+        return "The others cannot go on without it. Cancel the job, and let no rank leave early."
+    if all(stack.waits_in for stack in stacks):
+        return "See that all call the same collectives. `clustersession doctor` tests the network."
+    return "`clustersession stacks` shows whether it moves. It may only be slow."
+
+
+def _survived_error(stacks: Sequence[Stack], odd: Stack | None) -> tuple[Stack, ErrorRecord] | None:
+    """Of the rank that stands out. Where none does, of one that has lost a thread or a task."""
+    if odd and odd.handling:
+        return None
+    for stack in [odd] if odd else stacks:
+        record = survived.telling_error(stack.facts, (each.facts for each in stacks))
+        if record and (odd or (survived.is_unattended(record) and not stack.waits_in)):
+            return stack, record
+    return None
+
+
+def _misconfigured(stacks: Sequence[Stack]) -> Stack | None:
+    """All are there and cannot find each other, so look at what the script told them."""
+    if not all(stack.waits_in == "init_process_group" for stack in stacks):
+        return None
+    changed = [stack for stack in stacks if stack.facts.changes]
+    return max(changed, key=lambda stack: len(stack.facts.changes), default=None)

@@ -1,4 +1,4 @@
-"""The kinds of failure, as data. Of the rules that match a text, the first counts."""
+"""The kinds of failure, and the words in which native code reports each. The first match counts."""
 
 import re
 from dataclasses import dataclass
@@ -24,47 +24,47 @@ class Rule:
     what: str = ""  # happened to the rank
     advice: str = ""
     weight: Weight = Weight.CAUSE
-    among: str = ""  # must be in the traceback too, where there is one
+    is_about_peers: bool = False  # so it is not about a download, say, in the same words
 
-    def sign_in(self, text: str, context: str = "") -> str | None:
+    def sign_in(self, text: str) -> str | None:
         """The line that shows it."""
         found = re.search(rf"^.*?(?:{self.signs}).*", text, re.IGNORECASE | re.MULTILINE)
-        fits = found and (not context or re.search(self.among, context, re.IGNORECASE))
-        return found[0].strip() if found and fits else None
+        return found[0].strip() if found else None
 
-
-_PEERS = (
-    r"gloo|nccl|c10d|torch[./]distributed|Dist\w*Error|\bMPI|mpi4py|\bray\b|rendezvous"
-    r"|tensorflow|grpc|horovod|RuntimeError: (Socket|Connection|Broken)"
-)
 
 HOST_OOM = Rule(
     "host_oom",
     r"\boom[_-]kill(er|ed)?\b|node running low on memory|Exceeded (job|step) memory limit"
     r"|Slurm job \S+ ran out of memory|Out of memory: Kill|OOMKilled",
     "was killed for using too much memory",
-    "Ask for more memory or use fewer loader workers.",
+    "Ask for nodes with more memory, or use a lower `ranks_per_node` or fewer loader workers.",
     Weight.FACT,
 )
 SHM_FULL = Rule(
     "shm_full",
-    r"Bus error|insufficient shared memory|out of shared memory"
+    r"insufficient shared memory|out of shared memory"
     r"|(shared memory|shm|</torch_).*No space left|No space left.*(/dev/shm|shared memory)"
     r"|(creat|allocat|attach)\w* (to )?shared memory",
     "ran out of shared memory",
-    "Give /dev/shm more room (docker's --shm-size), or use fewer loader workers.",
+    "Use fewer loader workers, or a larger /dev/shm. `clustersession doctor` shows its size.",
+)
+BUS_ERROR = Rule(
+    "bus_error",
+    r"(signal:|Unexpected|\d) +Bus error|^Bus error",
+    "had a bus error",
+    "Was a mapped file cut short, or did its storage fail? `upload` puts data on the nodes.",
 )
 SEGFAULT = Rule(
     "segfault",
     r"Segmentation fault|SIGSEGV|Illegal instruction|Floating point exception",
     "crashed in native code",
-    "Suspect a compiled extension, or libraries built for another version.",
+    "Suspect the library that it was calling. `clustersession doctor` compares versions.",
 )
 KILLED = Rule(
     "killed",
     r"killed by signal: (Killed|Terminated)",
     "had a loader worker killed by a signal",
-    "Nothing shows who sent it. The host's kernel log or its scheduler may.",
+    "Nothing shows who sent it. The kernel's log may: run `dmesg` in `clustersession shell`.",
 )
 TIMEOUT = Rule(
     "collective_timeout",
@@ -72,9 +72,64 @@ TIMEOUT = Rule(
     r"|Timed out after \d+ \w+ waiting for clients|client socket has timed out|wait timeout after"
     r"|Timed out initializing process group|failed to pass monitoredBarrier"
     r"|Observed flight recorder dump signal|Received a dump signal",
-    advice="Make sure that every rank runs the same collectives, and that none stalls before one.",
+    advice="See where it stalls with `clustersession stacks`, or give the group a longer timeout.",
     weight=Weight.TIMEOUT,
-    among=_PEERS,
+    is_about_peers=True,
+)
+NO_MEMORY = Rule(
+    "host_oom",
+    r"^(\S+\._?(Array)?)?MemoryError\b|can't allocate memory|Cannot allocate memory"
+    r"|std::bad_alloc",
+    "ran out of memory",
+    HOST_OOM.advice,
+)
+DISK_FULL = Rule(
+    "disk_full",
+    r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing"
+    r"|unexpected pos \d+ vs|database or disk is full",
+    "could not write, for a full disk or quota",
+    "Keep fewer checkpoints, or choose another `workdir=`. `clustersession prune` frees our share.",
+)
+OPEN_FILES = Rule(
+    "open_files",
+    r"Too many open files|received 0 items of ancdata",
+    "has too many open files",
+    "Raise `ulimit -n` in setup=, or keep fewer tensors that loader workers have sent.",
+)
+PORT_IN_USE = Rule(
+    "port_in_use",
+    r"EADDRINUSE|address already in use",
+    "found its port taken",
+    "Use the MASTER_PORT that it is given, or port 0, in place of a fixed one.",
+)
+MISMATCH = Rule(
+    "collective_mismatch",
+    r"Detected mismatch between collectives|message truncated|MPI_ERR_TRUNCATE"
+    r"|op\.preamble\.length <= op\.nbytes|DDP expects same model|Received data size doesn't"
+    r"|appears not to match (sizes|strides) of the same param",
+    "and a peer disagree on a collective, or on its shapes",
+    "Every rank needs the same model, and the same collectives in the same order.",
+)
+IMPORT_ERROR = Rule(
+    "import_error",
+    r"^(ModuleNotFoundError|ImportError)\b|error while loading shared lib|: No module named",
+    advice="Install it there, or choose another environment with `python=` or `setup=`.",
+)
+ECHO = Rule(
+    "unknown",
+    r"Connection (closed|reset) by (remote )?peer|Connection was likely closed|Broken pipe"
+    r"|Socket Timeout|Socket (unexpectedly )?closed|Failed to recv, got 0 bytes"
+    r"|NCCL communicator was aborted|remote process exited|retrieving ncclUniqueId"
+    r"|peer process has unexpectedly disconnected|The actor died unexpectedly|RendezvousClosed"
+    r"|Application timeout caused pair closure|UnavailableError|Connection refused"
+    r"|RendezvousConnectionError|Horovod has been shut down|ncclRemoteError|SignalException",
+    weight=Weight.ECHO,
+    is_about_peers=True,
+)
+LOST_CONNECTION = Rule(
+    "exception",
+    r"Connection (closed|reset) by peer|Broken pipe|NCCL error",
+    weight=Weight.DOUBTFUL,
 )
 
 RULES = (
@@ -123,47 +178,19 @@ RULES = (
         "ran out of GPU memory",
         "Use a smaller batch or microbatches, and see that nothing else holds that GPU.",
     ),
+    BUS_ERROR,
     SHM_FULL,
-    Rule(
-        "host_oom",
-        r"^(\S+\._?(Array)?)?MemoryError\b|can't allocate memory|Cannot allocate memory"
-        r"|std::bad_alloc",
-        "ran out of memory",
-        HOST_OOM.advice,
-    ),
-    Rule(
-        "disk_full",
-        r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing"
-        r"|unexpected pos \d+ vs|database or disk is full",
-        "could not write, for a full disk or quota",
-        "Free some space, keep fewer checkpoints, or write elsewhere.",
-    ),
-    Rule(
-        "open_files",
-        r"Too many open files|received 0 items of ancdata",
-        "has too many open files",
-        "Raise `ulimit -n` in setup=, or keep fewer tensors that loader workers have sent.",
-    ),
-    Rule(
-        "port_in_use",
-        r"EADDRINUSE|address already in use",
-        "found its port taken",
-        "Use the MASTER_PORT that it is given, or port 0, in place of a fixed one.",
-    ),
+    NO_MEMORY,
+    DISK_FULL,
+    OPEN_FILES,
+    PORT_IN_USE,
     Rule(
         "unused_parameters",
         r"Expected to have finished reduction in the prior iteration",
         "has parameters that took no part in the loss",
         "Use or freeze them, or give DDP find_unused_parameters=True.",
     ),
-    Rule(
-        "collective_mismatch",
-        r"Detected mismatch between collectives|message truncated|MPI_ERR_TRUNCATE"
-        r"|op\.preamble\.length <= op\.nbytes|DDP expects same model|Received data size doesn't"
-        r"|appears not to match (sizes|strides) of the same param",
-        "and a peer disagree on a collective, or on its shapes",
-        "Every rank needs the same model, and the same collectives in the same order.",
-    ),
+    MISMATCH,
     Rule(
         "duplicate_gpu",
         r"Duplicate GPU detected|invalid device ordinal",
@@ -182,11 +209,7 @@ RULES = (
         r"When connecting to an existing cluster, .* must not be provided",
         advice="Leave the sizes out of ray.init(): the session's nodes set them.",
     ),
-    Rule(
-        "import_error",
-        r"^(ModuleNotFoundError|ImportError)\b|error while loading shared lib|: No module named",
-        advice="Install it there, or choose another environment with `python=` or `setup=`.",
-    ),
+    IMPORT_ERROR,
     Rule("segfault", "worker .*by signal: Segm", "had a loader worker crash", SEGFAULT.advice),
     SEGFAULT,
     KILLED,
@@ -198,25 +221,11 @@ RULES = (
         "could not reach its peers",
         "Check the firewall, or choose an interface with network=; `clustersession doctor` helps.",
         Weight.NETWORK,
-        _PEERS,
+        is_about_peers=True,
     ),
     TIMEOUT,
-    Rule(
-        "unknown",
-        r"Connection (closed|reset) by (remote )?peer|Connection was likely closed|Broken pipe"
-        r"|Socket Timeout|Socket (unexpectedly )?closed|Failed to recv, got 0 bytes"
-        r"|NCCL communicator was aborted|remote process exited|retrieving ncclUniqueId"
-        r"|peer process has unexpectedly disconnected|The actor died unexpectedly|RendezvousClosed"
-        r"|Application timeout caused pair closure|UnavailableError|Connection refused"
-        r"|RendezvousConnectionError|Horovod has been shut down|ncclRemoteError|SignalException",
-        weight=Weight.ECHO,
-        among=_PEERS,
-    ),
-    Rule(
-        "exception",
-        r"Connection (closed|reset) by peer|Broken pipe|NCCL error",
-        weight=Weight.DOUBTFUL,
-    ),
+    ECHO,
+    LOST_CONNECTION,
 )
 
 # Exceptions that only say that something went wrong below them. The lines before say what.
@@ -238,5 +247,7 @@ SURVIVED = re.compile(
 Match = tuple[Rule, str]  # and the line that shows it
 
 
-def rule_for(text: str, context: str = "") -> Match | None:
-    return next(((rule, sign) for rule in RULES if (sign := rule.sign_in(text, context))), None)
+def rule_for(text: str, is_of_peers: bool = True) -> Match | None:
+    """`is_of_peers` is False for an exception that is known not to come from a collective."""
+    fitting = (rule for rule in RULES if is_of_peers or not rule.is_about_peers)
+    return next(((rule, sign) for rule in fitting if (sign := rule.sign_in(text))), None)

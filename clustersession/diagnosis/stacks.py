@@ -4,7 +4,9 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from clustersession.diagnosis.collectives import find_fault
-from clustersession.model.stacks import Frame, Stack
+from clustersession.diagnosis.survived import telling_error
+from clustersession.model.frames import Frame, listed
+from clustersession.model.stacks import Stack
 from clustersession.model.words import counted, ranks_in_words
 
 _MOST_NAMED = 4  # groups in a sentence, or roles in a heading
@@ -31,8 +33,8 @@ class StackGroup(NamedTuple):
     def __str__(self) -> str:
         nodes = list(dict.fromkeys(stack.node for stack in self.members))
         where = ", ".join(nodes) if len(nodes) <= _MOST_NAMED else counted(len(nodes), "node")
-        lines = [f'  File "{f.file}", line {f.line}, in {f.function}' for f in self.frames]
-        return "\n".join([f"{self.who} on {where}:", *(lines or [f"  {self.members[0].absence}"])])
+        absence = self.members[0].absence or "It is in no code of yours."
+        return "\n".join([f"{self.who} on {where}:", *(listed(self.frames) or [f"  {absence}"])])
 
 
 class Stacks(str):
@@ -53,7 +55,9 @@ def merge(stacks: Sequence[Stack]) -> Stacks:
 
 def places(stacks: Sequence[Stack]) -> list[StackGroup]:
     """The ranks, grouped by the line of the user's code that they are at."""
-    return _grouped((stack, (stack.waits_in, stack.own_frame)) for stack in stacks)
+    return _grouped(
+        (stack, (stack.waits_in, stack.own_frame, stack.has_finished)) for stack in stacks
+    )
 
 
 def find_outlier(stacks: Sequence[Stack], busy: Collection[int] = ()) -> Stack | None:
@@ -64,10 +68,12 @@ def find_outlier(stacks: Sequence[Stack], busy: Collection[int] = ()) -> Stack |
     if fault := find_fault(stacks):
         return fault.culprit
     free = [stack for stack in known if not stack.waits_in]
-    if 0 < len(free) < len(known):
-        return free[0]
-    if len(free) < len(known) < sum(stack.role != "driver" for stack in stacks):
-        return next(stack for stack in stacks if not stack.frames)
+    gone = [stack for stack in stacks if not stack.frames and stack.role != "driver"]
+    if len(free) < len(known) and (absent := free or gone):
+        everyone = [stack.facts for stack in stacks]
+        return min(absent, key=lambda stack: telling_error(stack.facts, everyone) is None)
+    if len(known) == 1 and gone and all(stack.has_finished for stack in gone):
+        return known[0]
     groups = places(known)
     if len(groups) > 1 and len(groups[-1].members) < len(groups[-2].members):
         return groups[-1].members[0]
@@ -95,12 +101,16 @@ def _place_in_words(group: StackGroup, is_odd: bool, total: int) -> str:
     first, count = group.members[0], len(group.members)
     who = group.who if is_odd or count == 1 or first.role else counted(count, "rank")
     who = f"all {who}" if count == total > 1 and not first.role else who
+    if first.has_finished:
+        return f"{who} {'has' if count == 1 else 'have'} finished"
     if not first.frames:
         return f"{who} {'shows' if count == 1 else 'show'} no stack"
+    if first.frames[0].function == "_shutdown":  # of `threading`
+        return f"{who} cannot exit, for a thread that has not ended"
+    place = f" at {first.own_frame}" if first.own_frame else ""
     if first.waits_in:
-        verb = "waits" if count == 1 else "wait"
-        return f"{who} {verb} in {first.waits_in} at {first.own_frame}"
-    return f"{who} {'is' if count == 1 else 'are'} at {first.own_frame}"
+        return f"{who} {'waits' if count == 1 else 'wait'} in {first.waits_in}{place}"
+    return f"{who} {'is' if count == 1 else 'are'}{place or ' in no code of yours'}"
 
 
 def _grouped(keyed: Iterable[tuple[Stack, object]]) -> list[StackGroup]:

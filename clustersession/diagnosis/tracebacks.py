@@ -3,6 +3,8 @@
 import re
 
 from clustersession.diagnosis.rules import PROGRESS, SURVIVED
+from clustersession.model.evidence import RaisedError
+from clustersession.model.frames import Frame
 
 TRACEBACK = "Traceback (most recent call last):"
 _DECORATION = re.compile(r"\x1b\[[0-9;]*m|^\[rank\d+\]: ?", re.MULTILINE)
@@ -13,6 +15,9 @@ _CHAINED = re.compile(r"(direct cause of the following exception|another excepti
 _QUOTING = re.compile(r"(Original |Error.*: )$")  # as a DataLoader's and Ray's exceptions do
 _RAISED = re.compile(r"^[\w.]*(Error|Exception)\b|what\(\):")
 _WITHOUT_HEADER = re.compile(r"^[\w.]+Error: .*\s*\Z", re.MULTILINE)  # a SyntaxError, or rich's
+_FRAME = re.compile(r'^ +File "(.*)", line (\d+)(?:, in (.*))?\n(?:    .*\n)*', re.MULTILINE)
+_HEADLINE = re.compile(r"([A-Za-z_][\w.]*(?:\(\w+\))?)(?:: ?(.*)|\n.*|$)", re.DOTALL)
+_ERRNO = re.compile(r"\[Errno (\d+)\][^'\n]*(?:'(.*?)')?")
 _LONGEST_LINE = 2000
 
 
@@ -52,10 +57,20 @@ def is_outlived(traceback: str) -> bool:
     return any(map(PROGRESS.search, traceback.splitlines()))
 
 
-def headline(traceback: str) -> str:
-    """An exception's type and message: what follows the indented frames."""
-    found = re.search(r"^\S.*", traceback, re.MULTILINE | re.DOTALL)
-    if found is None:
-        return "an exception"
-    first, _, rest = found[0].partition("\n")
-    return f"{first}\n{last_words(rest, 1000)}".strip()
+def parse(traceback: str) -> RaisedError:
+    """The frames, and the type and message that follow them."""
+    text = _DECORATION.sub("", traceback)
+    found = list(_FRAME.finditer(text))
+    frames = tuple(Frame(each[1], int(each[2]), each[3] or "") for each in found)
+    rest = re.search(r"^\S.*", text[found[-1].end() if found else 0 :], re.MULTILINE | re.DOTALL)
+    first, _, others = (rest[0] if rest else "").partition("\n")
+    headline = f"{first}\n{last_words(others, 1000)}".strip()
+    named = _HEADLINE.fullmatch(headline)
+    kind, message = (named[1], named[2] or "") if named else ("", headline)
+    number = _ERRNO.match(message)
+    errno, subject = (int(number[1]), number[2] or "") if number else (None, "")
+    return RaisedError(kind, message, frames, (), errno, subject, "direct cause of" in others)
+
+
+def without_our_frames(text: str) -> str:
+    return _FRAME.sub(lambda found: "" if Frame(found[1], 0, "").is_ours else found[0], text)

@@ -1,52 +1,11 @@
 """Where a rank's main thread is."""
 
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-_LIBRARY = re.compile(
-    r"/(site|dist)-packages/|/lib/python\d|^<frozen "
-    r"|/clustersession/(elastic|integrations|rank|runtimes)/"
-)
-_COMMUNICATING = re.compile(
-    r"/torch/(distributed|nn/parallel)/|/clustersession/(elastic/group|integrations/peers)"
-)
-# These stand in for parts of torch, so the frame that called them says what the rank waits in.
-_OUR_WRAPPERS = re.compile(
-    r"/clustersession/elastic/(waiting|averaging|replica|nccl|checked_collectives)"
-)
-_INNER = re.compile(r"_.*|wrapper|inner|decorate_context")
+from clustersession.model.evidence import RankFacts
+from clustersession.model.frames import Collective, Frame, GroupProgress, collective_in, own_frame
 
-
-@dataclass(frozen=True)
-class Frame:
-    file: str
-    line: int
-    function: str
-
-    def __str__(self) -> str:
-        return f"{self.file.rpartition('/')[2]}:{self.line}"
-
-
-@dataclass(frozen=True)
-class Collective:
-    number: int  # within its process group, and the same on all of its ranks
-    kind: str
-    inputs: str  # their types and shapes
-
-
-@dataclass(frozen=True)
-class GroupProgress:
-    """How far one rank has got in one NCCL process group."""
-
-    name: str
-    enqueued: int
-    completed: int
-    nearby: tuple[Collective, ...]  # the last few that completed, and the first few after them
-
-    @property
-    def pending(self) -> Collective | None:
-        """The collective that the GPU is in."""
-        return next((each for each in self.nearby if each.number > self.completed), None)
+FINISHED = "Its script has ended."
 
 
 @dataclass(frozen=True)
@@ -60,6 +19,9 @@ class Stack:
     node: str = ""
     pid: int = 0
     nccl_groups: tuple[GroupProgress, ...] = ()
+    mpi_call: str = ""  # which has no frame of its own
+    bytes_moved: int = 0  # read and written by its process so far
+    facts: RankFacts = field(default_factory=RankFacts)
 
     @property
     def pending(self) -> Collective | None:
@@ -68,23 +30,13 @@ class Stack:
 
     @property
     def own_frame(self) -> Frame | None:
-        """The innermost in the user's code, or else the innermost."""
-        inward = self.frames[::-1]
-        return next((f for f in inward if not _LIBRARY.search(f.file)), next(iter(inward), None))
+        return own_frame(self.frames)
+
+    @property
+    def has_finished(self) -> bool:
+        return self.facts.finished and not self.frames
 
     @property
     def waits_in(self) -> str:
         """The collective that it is in, if any."""
-        if self.pending:
-            return self.pending.kind
-        inward = [frame for frame in self.frames[::-1] if not _OUR_WRAPPERS.search(frame.file)]
-        if inward and "/torch/autograd/" in inward[0].file:
-            return "backward"
-        if not inward or not _COMMUNICATING.search(inward[0].file):
-            return ""
-        named = ""
-        for frame in inward:
-            if not _COMMUNICATING.search(frame.file):
-                break
-            named = named if _INNER.fullmatch(frame.function) else frame.function
-        return named or inward[0].function
+        return self.pending.kind if self.pending else self.mpi_call or collective_in(self.frames)

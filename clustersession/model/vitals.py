@@ -34,6 +34,8 @@ class Vitals:
     memory: Memory | None = None
     oom_killed: bool = False  # the kernel has just killed a process of this host for memory
     disk_free: int | None = None  # in the job's folder
-    shm_free: int | None = None
+    shm_free: int | None = None  # the least in its last seconds
     stderr_is_stale: bool = False  # its last lines on stderr came long before its end
     crash: str = ""  # its Python stack at a fatal signal
+    file_free: int | None = None  # beside the file that its exception is about
+    cut_file: str = ""  # a file that it has mapped, and that is now shorter than the mapping

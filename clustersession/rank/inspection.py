@@ -2,7 +2,9 @@
 
 import _thread
 import faulthandler
+import linecache
 import os
+import re
 import socket
 import sys
 import traceback
@@ -10,11 +12,17 @@ import types
 from typing import Any
 
 from clustersession.model.debug import log_and_ignore
-from clustersession.model.stacks import Frame
+from clustersession.model.evidence import RankFacts
+from clustersession.model.frames import Frame
 from clustersession.protocol import frames, rank
-from clustersession.rank import channel, flight_recorder
+from clustersession.rank import channel, exceptions, facts, flight_recorder
 
 _DEEPEST = 200
+_MPI_CALL = re.compile(
+    r"(?<!functools)(?<!torch)\.(barrier|bcast|(?:all)?(?:reduce|gatherv?)|scatterv?|alltoallv?"
+    r"|sendrecv|send|recv|probe|waitall)\(",
+    re.IGNORECASE,
+)
 tasks = types.SimpleNamespace(begun=0)  # a Ray worker's tasks count as progress, like collectives
 
 
@@ -34,13 +42,26 @@ def _answer(agent: socket.socket, main: int) -> None:
     with log_and_ignore(OSError):
         agent.sendall(frames.pack(rank.Inspectable(os.getpid())))
         while agent.recv(1):
-            walk = traceback.walk_stack(sys._current_frames().get(main))
-            stack = [Frame(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in walk]
-            inward = tuple(stack[:_DEEPEST][::-1])
-            sample = rank.StackSample(
-                os.getpid(), inward, _collectives(), _handling(main), flight_recorder.read()
-            )
-            agent.sendall(frames.pack(sample))
+            agent.sendall(frames.pack(_sample(main)))
+
+
+def _sample(main: int) -> rank.StackSample:
+    innermost, trace = sys._current_frames().get(main), flight_recorder.Trace()
+    stack, count = exceptions.frames_above(innermost)[-_DEEPEST:], flight_recorder.count()
+    known = RankFacts()
+    with log_and_ignore(Exception):  # the script changes what is read meanwhile
+        walk = traceback.walk_stack(innermost) if innermost else ()
+        known = facts.gather(trace, (frame for frame, _ in walk))
+    collectives = tasks.begun + (count or 0) if tasks.begun or count is not None else None
+    return rank.StackSample(
+        os.getpid(),
+        stack,
+        collectives,
+        _handling(main),
+        trace.nccl_groups(),
+        _mpi_call(stack),
+        known,
+    )
 
 
 def _handling(thread: int) -> str:
@@ -51,11 +72,9 @@ def _handling(thread: int) -> str:
     return traceback.format_exception_only(error)[-1].splitlines()[0][:200]
 
 
-def _collectives() -> int | None:
-    c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")
-    try:
-        groups = list(c10d._world.pg_names)
-        backends = {group._get_backend(kind) for group in groups for kind in group._device_types}
-        return int(tasks.begun + sum(each._get_sequence_number_for_group() for each in backends))
-    except Exception:  # there is no torch, or no group just now
-        return tasks.begun or None
+def _mpi_call(stack: tuple[Frame, ...]) -> str:
+    """mpi4py is compiled, so only the line that calls it shows that a rank is in there."""
+    if not stack or "mpi4py.MPI" not in sys.modules:
+        return ""
+    called = _MPI_CALL.search(linecache.getline(stack[-1].file, stack[-1].line))
+    return called[1] if called else ""

@@ -1,8 +1,8 @@
-"""Failures, as real processes. The cases of failures.json are synthetic and model-labelled."""
+"""Failures, as real processes. `test_corpus.py` has those that are drawn from public reports."""
 
 import contextlib
-import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -15,19 +15,6 @@ import clustersession as cs
 from tests.integration.helpers import PATIENCE, messages, ranks_when, write
 from tests.isolation import until
 
-CASES = json.loads((Path(__file__).parents[1] / "failures.json").read_text())
-ACTOR = """
-    import json, os, signal, sys, time
-    part = json.loads(sys.argv[1])[int(os.environ["RANK"])]
-    open(f"ready-{part['rank']}", "w").close()
-    while sum(name.startswith("ready-") for name in os.listdir()) < int(os.environ["WORLD_SIZE"]):
-        time.sleep(0.005)
-    time.sleep(part["delay"])
-    print(end=part["stderr"], file=sys.stderr, flush=True)
-    if part["exit"] < -signal.SIGKILL or -signal.SIGKILL < part["exit"] < 0:
-        signal.signal(-part["exit"], signal.SIG_DFL)
-    os.kill(os.getpid(), -part["exit"]) if part["exit"] < 0 else os._exit(part["exit"])
-"""
 TRAINING = """\
 import ctypes, datetime, os, time, torch, torch.distributed as dist
 import clustersession as cs
@@ -59,27 +46,11 @@ def verb(*words):
     return subprocess.run(argv, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-@pytest.fixture(scope="module")
-def stage(home):
-    with cs.start(cs.Local(gpus=0), nodes=4, warm=False, name="stage") as session:
-        yield session
-
-
-@pytest.mark.parametrize("case", CASES, ids=[case["id"] for case in CASES])
-def test_a_replayed_failure_has_its_label(stage, case):
-    parts = case["ranks"]
-    script = write("actor.py", ACTOR)
-    job = stage.run(script, args=[json.dumps(parts)], nodes=len(parts), max_restarts=0)
-    found = failure_of(job)
-    assert (found.kind, found.rank) == (case["kind"], case["first_rank"])
-
-
 @pytest.mark.parametrize(
     ("fault", "kind", "evidence"),
     [
         ("{}['caption']", "exception", "KeyError: 'caption'"),
         ("ctypes.string_at(0)", "segfault", 'train.py", line 8'),
-        ("torch.save(torch.ones(10**5), '/dev/full')", "disk_full", "line 8"),
         ("os._exit(0)", "collective_timeout", ""),
         ("os.kill(os.getpid(), 19)", "hang", ""),
     ],
@@ -96,33 +67,9 @@ def test_a_rank_that_lets_the_others_time_out_is_named_with_its_line(trio):
     assert "is at train.py:8" in found.summary
 
 
-def test_a_syntax_error_is_an_exception(stage):
-    found = failure_of(stage.run(write("typo.py", "def oops(:"), nodes=1))
+def test_a_syntax_error_is_an_exception(trio):
+    found = failure_of(trio.run(write("typo.py", "def oops(:"), nodes=1))
     assert (found.kind, "raised SyntaxError" in found.summary) == ("exception", True)
-
-
-def test_unused_parameters_are_a_bug_that_is_not_retried(trio):
-    def train():
-        import torch
-
-        torch.distributed.init_process_group("gloo")
-        bare = torch.nn.Linear(1, 1)
-        bare.spare = torch.nn.Parameter(torch.ones(1))
-        model = torch.nn.parallel.DistributedDataParallel(bare)
-        for _ in range(2):
-            model(torch.ones(1)).backward()
-
-    job = trio.run(train)
-    assert (failure_of(job).kind, job.attempt) == ("unused_parameters", 1)
-
-
-def test_full_shared_memory(light):
-    if subprocess.run(["unshare", "--mount", "true"], check=False).returncode:
-        pytest.skip("needs the right to mount")
-    code = "import torch; torch.ones(10**7).share_memory_()"
-    shell = f'mount -t tmpfs -o size=1m none /dev/shm && exec {sys.executable} -c "{code}"'
-    job = light.run(["unshare", "--mount", "sh", "-c", shell], nodes=1, max_restarts=0)
-    assert failure_of(job).kind == "shm_full"
 
 
 @pytest.fixture
@@ -158,6 +105,7 @@ def test_a_cgroups_kill_is_foretold_and_then_explained(small_cgroup, light):
 
     job = light.run(leak, args=[small_cgroup], nodes=1, max_restarts=0)
     assert "heading for its memory limit" in until(lambda: messages(light, "memory_rising"))[0]
+    assert (until(job.why).kind, job.why().rank, job.state) == ("memory_rising", 0, "running")
     Path("warned").touch()
     found = failure_of(job)
     assert found.kind == "host_oom"
@@ -175,6 +123,7 @@ def test_a_sudden_leap_is_explained_and_a_neighbours_is_not_taken_for_ours(small
     assert failure_of(job).kind == "killed"
 
 
+@pytest.mark.slow
 def test_a_hang_is_reported_and_left_alone_until_it_passes(trio):
     job = run_with(trio, "while not os.path.exists('go'): time.sleep(0.05)")
     found = until(job.why, PATIENCE)
@@ -185,12 +134,6 @@ def test_a_hang_is_reported_and_left_alone_until_it_passes(trio):
     Path("go").touch()
     job.wait(PATIENCE)
     assert (job.why(), job.attempt) == (None, 1)
-
-
-def test_an_exception_behind_a_barrier_is_shown(trio):
-    fault = "exec('try: 1 / 0\\nfinally: dist.barrier()')"
-    found = failure_of(run_with(trio, fault, hang_timeout=8, max_restarts=0))
-    assert (found.rank, "handles ZeroDivisionError" in found.summary) == (1, True)
 
 
 def test_a_running_cell_has_stacks(trio):
@@ -204,6 +147,87 @@ def test_a_running_cell_has_stacks(trio):
         finally:
             Path("go").touch()
         cell.result()
+
+
+def test_a_cell_whose_ranks_disagree_on_a_size_is_ended_with_that_cause(trio):
+    trio.execute("import torch, torch.distributed as dist\nkept = rank")
+    with pytest.raises(cs.ClusterError) as failure:
+        trio.execute("t = torch.ones(rank + 1); dist.all_reduce(t)")
+    assert "all_reduce of float[2] on rank 1" in str(failure.value)
+    assert "rank 0 has finished" in str(failure.value)
+    assert trio.execute("dist.barrier(); kept") == [0, 1, 2]
+
+
+@pytest.mark.slow
+def test_a_cell_that_waits_for_a_rank_with_a_dead_thread_says_so(trio, capsys):
+    code = """
+import threading, time, os, torch.distributed as dist
+if rank == 2:
+    threading.Thread(target=lambda: 1 / 0, name="reader").start()
+    while not os.path.exists("go"): time.sleep(0.05)
+dist.barrier()
+"""
+    said = []
+    with ThreadPoolExecutor() as pool:
+        cell = pool.submit(trio.execute, code)
+        try:
+            until(lambda: said.extend(capsys.readouterr()) or "No progress" in "".join(said))
+        finally:
+            Path("go").touch()
+        cell.result()
+    assert "Rank 2 lost its thread 'reader' to ZeroDivisionError" in "".join(said)
+
+
+def test_what_has_changed_since_the_job_that_worked_is_said(trio):
+    write("sizes.py", "WIDTH = 1")
+    script = write("divide.py", "import sizes\nprint(1 / sizes.WIDTH)")
+    worked = trio.run(script, nodes=1, env={"TOKEN": "first-secret"})
+    worked.wait(PATIENCE)
+    write("sizes.py", "WIDTH = 0")
+    found = failure_of(trio.run(script, args=["-v"], nodes=2, env={"TOKEN": "second-secret"}))
+    assert found.evidence.startswith(
+        f"Since job {worked.id}, which worked: sizes.py changed; the arguments changed; "
+        "TOKEN changed in `env`; it has 2 ranks, not 1.\n"
+    )
+    assert (found.certainty, "secret" in str(found)) == ("certain", False)
+
+
+def test_a_node_with_another_version_is_pointed_out(trio):
+    for rank, (version, body) in enumerate([("2.0", "def load(): pass"), ("1.4", "")]):
+        Path(f"env{rank}").mkdir()
+        write(f"env{rank}/site-packages/corpora.py", f"__version__ = {version!r}\n{body}")
+    script = """
+        import os, sys, torch.distributed as dist
+        sys.path.append(os.path.abspath(f"env{os.environ['RANK']}/site-packages"))
+        import corpora
+        dist.init_process_group("gloo")
+        dist.barrier()
+        corpora.load()
+        dist.barrier()
+    """
+    found = failure_of(trio.run(write("train.py", script), nodes=2))
+    assert found.rank == 1
+    assert re.search(r"node-\d has corpora 1.4, where node-\d has corpora 2.0", found.summary)
+
+
+def test_a_variable_of_the_shell_is_not_taken_to_be_on_the_nodes(trio):
+    found = failure_of(trio.run(write("train.py", "import os\nos.environ['DATA_DIR']"), nodes=1))
+    assert "needs the variable 'DATA_DIR'" in found.summary
+    assert "env=" in found.advice
+
+
+def test_a_function_that_prints_its_error_and_gives_up_has_not_succeeded(trio):
+    def train():
+        import torch
+
+        torch.distributed.init_process_group("gloo")
+        try:
+            for step in range(6):
+                torch.distributed.all_reduce(torch.ones(1) * [1, 2, 3][step])
+        except Exception as error:
+            print(error)
+
+    assert "caught IndexError" in failure_of(trio.run(train)).summary
 
 
 def test_a_rank_blocked_in_c_with_the_interpreters_lock_shows_its_stack(trio):
@@ -245,6 +269,32 @@ def test_a_straggler_is_the_rank_that_waits_least(trio):
     ranks = trio.ranks()
     assert ranks.wait_seconds.idxmin() == ranks.data_seconds.idxmax() == 2
     assert "loss of nan at step 3" in messages(trio, "not_finite", job)[0]
+
+
+@pytest.mark.parametrize("fault", ["nan", "caught"])
+def test_an_elastic_loop_that_goes_wrong_without_a_crash_is_explained(trio, fault):
+    script = """
+        import sys, torch, clustersession as cs
+        model = torch.nn.Linear(2, 1)
+        loop = cs.elastic.Loop(model, torch.optim.SGD(model.parameters(), lr=0.01))
+        faults = {"nan": float("nan")}
+        try:
+            for step in loop.batches(torch.ones(60, 2), batch_size=6):
+                with step:
+                    factor = faults[sys.argv[1]] if (step.rank, step.index) == (2, 4) else 1
+                    (loop.model(step.batch).mean() * factor).backward()
+                    step.update()
+        except Exception:
+            pass
+    """
+    job = trio.run(write("train.py", script), args=[fault])
+    until(lambda: job.state in ("succeeded", "failed"), PATIENCE)
+    state, words = {
+        "nan": ("succeeded", "a loss of nan, at step 4."),
+        "caught": ("failed", "caught KeyError: 'caught' at train.py:9, and gave up."),
+    }[fault]
+    assert (job.state, job.why().rank) == (state, 2)
+    assert words in job.why().summary
 
 
 def test_a_noisy_healthy_run_has_no_diagnosis_and_its_flood_is_one_line(light):

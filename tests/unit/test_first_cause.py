@@ -50,7 +50,10 @@ def test_the_origin_is_told_from_an_earlier_echo(origin, kind):
 def test_with_only_echoes_nothing_is_guessed():
     outcomes = ranks((1, ECHO), (1, ECHO + DURING + BUG))
     assert first_cause(outcomes) is None
-    assert (last_resort(outcomes).kind, last_resort(outcomes).rank) == ("unknown", None)
+    found = last_resort(outcomes)
+    assert (found.kind, found.rank, found.certainty) == ("unknown", 0, "unsure")
+    assert "was the first to fail" in found.summary
+    assert "Connection closed by peer" in found.summary
 
 
 def test_a_rank_that_finished_early_is_named():
@@ -72,7 +75,7 @@ def raised(message):
 
 
 TIMED_OUT = raised("RuntimeError: [gloo/unbound_buffer.cc:81] Timed out waiting 3000ms for recv")
-# One or more for each rule, in other words than those of failures.json.
+# One or more for each rule.
 SIGNS = [
     ("time_limit", "slurmstepd: error: *** JOB 5 ON a CANCELLED DUE TO TIME LIMIT ***"),
     ("preempted", "slurmstepd: error: *** JOB 5 ON a CANCELLED DUE TO JOB REQUEUE ***"),
@@ -84,6 +87,7 @@ SIGNS = [
     ("gpu_fault", "RuntimeError: CUDA error: uncorrectable ECC error encountered"),
     ("gpu_oom", "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"),
     ("shm_full", "RuntimeError: unable to write to file </torch_7_1>: No space left on device"),
+    ("bus_error", "RuntimeError: DataLoader worker (pid 7) is killed by signal: Bus error."),
     ("disk_full", "OSError: [Errno 122] Disk quota exceeded: 'last.pt'"),
     ("open_files", "OSError: [Errno 24] Too many open files"),
     ("port_in_use", "OSError: [Errno 98] Address already in use"),
@@ -116,7 +120,7 @@ def test_each_rule_knows_its_kind(kind, sign):
 
 
 def test_every_rule_has_a_sign_here():
-    assert {rule_for(sign, context=sign)[0] for _, sign in SIGNS} == set(RULES)
+    assert {rule_for(sign, "Errno" not in sign)[0] for _, sign in SIGNS} == set(RULES)
 
 
 @pytest.mark.parametrize(
@@ -128,7 +132,7 @@ def test_every_rule_has_a_sign_here():
         ((1, raised("ImportError: no apex") + DURING + BUG), "exception"),
         ((1, raised("ConnectionRefusedError: Connection refused")), "exception"),
         ((1, "NCCL WARN Duplicate GPU detected\n" + raised("NCCL error: x")), "duplicate_gpu"),
-        ((135, "run.sh: line 3: 7 Bus error (core dumped)"), "shm_full"),
+        ((135, "run.sh: line 3: 7 Bus error (core dumped)"), "bus_error"),
         ((-6, "what(): [enforce fail] op.preamble.length <= op.nbytes."), "collective_mismatch"),
     ],
 )
@@ -178,12 +182,12 @@ def test_a_lost_node_has_the_providers_kind(reason, kind):
     assert of_lost_node("node-1", 1, f"node-1 was lost: {reason}.", 2).kind == kind
 
 
-# Synthetic and model-labelled, in the format of failures.json.
-TRICKY = json.loads(Path(__file__).with_name("tricky_failures.json").read_text())
+# Synthetic and model-labelled: what GPUs, Slurm and other stacks write, which no test can cause.
+LOGS = json.loads(Path(__file__).with_name("native_logs.json").read_text())
 
 
-@pytest.mark.parametrize("case", TRICKY, ids=[case["id"] for case in TRICKY])
-def test_a_tricky_case_has_its_label(case):
+@pytest.mark.parametrize("case", LOGS, ids=[case["id"] for case in LOGS])
+def test_a_log_of_native_code_has_its_label(case):
     outcomes = ranks(*((part["exit"], part["stderr"]) for part in case["ranks"]))
     outcomes.sort(key=lambda outcome: case["ranks"][outcome.rank]["delay"])
     found = first_cause(outcomes) or last_resort(outcomes)
@@ -193,3 +197,38 @@ def test_a_tricky_case_has_its_label(case):
 def test_words_from_long_before_an_exit_are_not_its_cause():
     status = WorkerStatus(1, exit=-15, tail=BUG, vitals=Vitals(stderr_is_stale=True))
     assert first_cause([RankOutcome(0, "node-0", status)]).kind == "killed"
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        (raised("ConnectionResetError: [Errno 104] x").replace("train", "ray-x/gloo"), "exception"),
+        (raised("FileNotFoundError: [Errno 2] No such file: 'Bus error/oom_kill'"), "exception"),
+        (raised("ValueError: the label 'CUDA out of memory' is unknown"), "exception"),
+        (raised("RuntimeError: the oom-killer's test has failed"), "exception"),
+        (raised("    assert 'Too many open files' not in log\nAssertionError"), "exception"),
+    ],
+)
+def test_words_in_paths_source_and_the_users_messages_decide_nothing(text, kind):
+    found = first_cause(ranks((1, ECHO), (1, text)))
+    assert (found.rank, found.kind) == (1, kind)
+
+
+@pytest.mark.parametrize(
+    ("free", "kind", "certainty"),
+    [
+        (60 << 20, "shm_full", "likely"),
+        (8 << 30, "bus_error", "likely"),
+        (None, "bus_error", "unsure"),
+    ],
+)
+def test_a_bus_error_is_checked_against_the_room_in_shared_memory(free, kind, certainty):
+    status = WorkerStatus(1, exit=-7, vitals=Vitals(shm_free=free))
+    found = first_cause([RankOutcome(0, "node-0", status)])
+    assert (found.kind, found.certainty) == (kind, certainty)
+
+
+def test_a_worker_of_ray_that_died_is_not_taken_for_a_known_cause():
+    text = raised("ray.exceptions.WorkerCrashedError: The worker died unexpectedly")
+    found = first_cause(ranks((1, text)))
+    assert (found.kind, found.certainty) == ("exception", "unsure")

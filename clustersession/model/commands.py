@@ -57,6 +57,20 @@ class InterruptEdit:
 
 
 @dataclass(frozen=True)
+class AnswerPrompt:
+    job: int
+    number: int  # of a stopped rank's prompt
+    line: str
+
+
+@dataclass(frozen=True)
+class TakeProfile:
+    job: int
+    steps: int
+    ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class StartDebugLog:
     pass
 
@@ -70,5 +84,5 @@ class Chaos:
 
 
 NodeCommand = Scale | Kill | Restart | Stop | Chaos
-JobCommand = Run | Cancel | Pause | Evaluate | InterruptEdit
+JobCommand = Run | Cancel | Pause | Evaluate | InterruptEdit | AnswerPrompt | TakeProfile
 Command = NodeCommand | JobCommand | StartDebugLog | RuntimeData

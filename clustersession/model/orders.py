@@ -7,6 +7,7 @@ that was dropped or a controller that was replaced needs no replay.
 from dataclasses import dataclass, field
 from typing import Literal
 
+from clustersession.model.debugging import ProfileOrder, PromptAnswer
 from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.specs import Allocation, Program
 
@@ -108,6 +109,8 @@ class WorkerOrder:
     watch_saves: bool = False  # it is about to be stopped, so report whether it is saving
     waits_for: str = ""  # what its runtime holds it back for
     config: RuntimeData | None = None  # for the runtime's node side, which then runs the worker
+    answer: PromptAnswer | None = None  # the latest, for its debugger
+    profiles: tuple[ProfileOrder, ...] = ()  # the latest few; each is taken once
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,13 @@ from clustersession.model.status import Split
 from clustersession.model.words import printable
 
 SessionState = Literal["starting", "ready", "changing", "stopping", "stopped", "unreachable"]
-NodeState = Literal["requested", "booting", "ready", "unreachable", "draining", "releasing"]
+NodeState = Literal[
+    "requested", "booting", "ready", "spare", "unreachable", "draining", "releasing"
+]
 JobState = Literal[
     "pending", "running", "recovering", "waiting", "paused", "succeeded", "failed", "cancelled"
 ]
+Certainty = Literal["certain", "likely", "unsure"]
 ENDED: tuple[JobState, ...] = ("succeeded", "failed", "cancelled")
 # Kinds of event that whoever follows a job is spared.
 ROUTINE = ("node_requested", "node_ready", "node_released", "job_submitted", "job_failed")
@@ -34,6 +37,8 @@ class Diagnosis:
         evidence: The rank's load just before, and its traceback, last lines or stack.
         advice: What to try.
         exit_code: The rank's exit status, which is negative for a signal.
+        certainty: "certain" where the cause was seen, "likely" where it is inferred, and "unsure"
+            where the evidence shows none.
     """
 
     kind: str
@@ -43,9 +48,12 @@ class Diagnosis:
     evidence: str = ""
     advice: str = ""
     exit_code: int | None = None  # of the rank; negative for a signal
+    certainty: Certainty = "certain"
 
     def __str__(self) -> str:
-        return printable("\n".join(filter(None, (self.summary, self.evidence, self.advice))))
+        doubt = "This cause is likely, but not proven." if self.certainty == "likely" else ""
+        parts = (self.summary, doubt, self.evidence, self.advice)
+        return printable("\n".join(filter(None, parts)))
 
 
 @dataclass(frozen=True)
@@ -72,6 +80,7 @@ class NodeView:
     detail: str = ""  # what it waits for, such as the queue's reason
     ends_at: float | None = None  # of its allocation
     hourly_price: float | None = None
+    job: int | None = None  # that it serves
 
 
 @dataclass(frozen=True)
@@ -89,6 +98,24 @@ class RankView:
     step_seconds: float | None = None
     role: str = ""
     split: Split | None = None
+
+
+@dataclass(frozen=True)
+class StoppedRank:
+    """A rank that is in the debugger."""
+
+    rank: int
+    node: str
+    number: int  # of its prompt
+    file: str
+    line: int
+    function: str
+    prompt: str  # empty while a command such as `next` runs
+    output: str  # what the debugger has printed since the last command
+
+    @property
+    def place(self) -> str:
+        return f"{self.file.rpartition('/')[2]}:{self.line}"
 
 
 @dataclass(frozen=True)
@@ -111,6 +138,13 @@ class JobView:
     disturbed_by: str = ""  # until its next step
     values: dict[str, float] = field(default_factory=dict)  # reported with its latest step
     alarm: Diagnosis | None = None  # a hang or a straggler, while it lasts
+    args: str = ""
+    nodes: tuple[str, ...] = ()  # those that it has now
+    queue_position: int | None = None  # 1 is next
+    wanted_ranks: int | None = None
+    began: float | None = None
+    ended: float | None = None
+    breakpoints: tuple[StoppedRank, ...] = ()
 
     @property
     def why(self) -> Diagnosis | None:
@@ -165,6 +199,11 @@ class Snapshot:
     left_behind: tuple[str, ...] = ()  # results that could not be fetched, and where they are
 
     @property
+    def running_jobs(self) -> list[JobView]:
+        """Those that have left the queue and not ended, oldest first."""
+        return [job for job in self.jobs if job.state not in ENDED and job.queue_position is None]
+
+    @property
     def at_work(self) -> list[RankView]:
-        """A job's ranks or, where there are none, those that outlive jobs."""
+        """The jobs' ranks or, where there are none, those that outlive jobs."""
         return [rank for rank in self.ranks if rank.job != NO_JOB] or list(self.ranks)

@@ -35,6 +35,7 @@ class SessionSpec:
     sync_limit: int = 512 << 20
     login: str | None = None  # the host that runs its controller
     max_cost: float | None = None  # in US dollars, like every price
+    spares: int = 0
 
     @property
     def is_local(self) -> bool:
@@ -72,6 +73,8 @@ class Allocation:
     setup: str = ""  # comes before the session's own, unless that names its Python
     disposable: bool = False  # its processes and files end with it
     boot_seconds: float = 0.0  # how long its host may take to come up, before `setup` can begin
+    # How long a disposable node waits for a controller, while it has the only record of some work.
+    hold_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,7 @@ class Program:
     env: dict[str, str] = field(default_factory=dict, repr=False)
     warm: bool = False
     home: str = "/"  # where the client has `folder`; paths under it move with the folder
+    has_breakpoint: bool = False  # its own code seems to call one
 
     def locate(self, path: str) -> str:
         """Translate a path of the client's into the same file's path on this node."""
@@ -115,6 +119,7 @@ class JobSpec:
     signal: str = "SIGTERM"
     hang_timeout: float | None = None
     options: RuntimeData | None = None  # the runtime's own
+    args_text: str = ""  # its arguments, for people to read
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
+from clustersession.model.debugging import Breakpoint
+from clustersession.model.evidence import RankFacts, TrainingFacts
 from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.vitals import Vitals
 
@@ -81,8 +83,11 @@ class WorkerStatus:
     gone: bool = False  # its whole tree is verified dead
     tail: str = ""  # the end of its stderr, once it has failed
     vitals: Vitals | None = None  # also only once it has failed
+    facts: RankFacts | None = None  # once its script has ended
+    training: TrainingFacts | None = None
     lost_files: bool = False  # it failed after a cleaner had been at its copy of the job's folder
     loop: LoopStatus | None = None
+    breakpoint: Breakpoint | None = None
     details: RuntimeData | None = None  # from the runtime's node side
 
     def details_as(self, kind: type[D]) -> D:

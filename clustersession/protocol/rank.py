@@ -3,10 +3,12 @@
 import signal
 from dataclasses import dataclass
 
+from clustersession.model.debugging import Breakpoint, Profilable
+from clustersession.model.evidence import RankFacts, TrainingFacts
+from clustersession.model.frames import Frame, GroupProgress
 from clustersession.model.records import Blob
 from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.specs import Program
-from clustersession.model.stacks import Frame, GroupProgress
 from clustersession.model.status import LoopStatus
 
 SOCKET = "agent.sock"
@@ -40,6 +42,19 @@ class Launch:
 @dataclass(frozen=True)
 class Raised:
     traceback: str
+    facts: RankFacts | None = None
+
+
+@dataclass(frozen=True)
+class ScriptEnded:
+    """The script has ended without an exception."""
+
+    facts: RankFacts
+
+
+@dataclass(frozen=True)
+class Trained:
+    facts: TrainingFacts
 
 
 @dataclass(frozen=True)
@@ -63,9 +78,23 @@ class StackSample:
     collectives: int | None
     handling: str
     nccl_groups: tuple[GroupProgress, ...]
+    mpi_call: str
+    facts: RankFacts
 
 
-FromWorker = Raised | Caution | Blob | LoopStatus | Inspectable | StackSample | RuntimeData
+FromWorker = (
+    Raised
+    | ScriptEnded
+    | Trained
+    | Caution
+    | Blob
+    | LoopStatus
+    | Inspectable
+    | StackSample
+    | Breakpoint
+    | Profilable
+    | RuntimeData
+)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Messages between a client and the controller: a request, and then its reply."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from clustersession.model.checkup import NodeReport
@@ -10,7 +10,7 @@ from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.snapshot import Snapshot
 from clustersession.model.specs import JobSpec
 from clustersession.model.stacks import Stack
-from clustersession.model.trends import Point
+from clustersession.model.trends import Curve
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class Watch:
     version: int | None = None
     step: int | None = None
     seconds: float = 5.0
+    job: int = 0  # whose step
+    known: int = 0  # a version that the client has; jobs that were archived by then are left out
 
 
 @dataclass(frozen=True)
@@ -54,17 +56,22 @@ class ReadLogs:
 
 @dataclass(frozen=True)
 class ReadTable:
-    table: Literal["events", "metrics", "reports"]
+    table: Literal["events", "metrics", "reports", "job_nodes"]
     job: int | None = None
     rank: int | None = None
     cursor: int = 0
 
 
 @dataclass(frozen=True)
-class ReadTrends:
-    points: int  # at most, evenly spaced
-    job: int | None = None
+class ReadCurves:
+    jobs: tuple[int, ...]
+    points: int  # about the most that a curve has
     window: tuple[float, float] | None = None
+    only: str | None = None  # One curve of each job: this one or, if none has it, the first.
+    most_reported: int = 12
+    by_rank: bool = True  # whether points have their spread
+    # For "JOB NAME", the level and the number of settled points that the reader has.
+    known: dict[str, tuple[int, int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -133,7 +140,7 @@ class Discard:
     blob: str
 
 
-Query = ReadLogs | ReadTable | ReadTrends | ReadBlob | ReadJobSpecs
+Query = ReadLogs | ReadTable | ReadCurves | ReadBlob | ReadJobSpecs
 NodeRequest = Upload | Download | Doctor | OpenShell | OpenTunnel | TakeStacks
 Request = Submit | Watch | Query | NodeRequest | Discard | RuntimeData
 
@@ -199,8 +206,9 @@ class TablePage:
 
 
 @dataclass(frozen=True)
-class TrendPage:
-    points: tuple[Point, ...]
+class CurvePage:
+    curves: tuple[Curve, ...]
+    names: tuple[str, ...]  # all that the jobs have
 
 
 @dataclass(frozen=True)
@@ -214,5 +222,5 @@ class JobSpecs:
     specs: dict[int, JobSpec]
 
 
-Page = LogPage | TablePage | TrendPage | BlobPage | JobSpecs
+Page = LogPage | TablePage | CurvePage | BlobPage | JobSpecs
 Reply = Accepted | Refused | Snapshot | Page | Done | Checkup | Taken | RuntimeData

@@ -4,7 +4,7 @@ There is no I/O and no clock here, so any race can be replayed as a list of even
 """
 
 from clustersession.model.commands import Command
-from clustersession.scheduler import chaos, files, jobs, nodes
+from clustersession.scheduler import chaos, files, jobs, nodes, spares
 from clustersession.scheduler.commands import obey
 from clustersession.scheduler.events import Event
 from clustersession.scheduler.observations import observe
@@ -37,7 +37,9 @@ def _settle(turn: Turn) -> Turn:
     nodes.reconcile(turn)
     for service in turn.state.services.values():
         service.reconcile(turn)
+    spares.enlist_standbys(turn.state)
     jobs.reconcile(turn)
+    spares.reconcile_standbys(turn)
     nodes.finish_drains(turn)
     files.reconcile(turn)
     return turn

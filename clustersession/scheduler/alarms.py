@@ -1,8 +1,8 @@
 """What the controller's watch over a running job has found, and what follows from it."""
 
 from clustersession.model.snapshot import Diagnosis
-from clustersession.scheduler import attempts, elastic_failures
-from clustersession.scheduler.events import Alarmed, Calmed, Inspected, WatchEvent
+from clustersession.scheduler import attempts, debugging, elastic_failures
+from clustersession.scheduler.events import Alarmed, Calmed, FileMissed, Inspected, WatchEvent
 from clustersession.scheduler.policy import policy_of
 from clustersession.scheduler.state import JobRecord
 from clustersession.scheduler.turn import Turn
@@ -14,19 +14,26 @@ def observe(turn: Turn, event: WatchEvent) -> None:
     match event:
         case Calmed(warning=job.warning) if not job.outcome:
             job.warning = ""
-        case Inspected(attempt=job.attempt, stacks=stacks) if job is turn.state.current_job:
+        case Inspected(attempt=job.attempt, stacks=stacks):
             by_rank = {stack.rank: stack for stack in stacks}
-            for worker in turn.state.active_workers():
+            for worker in job.active_workers():
                 worker.stack = by_rank.get(worker.place.seat.rank)
+        case FileMissed(worker=id, file=file) if id in job.workers:
+            job.workers[id].missing = file
         case Alarmed(attempt=job.attempt, diagnosis=found, overdue=overdue) if not job.outcome:
-            if found and overdue:
+            if debugging.stopped_ranks(job):  # it was found just before a rank stopped
+                _set_alarm(turn, job, None)
+            elif found and overdue:
                 _end_hang(turn, job, found)
             else:
                 _set_alarm(turn, job, found)
 
 
 def _set_alarm(turn: Turn, job: JobRecord, found: Diagnosis | None) -> None:
-    before, job.alarm = job.alarm, found
+    # Rising memory is told as a warning, which has its own event.
+    told = (each if each and each.kind != "memory_rising" else None for each in (job.alarm, found))
+    job.alarm = found
+    before, found = told
     if found and (before is None or (before.kind, before.rank) != (found.kind, found.rank)):
         turn.note(found.kind, found.summary, found.node, job.id)
     elif before and not found:
@@ -36,7 +43,7 @@ def _set_alarm(turn: Turn, job: JobRecord, found: Diagnosis | None) -> None:
 
 def _end_hang(turn: Turn, job: JobRecord, hang: Diagnosis) -> None:
     """An elastic job loses only the rank that the others wait for, where that is known."""
-    workers, job.alarm = turn.state.active_workers(), None
+    workers, job.alarm = job.active_workers(), None
     if not workers:
         return
     can_go_on = job.elastic or policy_of(job.spec.runtime).owns_processes

@@ -3,7 +3,7 @@
 import random
 
 from clustersession.scheduler import nodes, sharding
-from clustersession.scheduler.state import Node, State
+from clustersession.scheduler.state import JobRecord, Node, State
 from clustersession.scheduler.turn import Turn
 
 
@@ -14,9 +14,12 @@ def reconcile(turn: Turn) -> None:
     command = chaos.command
     chaos.next_at = turn.now + command.every
     turn.passed(chaos.next_at)
-    spared = {_last_holder(state), _head(state) if command.spare_head else None}
+    spared = {
+        *map(_last_holder, state.running_jobs),
+        *(_heads(state) if command.spare_head else ()),
+    }
     targets = [node for node in state.nodes.values() if _is_up(node) and node.name not in spared]
-    if not targets or sharding.is_unprotected(state):
+    if not targets or any(map(sharding.is_unprotected, state.running_jobs)):
         return
     node = random.Random(f"{command.seed} {chaos.kills}").choice(targets)
     turn.note("kill", f"{node.name} was killed by chaos, and will be replaced.", node.name)
@@ -27,24 +30,19 @@ def reconcile(turn: Turn) -> None:
 
 
 def _is_up(node: Node) -> bool:
-    return node.staying and node.phase != "requested"
+    return node.staying and node.phase != "requested" and not node.spare
 
 
-def _head(state: State) -> str | None:
-    """A service's leader, or else rank 0's node, or else the node that would become either."""
-    candidates = [
-        *(service.leader for service in state.services.values()),
-        *(w.node for w in state.active_workers() if w.seat and w.seat.rank == 0),
-        *(node.name for node in state.nodes.values() if _is_up(node)),
-    ]
-    return next(filter(None, candidates), None)
+def _heads(state: State) -> list[str]:
+    """A service's leader, or else each rank 0's node, or else the node that would become either."""
+    leaders = [service.leader for service in state.services.values() if service.leader]
+    workers = (worker for job in state.running_jobs for worker in job.active_workers())
+    first_ranks = [w.node for w in workers if w.seat and w.seat.rank == 0]
+    return leaders[:1] or first_ranks or [n.name for n in state.nodes.values() if _is_up(n)][:1]
 
 
-def _last_holder(state: State) -> str | None:
+def _last_holder(job: JobRecord) -> str | None:
     """Without a checkpoint, no job could survive the loss of its only copy of the state."""
-    job, holders = (
-        state.current_job,
-        {worker.node for worker in state.active_workers() if worker.holds},
-    )
-    unsaved = job is not None and job.elastic is not None and job.elastic.saved is None
+    holders = {worker.node for worker in job.active_workers() if worker.holds}
+    unsaved = job.elastic is not None and job.elastic.saved is None
     return holders.pop() if unsaved and len(holders) == 1 else None

@@ -49,20 +49,19 @@ def must_resume(job: JobRecord, elastic: Elastic) -> bool:
     return elastic.trained and not (is_early and policy_of(job.spec.runtime).owns_processes)
 
 
-def is_held_back(state: State, worker: WorkerRecord) -> bool:
+def is_held_back(state: State, job: JobRecord, worker: WorkerRecord) -> bool:
     """Whether it must stay, since the state is nowhere else and cannot be saved."""
-    job = state.current_job
-    if job is None or job.outcome or not worker.holds or worker.stop_within is not None:
+    if job.outcome or not worker.holds or worker.stop_within is not None:
         return False
-    if any(w.holds and state.nodes[w.node].usable for w in state.active_workers()):
+    if any(w.holds and state.nodes[w.node].usable for w in job.active_workers()):
         return False
     backup = state.files.transfer(BackUpCheckpoint, worker.node, job.id, job.spec.program.folder)
     return bool(worker.loop and worker.loop.save_error) or bool(backup and backup.cause == "file")
 
 
 def keep_for_later(state: State) -> None:
-    """A limit is about to end the job, which nobody has asked for."""
-    if (job := state.current_job) and not job.outcome:
+    """A limit is about to end the jobs, which nobody has asked for."""
+    for job in (job for job in state.running_jobs if not job.outcome):
         job.ended_by_limit = True
         if job.elastic:
             job.elastic.keeps = True

@@ -1,6 +1,7 @@
 """Commands change what is wanted. Every check comes before any change."""
 
 from clustersession.model.commands import (
+    AnswerPrompt,
     Cancel,
     Chaos,
     Command,
@@ -14,13 +15,14 @@ from clustersession.model.commands import (
     Scale,
     StartDebugLog,
     Stop,
+    TakeProfile,
 )
 from clustersession.model.errors import BadInput
 from clustersession.model.orders import Edit
 from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.specs import JobSpec
 from clustersession.model.words import counted
-from clustersession.scheduler import attempts, files_release, nodes
+from clustersession.scheduler import attempts, debugging, files_release, nodes
 from clustersession.scheduler.policy import policy_of
 from clustersession.scheduler.state import ChaosSchedule, Drain, Elastic, JobRecord, Node, State
 from clustersession.scheduler.turn import Turn
@@ -61,8 +63,7 @@ def _about_job(turn: Turn, command: JobCommand) -> int:
             if record := _job(state, job):
                 attempts.conclude(turn, record, "cancelled")
         case Pause(job, paused):
-            attempts.direct(_loop(state, job), paused=paused)
-            turn.note("pause" if paused else "resume", _pause_message(job, paused), job=job)
+            _pause(turn, _live_job(state, job), paused)
         case Evaluate(job, code, shows):
             loop = _loop(state, job)
             loop.edits.append(Edit(loop.edits_done + len(loop.edits) + 1, code, shows))
@@ -70,11 +71,19 @@ def _about_job(turn: Turn, command: JobCommand) -> int:
             return loop.edits[-1].id
         case InterruptEdit(job, edit):
             _loop(state, job).interrupted_edit = edit
+        case AnswerPrompt(job):
+            debugging.answer(turn, _live_job(state, job), command)
+        case TakeProfile(job):
+            return debugging.take_profile(turn, _live_job(state, job), command)
     return 0
 
 
-def _pause_message(job: int, paused: bool) -> str:
-    return f"Job {job} pauses after its current step." if paused else f"Job {job} goes on."
+def _pause(turn: Turn, job: JobRecord, paused: bool) -> None:
+    is_resumed = not paused and debugging.continue_all(turn, job)
+    if job.elastic or not is_resumed:
+        attempts.direct(_loop(turn.state, job.id), paused=paused)
+    message = "pauses after its current step" if paused else "goes on"
+    turn.note("pause" if paused else "resume", f"Job {job.id} {message}.", job=job.id)
 
 
 def _scale(turn: Turn, wanted: int) -> None:
@@ -93,7 +102,7 @@ def _scale(turn: Turn, wanted: int) -> None:
         turn.changes_nodes = True
         turn.note("scale", f"Scaling from {state.wanted} to {counted(wanted, 'node')}.")
     state.wanted = wanted
-    state.unreplaced = state.boot_failures = 0
+    state.unreplaced = state.spares_given_up = state.boot_failures = 0
     state.problem = None
 
 
@@ -101,8 +110,12 @@ def _kill(turn: Turn, name: str, replace: bool) -> None:
     node = _node(turn.state, name)
     if node is None or node.phase == "releasing":
         return
-    if node.staying and not replace:
+    if node.staying and not replace and node.spare:
+        turn.state.spares_given_up += 1
+    elif node.staying and not replace:
         turn.state.wanted -= 1
+        if (job := turn.state.job_on(name)) and name in job.nodes:
+            job.share -= 1
     follows = ", and will be replaced" if replace and node.staying else ""
     turn.note("kill", f"{name} was killed on request{follows}.", name)
     files_release.note_abrupt_end(turn.state, name)
@@ -119,7 +132,7 @@ def _restart(turn: Turn, name: str) -> int:
         return node.boot - 1  # it has no processes yet
     if node.drain is None:
         turn.note("restart", f"{name} is restarting, on request.", name)
-        node.drain, turn.changes_nodes = Drain("restart", turn.now), True
+        node.drain, turn.changes_nodes = Drain("restart", turn.now), not node.spare
     return node.boot
 
 
@@ -158,12 +171,17 @@ def _job(state: State, job: int) -> JobRecord | None:
     return state.job(job)
 
 
-def _loop(state: State, job_id: int) -> Elastic:
+def _live_job(state: State, job_id: int) -> JobRecord:
     job = _job(state, job_id)
     if job is None:
         raise BadInput(f"Job {job_id} has already ended.")
     if job.outcome:
         raise BadInput(f"Job {job.id} has already ended ({job.outcome}).")
+    return job
+
+
+def _loop(state: State, job_id: int) -> Elastic:
+    job = _live_job(state, job_id)
     if job.elastic is None:
         raise BadInput(f"Job {job.id} is not in an elastic loop, so it has no step boundary.")
     return job.elastic

@@ -13,9 +13,8 @@ UNEXPLAINED_SECONDS = 1.0  # for word of a loss to catch up with the collective 
 
 
 def review(turn: Turn, job: JobRecord, elastic: Elastic) -> None:
-    state = turn.state
-    must_restart = any(w.loop and w.loop.must_restart for w in state.active_workers())
-    for worker in state.active_workers():
+    must_restart = any(w.loop and w.loop.must_restart for w in job.active_workers())
+    for worker in job.active_workers():
         if worker.phase == "left":
             _let_go(turn, job, elastic, worker)
         elif worker.lost or must_restart:
@@ -25,14 +24,23 @@ def review(turn: Turn, job: JobRecord, elastic: Elastic) -> None:
             turn.note("rank_stuck", f"{message}, and is replaced.", worker.node, job.id)
             drop(elastic, worker)
     # Causes before echoes: a cause breaks the attempt, and that explains the echoes.
-    ended = [worker for worker in state.active_workers() if not worker.alive]
+    ended = [worker for worker in job.active_workers() if not worker.alive]
     for worker in sorted(
         ended, key=lambda w: (first_cause([attempts.outcome_of(w)]) is None, w.failed_at or 0)
     ):
         if job.outcome is None:
             _judge(turn, job, elastic, worker)
-    if job.outcome is None and not undecided(state.active_workers()):
+    if job.outcome is None and not undecided(job.active_workers()):
         _unexplained_break(turn, job, elastic)
+
+
+def must_start_over(job: JobRecord) -> bool:
+    """A framework's first shards are lost. Only ranks that start together can make them again."""
+    if job.elastic is None or job.elastic.trained:
+        return False
+    # Stopped ranks count too, since their last words can make the job an elastic one again.
+    loops = [worker.loop for worker in job.workers.values() if worker.loop]
+    return any(loop.must_restart and loop.first_size for loop in loops)
 
 
 def undecided(workers: list[WorkerRecord]) -> bool:
@@ -55,7 +63,7 @@ def drop(elastic: Elastic, worker: WorkerRecord) -> None:
 
 
 def _let_go(turn: Turn, job: JobRecord, elastic: Elastic, worker: WorkerRecord) -> None:
-    is_held = any(w.holds and w.leaving is None for w in turn.state.active_workers())
+    is_held = any(w.holds and w.leaving is None for w in job.active_workers())
     if worker.leaving is None:  # it was called back too late, and may have a seat
         drop(elastic, worker)
     elif is_held or not worker.alive or not files.awaits_backup(turn.state, job, worker.node):
@@ -63,7 +71,7 @@ def _let_go(turn: Turn, job: JobRecord, elastic: Elastic, worker: WorkerRecord) 
 
 
 def _judge(turn: Turn, job: JobRecord, elastic: Elastic, worker: WorkerRecord) -> None:
-    workers = turn.state.active_workers()
+    workers = job.active_workers()
     is_joining = _was_joining(worker, workers)
     bystanders = 0 if is_joining else sum(peer.holds for peer in workers)
     cause = first_cause([attempts.outcome_of(worker)], bystanders)
@@ -104,7 +112,7 @@ def _failed_join(
 
 
 def _unexplained_break(turn: Turn, job: JobRecord, elastic: Elastic) -> None:
-    workers = turn.state.active_workers()
+    workers = job.active_workers()
     loops = [w.loop for w in workers if w.loop and w.loop.attempt not in elastic.broken]
     break_attempts(elastic, (loop.attempt for loop in loops if loop.phase == "stopping"))
     failed = [loop for loop in loops if loop.phase == "broken" and loop.attempt == job.attempt]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from clustersession.model.evidence import MissingFile
 from clustersession.model.records import Progress
 from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.snapshot import Diagnosis
@@ -124,6 +125,15 @@ class Inspected:
 
 
 @dataclass(frozen=True)
+class FileMissed:
+    """A worker has failed for a file that was not copied to its node."""
+
+    job: int
+    worker: int
+    file: MissingFile
+
+
+@dataclass(frozen=True)
 class Tick:
     pass
 
@@ -134,6 +144,6 @@ class Adopted:
 
 
 NodeEvent = Allocated | Observed | Heard | Lost | Released | Noticed | Recalled | Suspended
-WatchEvent = Calmed | Alarmed | Inspected
+WatchEvent = Calmed | Alarmed | Inspected | FileMissed
 OwnEvent = Fenced | Charged | Tick | Adopted
 Event = NodeEvent | WatchEvent | OwnEvent | FileEvent | Progress | Noted | RuntimeData

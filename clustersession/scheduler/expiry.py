@@ -3,17 +3,16 @@
 from clustersession.model.snapshot import Diagnosis
 from clustersession.model.specs import Term
 from clustersession.model.words import length_in_words
-from clustersession.scheduler import attempts, elastic_failures
-from clustersession.scheduler.state import Drain, Node, State, WorkerRecord
+from clustersession.scheduler import attempts, elastic_failures, spares
+from clustersession.scheduler.state import Drain, JobRecord, Node, WorkerRecord
 from clustersession.scheduler.turn import Turn
 
 _KILL_SECONDS = 5.0  # after a job's grace, to end it and fetch its outputs
 _NOTICE_SECONDS = 30.0  # after a SIGTERM that the provider cannot explain
 
 
-def leave_at(state: State, node: Node) -> float | None:
-    term, job = node.term, state.current_job
-    if term is None:
+def _leave_at(node: Node, job: JobRecord | None) -> float | None:
+    if (term := node.term) is None:
         return None
     grace = min(job.spec.grace + _KILL_SECONDS, term.seconds / 2) if job else 0
     return term.ends_at - max(term.margin, grace)
@@ -28,8 +27,10 @@ def save_at(node: Node, money_ends: float | None) -> float | None:
 def review(turn: Turn) -> bool:
     """Returns whether the session has just run out of nodes for good."""
     state, wanted = turn.state, turn.state.wanted
+    # All nodes leave by the longest grace, so that those of one allocation go together.
+    slowest = max(state.running_jobs, key=lambda job: job.spec.grace, default=None)
     for node in state.nodes.values():
-        term, deadline = node.term, leave_at(state, node)
+        term, deadline = node.term, _leave_at(node, slowest)
         if term is None or deadline is None or node.expired or node.phase == "releasing":
             continue
         left = f"{node.name}'s allocation ends in {length_in_words(term.ends_at - turn.now)}"
@@ -39,7 +40,9 @@ def review(turn: Turn) -> bool:
             turn.note("renewal", f"{left}, so its successor is requested.", node.name)
         if turn.passed(deadline):
             turn.note("time_limit", f"{left}, so its ranks leave it.", node.name)
-            if node.staying and not node.retiring:
+            if node.staying and not node.retiring and node.spare:
+                state.spares_given_up += 1
+            elif node.staying and not node.retiring:
                 state.wanted -= 1
             node.expired, node.drain = True, Drain("release", turn.now)
     _retire_the_succeeded(turn)
@@ -50,15 +53,16 @@ def review(turn: Turn) -> bool:
 
 def recall(turn: Turn, node: Node, ends_at: float, reason: str) -> None:
     """The node is preempted. Its ranks leave now, and its replacement is requested at once."""
-    left, job = max(0.0, ends_at - turn.now), turn.state.current_job
+    left, job = max(0.0, ends_at - turn.now), turn.state.job_on(node.name)
     message = f"{node.name} is preempted in {length_in_words(left)}: {reason.rstrip('.')}."
     replaced = node.staying and turn.state.spec.auto_replace
     then = "Its ranks leave it, and it is replaced." if replaced else "Its ranks leave it."
     turn.note("preempted", f"{message} {then}", node.name)
-    if node.staying and not replaced:
+    if node.staying and not replaced and not spares.give_up_one(turn.state) and not node.spare:
         turn.state.unreplaced += 1
         turn.state.problem = message
-    ranks = [w.seat.rank for w in turn.state.active_workers() if w.node == node.name and w.seat]
+    workers = job.active_workers() if job else ()
+    ranks = [w.seat.rank for w in workers if w.node == node.name and w.seat]
     if job and ranks and not job.outcome:
         job.diagnosis = Diagnosis("preempted", min(ranks), node.name, message)
     node.term = Term(ends_at, left, margin=left)
@@ -70,7 +74,7 @@ def take_notice(turn: Turn, node: Node, workers: list[WorkerRecord]) -> None:
     """These workers were sent SIGTERM with their node, so how they end says nothing of the job."""
     if not node.expired:
         recall(turn, node, turn.now + _NOTICE_SECONDS, "its processes were sent SIGTERM")
-    job = turn.state.current_job
+    job = turn.state.job_on(node.name)
     if job is None or job.outcome:
         return
     attempts.refund(turn, job, node.name)
@@ -82,13 +86,16 @@ def take_notice(turn: Turn, node: Node, workers: list[WorkerRecord]) -> None:
         left = max(0.0, node.term.ends_at - _KILL_SECONDS - turn.now)
         attempts.disturb(turn, job, f"{node.name} was preempted")
         attempts.stop(workers, min(job.spec.grace, left))
-        attempts.stop(turn.state.active_workers(), job.spec.grace)
+        attempts.stop(job.active_workers(), job.spec.grace)
 
 
 def _retire_the_succeeded(turn: Turn) -> None:
     """Release nodes that have successors all at once, so that the job moves only once."""
     nodes = turn.state.nodes.values()
-    if any(node.phase == "booting" for node in nodes):
+    for node in nodes:
+        if node.spare and node.retiring and node.staying:
+            node.drain = Drain("release", turn.now)
+    if any(node.phase == "booting" and not node.spare for node in nodes):
         return
     fresh = sum(node.usable and not node.retiring for node in nodes)
     needed = max(0, turn.state.wanted - fresh)
@@ -98,7 +105,7 @@ def _retire_the_succeeded(turn: Turn) -> None:
 
 def _fail_what_cannot_run(turn: Turn) -> None:
     for job in turn.state.jobs:
-        if job.outcome is None and (job.spec.size or (1,))[0] > turn.state.wanted:
+        if job.outcome is None and job.fewest_nodes > turn.state.wanted:
             saves = bool(job.elastic and not job.elastic.kept_in)
             resume = "Run it again with Loop(..., resume='always') to go on from its checkpoint. "
             job.diagnosis = Diagnosis(

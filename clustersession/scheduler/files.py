@@ -29,20 +29,28 @@ from clustersession.scheduler.turn import Turn
 
 
 @dataclass(frozen=True)
+class _JobUse:
+    job: JobRecord
+    version: int
+    workers: dict[str, list[WorkerRecord]]  # by node
+
+
+@dataclass(frozen=True)
 class _Use:
     """Which workers use files just now."""
 
-    job: JobRecord | None
-    version: int
-    workers: dict[str, list[WorkerRecord]]  # the job's, by node
+    jobs: dict[int, _JobUse]  # those that run, by id
+    version: int  # the newest of theirs
     serviced: set[str]  # nodes with workers that outlive jobs
+
+    def workers_at(self, node: str, copy: JobCopy) -> list[WorkerRecord]:
+        return self.jobs[copy.job].workers.get(node, []) if copy.job in self.jobs else []
 
     def is_running(self, node: str, copy: JobCopy) -> bool:
         if copy.job == NO_JOB:
             return node in self.serviced
-        is_current = self.job is not None and self.job.id == copy.job
-        staged = (w for w in self.workers.get(node, ()) if w.id <= copy.staged)
-        return is_current and not all(worker.status.gone for worker in staged)
+        staged = (w for w in self.workers_at(node, copy) if w.id <= copy.staged)
+        return not all(worker.status.gone for worker in staged)
 
 
 def reconcile(turn: Turn) -> None:
@@ -56,9 +64,11 @@ def reconcile(turn: Turn) -> None:
     if state.spec.remote:
         use = _use_of(state)
         _review_copies(turn, use)
-        tasks += _stage_tasks(turn, use)
+        for own in use.jobs.values():
+            tasks += _stage_tasks(turn, use, own)
         tasks += _collect_tasks(turn, use)
-        tasks += _checkpoint_tasks(turn, use)
+        for own in use.jobs.values():
+            tasks += _checkpoint_tasks(turn, own)
     tasks += files_release.review(turn)
     _run(turn, [t for t in tasks if t.node in files.nodes and t.node not in files.released])
 
@@ -75,7 +85,8 @@ def with_files(state: State, node: str, order: WorkerOrder) -> WorkerOrder:
         order = replace(order, program=replace(order.program, folder=path))
     if copy.refusal:
         return replace(order, refusal=copy.refusal)
-    if order.loop_order and _awaited_restore(files, copy, state.workers[order.id]):
+    worker = order.loop_order and state.worker(order.id)
+    if order.loop_order and worker and _awaited_restore(files, copy, worker):
         return replace(order, loop_order=replace(order.loop_order, seat=None))
     return order
 
@@ -111,33 +122,40 @@ def awaits_backup(state: State, job: JobRecord, node: str) -> bool:
 
 
 def _use_of(state: State) -> _Use:
-    job, workers = state.current_job, defaultdict(list)
-    users = list(state.workers.values())
-    serviced: set[str] = set()
+    jobs = {job.id: _use_by(state, job) for job in state.running_jobs}
+    serviced = {w.node for each in state.services.values() for w in each.all_workers.values()}
+    return _Use(jobs, max((own.version for own in jobs.values()), default=0), serviced)
+
+
+def _use_by(state: State, job: JobRecord) -> _JobUse:
+    users, workers = list(job.workers.values()), defaultdict(list)
     for service in state.services.values():
-        serviced.update(worker.node for worker in service.all_workers.values())
-        if state.workers and job and service.works_for(job):
+        if job.workers and service.works_for(job):
             users += service.all_workers.values()
     for worker in users:
         if (node := state.nodes.get(worker.node)) and node.phase != "releasing":
             workers[worker.node].append(worker)
-    version = max((worker.id for worker in users), default=0)
-    return _Use(job, version, workers, serviced)
+    if users and job is state.first_job and not job.outcome:  # so that a spare lacks only the news
+        for node in state.nodes.values():
+            if node.spare and node.phase == "ready" and not node.silent:
+                workers.setdefault(node.name, [])
+    return _JobUse(job, max((worker.id for worker in users), default=0), workers)
 
 
 def _review_copies(turn: Turn, use: _Use) -> None:
-    """Make the current job's copies, and drop those that have no further use."""
-    job = use.job
+    """Make the running jobs' copies, and drop those that have no further use."""
+    for own in use.jobs.values():
+        job = own.job
+        for files in (turn.state.files.nodes[name] for name in own.workers):
+            if not files.copy_for(job.id, job.spec.program.folder):
+                files.copies.append(JobCopy(job.id, job.spec.program.folder, job.spec.outputs))
     for name, files in turn.state.files.nodes.items():
-        if job and name in use.workers and not files.copy_for(job.id, job.spec.program.folder):
-            files.copies.append(JobCopy(job.id, job.spec.program.folder, job.spec.outputs))
         for copy in list(files.copies):
-            is_current = job is not None and copy.job == job.id
-            if job and job.elastic and is_current:
-                _note_checkpoints(copy, job.elastic, use.workers.get(name, []))
+            if copy.job in use.jobs and (elastic := use.jobs[copy.job].job.elastic):
+                _note_checkpoints(copy, elastic, use.workers_at(name, copy))
             if use.is_running(name, copy):
                 _note_ranks(turn, files, copy)
-            elif not copy.has_results and not is_current:
+            elif not copy.has_results and copy.job not in use.jobs:
                 files.copies.remove(copy)
 
 
@@ -156,33 +174,44 @@ def _note_ranks(turn: Turn, files: NodeFiles, copy: JobCopy) -> None:
         copy.fetch_at = turn.now + copy.interval
 
 
-def _stage_tasks(turn: Turn, use: _Use) -> Iterator[Stage]:
-    state, job = turn.state, use.job
-    if job is None or job.outcome or _awaits_results(state, job.spec.program.folder, use.version):
+def _stage_tasks(turn: Turn, use: _Use, own: _JobUse) -> Iterator[Stage]:
+    state, job = turn.state, own.job
+    if job.outcome or not _is_staging(state, own) or _awaits_results(state, use, own):
         return
     folder, outputs = job.spec.program.folder, job.spec.outputs
-    refusals = {name: files_uploads.refusal(state, name) for name in use.workers}
+    refusals = {name: files_uploads.refusal(state, name) for name in own.workers}
     # A delivery may find that its source has changed, and then all the nodes are owed it again.
-    if any(files_uploads.owed_to(state, name) for name in use.workers if not refusals[name]):
+    if any(files_uploads.owed_to(state, name) for name in own.workers if not refusals[name]):
         return
-    for name in use.workers:
+    for name in own.workers:
         files = state.files.nodes[name]
         copy = files.copy_for(job.id, folder)
-        if copy is None or copy.staged >= use.version:
+        if copy is None or copy.staged >= own.version:
             continue
         if refusals[name]:
-            copy.staged, copy.refusal = use.version, refusals[name]
+            copy.staged, copy.refusal = own.version, refusals[name]
         elif files.paths.get(folder) == folder and not any(map(is_outside, outputs)):
-            copy.staged, copy.refusal, copy.collected = use.version, None, use.version
+            copy.staged, copy.refusal, copy.collected = own.version, None, own.version
             _note_ranks(turn, files, copy)
         else:
-            yield Stage(name, job.id, folder, use.version, outputs, use.is_running(name, copy))
+            yield Stage(name, job.id, folder, own.version, outputs, use.is_running(name, copy))
 
 
-def _awaits_results(state: State, folder: str, version: int) -> bool:
-    """Whether some node holds files that must be part of this version."""
+def _is_staging(state: State, own: _JobUse) -> bool:
+    copies = (copy for name in own.workers for copy in state.files.nodes[name].copies)
+    return any(copy.job == own.job.id and copy.staged < own.version for copy in copies)
+
+
+def _awaits_results(state: State, use: _Use, own: _JobUse) -> bool:
+    """Whether some node holds files that must be part of this version.
+
+    Those of a job that runs beside it are not, unless they lie in a copy that it is about to use.
+    """
     return any(
-        copy.folder == folder and _is_behind(files, copy, version) and _is_awaited(state, name)
+        copy.folder == own.job.spec.program.folder
+        and (copy.job == own.job.id or copy.job not in use.jobs or name in own.workers)
+        and _is_behind(files, copy, own.version)
+        and _is_awaited(state, name)
         for name, files in state.files.nodes.items()
         for copy in files.copies
     )
@@ -204,13 +233,8 @@ def _is_awaited(state: State, name: str) -> bool:
 
 
 def _collect_tasks(turn: Turn, use: _Use) -> Iterator[Collect]:
-    state, job = turn.state, use.job
-    staging = any(
-        copy.staged < use.version
-        for name in use.workers
-        for copy in state.files.nodes[name].copies
-        if job and copy.job == job.id
-    )
+    state = turn.state
+    staging = {id for id, own in use.jobs.items() if _is_staging(state, own)}
     for name, files in state.files.nodes.items():
         leaving = files_release.is_leaving(state, name)
         if leaving and not files.processes_ended:
@@ -229,25 +253,28 @@ def _collect_tasks(turn: Turn, use: _Use) -> Iterator[Collect]:
                 copy.checkpoints if _needs_backup(files, copy) else "",
                 running=running or any(use.is_running(name, other) for other in others),
                 final=not running,
-                ended=not running and (job is None or job.id != copy.job or bool(job.outcome)),
+                ended=not running
+                and (copy.job not in use.jobs or bool(use.jobs[copy.job].job.outcome)),
                 leaving=leaving,
             )
 
 
-def _is_due(turn: Turn, use: _Use, files: NodeFiles, copy: JobCopy, staging: bool) -> bool:
+def _is_due(turn: Turn, use: _Use, files: NodeFiles, copy: JobCopy, staging: set[int]) -> bool:
     """While ranks run, their files are fetched now and then, in case their node dies."""
-    if _is_behind(files, copy, use.version):
+    own = use.jobs.get(copy.job)
+    if _is_behind(files, copy, own.version if own else use.version):
         return True
-    if staging or files.paths.get(copy.folder, copy.folder) == copy.folder:
+    is_staging = copy.job in staging if own else bool(staging)
+    if is_staging or files.paths.get(copy.folder, copy.folder) == copy.folder:
         return False
-    if copy.job == NO_JOB and use.job and use.job.spec.program.folder == copy.folder:
+    if own is None and any(c.job in use.jobs and c.folder == copy.folder for c in files.copies):
         return False  # the job's own fetches cover the folder, and keep to its outputs
     return turn.passed(copy.fetch_at)
 
 
-def _checkpoint_tasks(turn: Turn, use: _Use) -> Iterator[FileTask]:
-    state, job = turn.state, use.job
-    if job is None or job.elastic is None:
+def _checkpoint_tasks(turn: Turn, own: _JobUse) -> Iterator[FileTask]:
+    state, job = turn.state, own.job
+    if job.elastic is None:
         return
     folder, unsafe, restores = job.spec.program.folder, False, []
     stuck: set[str] = set()  # nodes whose newest checkpoint cannot be copied
@@ -268,7 +295,7 @@ def _checkpoint_tasks(turn: Turn, use: _Use) -> Iterator[FileTask]:
                 stuck.add(name)
             else:
                 unsafe |= _is_awaited(state, name)
-        for worker in use.workers.get(name, ()):
+        for worker in own.workers.get(name, ()):
             if attempt := _awaited_restore(files, copy, worker):
                 restores.append(RestoreCheckpoint(name, job.id, folder, copy.checkpoints, attempt))
     if not unsafe:

@@ -101,8 +101,8 @@ def _done(turn: Turn, transfer: Transfer, done: TransferDone) -> None:
 def _job_task_done(
     turn: Turn, transfer: Transfer, task: JobTask, copy: JobCopy, done: TransferDone
 ) -> None:
-    files, job = turn.state.files.nodes[task.node], turn.state.current_job
-    if job and job.id == task.job and done.saved is not None:
+    files, job = turn.state.files.nodes[task.node], turn.state.job(task.job)
+    if job and not job.done and done.saved is not None:
         note_saved(turn, job, done.saved)
     match task:
         case Stage(version=version):
@@ -133,8 +133,8 @@ def _collected(
     if (files.left_behind and not files.has_results) or transfer.cause == "file":
         message = f"The results that were still on {task.node} have now been fetched."
         turn.note("output_recovered", message, task.node, task.job or None)
-        job = turn.state.current_job
-        if job and job.id == task.job and "could not be fetched" in job.warning:
+        job = turn.state.job(task.job)
+        if job and not job.done and "could not be fetched" in job.warning:
             job.warning = ""
     copy.problem = None
 
@@ -185,5 +185,5 @@ def _file_failed(turn: Turn, task: JobTask, copy: JobCopy, reason: str, is_news:
             message = f"The checkpoint could not be copied to {task.node}: {reason}."
     if is_news:
         turn.note(kind, message, task.node, task.job or None)
-        if (job := turn.state.current_job) and job.id == task.job:
+        if (job := turn.state.job(task.job)) and not job.done:
             job.warning = message

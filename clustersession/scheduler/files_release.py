@@ -7,10 +7,12 @@ files left in place, or with its disk kept, and users are told where they are.
 from collections.abc import Iterator
 
 from clustersession.model.orders import NO_JOB
+from clustersession.scheduler.files_outcomes import SHORTEST_INTERVAL
 from clustersession.scheduler.files_state import (
     Collect,
     EndProcesses,
     FileTask,
+    JobCopy,
     KeepDisk,
     NodeFiles,
     Transfer,
@@ -22,6 +24,7 @@ from clustersession.scheduler.turn import Release, Turn
 HOLD_SECONDS = 60.0
 ABRUPT_HOLD_SECONDS = 10.0  # it was lost or killed, and a replacement may need its place
 LAST_CHANCE_HOLD_SECONDS = 600.0  # a batch job's nodes cannot be reached again
+_LATE_FETCH_SECONDS = 5.0  # a fetch that has taken longer may have been of a large file
 
 
 def is_leaving(state: State, name: str) -> bool:
@@ -35,7 +38,7 @@ def is_done(state: State) -> bool:
 
 def note_abrupt_end(state: State, name: str) -> None:
     """An ended job has nothing to wait for but its results, so their node is held as usual."""
-    job = state.current_job
+    job = state.job_on(name)
     if name in state.files.nodes and not (job and job.outcome):
         state.files.nodes[name].abrupt = True
 
@@ -151,11 +154,27 @@ def _leave_behind(turn: Turn, name: str, files: NodeFiles, reason: str) -> None:
         fate = f"They are in {paths} on {files.allocation.host}."
     elif files.disk_kept and files.disk:
         fate = f"They are in {paths} on its disk {files.disk}, which is kept and costs money."
+    elif all(_wrote_nothing_new(state, name, copy) for copy in copies):
+        message = (
+            f"{name} had no new files of {whose} when it was last checked, seconds before its "
+            "end. Any that came after that are gone with it."
+        )
+        turn.note("output_unchecked", message, name, copies[-1].job or None)
+        return
     else:
-        fate = "They are lost with it."
+        fate = "What was not fetched earlier is lost with it."
     message = f"The latest results of {whose} could not be fetched from {name}: {reason}. {fate}"
     state.files.left_behind[name] = message
-    job = state.current_job
-    if job and any(copy.job == job.id for copy in copies):
-        job.warning = message
+    for job in state.running_jobs:
+        if any(copy.job == job.id for copy in copies):
+            job.warning = message
     turn.note("output_stranded", message, name, copies[-1].job or None)
+
+
+def _wrote_nothing_new(state: State, name: str, copy: JobCopy) -> bool:
+    """Whether its job goes on, its last fetch found no file, and the next was not overdue."""
+    failure, job = link_failure(state, name), state.job(copy.job)
+    if failure is None or job is None or job.outcome or copy.problem:
+        return False
+    is_overdue = failure.failing_since > copy.fetch_at + _LATE_FETCH_SECONDS
+    return copy.interval > SHORTEST_INTERVAL and not is_overdue

@@ -1,6 +1,13 @@
-"""Runs the jobs one at a time, in the order of their arrival."""
+"""Takes each job from the queue to its end, and then out of the state."""
 
-from clustersession.scheduler import attempts, checkpoints, files, regrouping
+from clustersession.scheduler import (
+    attempts,
+    checkpoints,
+    elastic_failures,
+    files,
+    queueing,
+    regrouping,
+)
 from clustersession.scheduler.policy import policy_of
 from clustersession.scheduler.state import JobRecord
 from clustersession.scheduler.turn import Archive, Turn
@@ -17,13 +24,16 @@ def reconcile(turn: Turn) -> None:
 
 def judge_ended(turn: Turn) -> None:
     """A job that ended while there was no controller is judged before its nodes' fate is."""
-    job = turn.state.current_job
-    ranks = [worker for worker in turn.state.active_workers() if worker.place.kind == "rank"]
-    if job and ranks and all(worker.status.exit is not None for worker in ranks):
-        _advance_job(turn, job)
+    for job in turn.state.running_jobs:
+        ranks = [worker for worker in job.active_workers() if worker.place.kind == "rank"]
+        if ranks and all(worker.status.exit is not None for worker in ranks):
+            _advance_job(turn, job)
 
 
 def _advance_job(turn: Turn, job: JobRecord) -> None:
+    if job.outcome is None and elastic_failures.must_start_over(job):
+        attempts.stop(job.active_workers(), within=0)
+        job.elastic = None
     if job.outcome is None and job.elastic:
         regrouping.advance(turn, job, job.elastic)
     elif job.outcome is None:
@@ -32,31 +42,41 @@ def _advance_job(turn: Turn, job: JobRecord) -> None:
 
 def _advance(turn: Turn) -> None:
     state = turn.state
-    for job in state.jobs:
-        if job.outcome and not job.done and job is not state.current_job:
-            _finish(turn, job)  # cancelled while it was queued
-    while current := state.current_job:
-        _forget_stopped(turn)
-        _advance_job(turn, current)
-        if current.outcome is None:
+    for job in state.queued_jobs:
+        if job.outcome:
+            _finish(turn, job)
+    newest = 0  # each job advances once, and one that ends can let later ones in
+    while True:
+        for job in state.running_jobs:
+            _forget_stopped(job)
+        queueing.share_out(state)
+        due = [job for job in state.running_jobs if job.id > newest]
+        for job in due:
+            newest = job.id
+            _advance_job(turn, job)
+            if job.outcome:
+                _end(turn, job)
+        if not any(job.done for job in due):
             return
-        _wind_down(turn, current)
-        _forget_stopped(turn)
-        let_go = all(each.has_finished_with(state, current) for each in state.services.values())
-        if state.workers or not let_go or not files.is_collected(turn, current):
-            return
-        _finish(turn, current)
-        turn.wake_at = turn.now  # the idle limit starts here
+
+
+def _end(turn: Turn, job: JobRecord) -> None:
+    _wind_down(turn, job)
+    _forget_stopped(job)
+    let_go = all(each.has_finished_with(turn.state, job) for each in turn.state.services.values())
+    if not job.workers and let_go and files.is_collected(turn, job):
+        _finish(turn, job)
+        turn.wake_at = turn.now  # the idle limit starts here, and other jobs may take its nodes
 
 
 def _archive(turn: Turn) -> None:
-    """Move the oldest finished jobs out of the state, which is stored whole at each decision."""
+    """Move finished jobs out of the state, which is stored whole at each decision."""
     state = turn.state
-    while len(state.jobs) > FINISHED_JOBS_KEPT and state.jobs[FINISHED_JOBS_KEPT].done:
-        if not state.jobs[0].done:
-            return
-        turn.effects.append(Archive(job_view(state, state.jobs.pop(0), None)))
-        state.jobs_archived += 1
+    finished = sorted((job for job in state.jobs if job.done), key=lambda job: job.ended or 0)
+    if old := {job.id: job for job in finished[:-FINISHED_JOBS_KEPT]}:
+        turn.effects += (Archive(job_view(state, job)) for job in old.values())
+        state.jobs = [job for job in state.jobs if job.id not in old]
+        state.jobs_archived += len(old)
 
 
 def _wind_down(turn: Turn, job: JobRecord) -> None:
@@ -70,17 +90,17 @@ def _wind_down(turn: Turn, job: JobRecord) -> None:
     if (job.outcome == "cancelled" or out_of_time) and elastic and (save or lives_on):
         regrouping.save_and_leave(turn, job, elastic, save)
     else:
-        attempts.stop(turn.state.active_workers(), job.spec.grace)
+        attempts.stop(job.active_workers(), job.spec.grace)
 
 
-def _forget_stopped(turn: Turn) -> None:
-    for worker in list(turn.state.workers.values()):
+def _forget_stopped(job: JobRecord) -> None:
+    for worker in list(job.workers.values()):
         if worker.stop_within is not None and worker.status.gone:
-            del turn.state.workers[worker.id]
+            del job.workers[worker.id]
 
 
 def _finish(turn: Turn, job: JobRecord) -> None:
-    job.done = True
+    job.done, job.ended, job.share, job.nodes = True, turn.now, 0, []
     if job.elastic:
         checkpoints.finish(turn, job, job.elastic)
     elif policy_of(job.spec.runtime).has_fixed_size_loops:

@@ -4,7 +4,7 @@ from collections import Counter
 
 from clustersession.scheduler import attempts
 from clustersession.scheduler.elastic_failures import break_attempts
-from clustersession.scheduler.state import Node, State
+from clustersession.scheduler.state import JobRecord, Node, State
 from clustersession.scheduler.turn import Turn
 
 NEIGHBOURS = 4  # on each side, so that probing costs a node the same in a session of any size
@@ -75,7 +75,7 @@ def choose_interfaces(turn: Turn, ring: Ring) -> None:
 def evictions(turn: Turn, ring: Ring) -> list[tuple[Node, str]]:
     """The nodes to evict now, each with the reason."""
     state = turn.state
-    spared = _only_copy_out_of_sight(state)
+    spared = {name for job in state.running_jobs for name in _only_copy_out_of_sight(state, job)}
     cuts: set[tuple[str, str]] = set()
     lost = []
     for name, peers in ring.items():
@@ -106,9 +106,9 @@ def _confirms(watcher: Node, target: Node) -> bool:
     return not is_probed(target) or _results(watcher, target).get(target.address, False)
 
 
-def _only_copy_out_of_sight(state: State) -> set[str]:
+def _only_copy_out_of_sight(state: State, job: JobRecord) -> set[str]:
     """If the whole job is silent it may be training on, and evicting it would start a second."""
-    workers = state.active_workers()
+    workers = job.active_workers()
     is_broken = any(worker.failed_at is not None for worker in workers)  # then it is not training
     members = {w.node for w in workers if w.holds}
     members = members or {w.node for w in workers if w.alive and not is_broken}
@@ -117,8 +117,9 @@ def _only_copy_out_of_sight(state: State) -> set[str]:
 
 def _least_connected(state: State, cuts: set[tuple[str, str]]) -> tuple[Node, str]:
     count = Counter(name for cut in cuts for name in cut)
-    workers = state.active_workers()
-    at_work = {w.node for w in workers if w.holds} or {w.node for w in workers}
+    at_work: set[str] = set()
+    for workers in (job.active_workers() for job in state.running_jobs):
+        at_work |= {w.node for w in workers if w.holds} or {w.node for w in workers}
     newest_first = [node for node in reversed(state.nodes.values()) if node.name in count]
     node = max(newest_first, key=lambda n: (n.silent, n.name not in at_work, count[n.name]))
     others = sorted({name for cut in cuts if node.name in cut for name in cut} - {node.name})
@@ -128,7 +129,8 @@ def _least_connected(state: State, cuts: set[tuple[str, str]]) -> tuple[Node, st
 
 def _interrupt_job(turn: Turn, node: str, victims: set[str]) -> None:
     """Ranks that talk over a network that has failed would wait for ever."""
-    job, workers = turn.state.current_job, turn.state.active_workers()
+    job = turn.state.job_on(node)
+    workers = job.active_workers() if job else []
     members = {worker.node for worker in workers if worker.attempts}
     if job and not job.outcome and node in members and victims & members:
         attempts.disturb(turn, job, f"{node}'s network failed")

@@ -1,6 +1,7 @@
 """Works toward the wanted number of nodes."""
 
 from clustersession.diagnosis.first_cause import of_lost_node
+from clustersession.model.snapshot import Diagnosis
 from clustersession.scheduler import (
     attempts,
     checkpoints,
@@ -8,9 +9,10 @@ from clustersession.scheduler import (
     files_release,
     hosts,
     network,
+    spares,
     spending,
 )
-from clustersession.scheduler.state import Drain, Node, State, WorkerRecord
+from clustersession.scheduler.state import Drain, JobRecord, Node, State, WorkerRecord
 from clustersession.scheduler.turn import Allocate, Boot, Turn
 
 BOOT_SECONDS = 900.0  # setup and imports can be slow on a network file system
@@ -35,18 +37,22 @@ def reconcile(turn: Turn) -> None:
     if expiry.review(turn):
         stop_session(turn, "The session is stopping, since its time is up.")
     ready = sum(node.usable for node in state.nodes.values())
-    state.started |= ready >= state.wanted - state.unreplaced
+    ready_spares = sum(node.spare and node.phase == "ready" for node in state.nodes.values())
+    state.started |= ready + ready_spares >= state.wanted - state.unreplaced + spares.wanted(state)
     if reason := spending.reason_to_stop(turn):
         checkpoints.keep_for_later(state)
         stop_session(turn, reason)
     staying = [node for node in state.nodes.values() if node.staying and not node.retiring]
     state.unreplaced = min(state.unreplaced, state.wanted)
-    missing = state.wanted - state.unreplaced - len(staying)
-    for _ in range(missing):
-        _request(turn)
-    if missing < 0:
-        for node in _in_release_order(state, staying)[:-missing]:
-            node.drain = Drain("release", turn.now)
+    size = state.wanted - state.unreplaced
+    spares.promote(turn, staying, size)
+    for is_spare, count in ((False, size), (True, spares.wanted(state))):
+        own = [node for node in staying if node.spare == is_spare]
+        for _ in range(count - len(own)):
+            _request(turn, is_spare)
+        if count < len(own):
+            for node in _in_release_order(state, own)[: len(own) - count]:
+                node.drain = Drain("release", turn.now)
 
 
 def finish_drains(turn: Turn) -> None:
@@ -55,14 +61,18 @@ def finish_drains(turn: Turn) -> None:
     for node in list(state.nodes.values()):
         if node.drain is None:
             continue
-        workers = [w for w in state.workers.values() if w.node == node.name and not w.status.gone]
-        deadline = node.drain.since + _drain_seconds(state, workers)
+        job = state.job_on(node.name)
+        of_job = job.workers.values() if job else ()
+        workers = [w for w in of_job if w.node == node.name and not w.status.gone]
+        deadline = node.drain.since + (
+            _drain_seconds(state, job, workers) if job else DRAIN_SECONDS
+        )
         if node.retiring and node.term and not state.stopping:
             deadline = max(deadline, node.term.ends_at)  # its successor may be slow to set up
         at_work = workers or any(each.needs(state, node) for each in state.services.values())
         if at_work and not turn.passed(deadline):
             continue
-        if any(checkpoints.is_held_back(state, worker) for worker in workers):
+        if job and any(checkpoints.is_held_back(state, job, worker) for worker in workers):
             continue
         cause = f"{node.name} was ended, its ranks not having stopped in time"
         if workers:
@@ -76,7 +86,7 @@ def finish_drains(turn: Turn) -> None:
             _lose_workers(turn, node, cause)
             node.boot += 1
             boot(turn, node)
-    is_empty = not state.nodes and not state.current_job and files_release.is_done(state)
+    is_empty = not state.nodes and not state.first_job and files_release.is_done(state)
     if state.stopping and is_empty and not state.stopped:
         state.stopped = True
         turn.note("stopped", "The session has stopped.")
@@ -104,14 +114,16 @@ def lose(turn: Turn, node: Node, reason: str, hopeless: bool = False) -> None:
     cause, message = f"{node.name} {what}", f"{node.name}{where} {what}: {reason.rstrip('.')}."
     turn.note("node_lost" if was_ready else "node_failed", message, node.name)
     charged = False
-    if (job := state.current_job) and not job.outcome:
+    if (job := state.job_on(node.name)) and not job.outcome:
         charged = attempts.refund(turn, job, node.name)
-        ranks = [w.seat.rank for w in state.active_workers() if w.node == node.name and w.seat]
+        ranks = [w.seat.rank for w in job.active_workers() if w.node == node.name and w.seat]
         if ranks or charged:
             others = sum(
-                w.node != node.name and w.place.kind != "helper" for w in state.active_workers()
+                w.node != node.name and w.place.kind != "helper" for w in job.active_workers()
             )
             job.diagnosis = of_lost_node(node.name, min(ranks, default=None), message, others)
+            if job.diagnosis.kind == "host_oom":
+                _blame_job(turn, job, job.diagnosis)
     files_release.note_abrupt_end(state, node.name)
     release(turn, node, cause)
     if was_ready and not charged:
@@ -120,11 +132,20 @@ def lose(turn: Turn, node: Node, reason: str, hopeless: bool = False) -> None:
         return
     if not was_ready:
         state.boot_failures += 1
-    if hopeless or state.boot_failures >= BOOT_TRIES or not state.spec.auto_replace:
+    is_final = hopeless or state.boot_failures >= BOOT_TRIES or not state.spec.auto_replace
+    if is_final and not spares.give_up_one(state) and not node.spare:
         state.unreplaced += 1
         state.problem = message
         if not state.started and not was_ready:
             stop_session(turn, "The session is stopping, since it could not start.")
+
+
+def _blame_job(turn: Turn, job: JobRecord, diagnosis: Diagnosis) -> None:
+    """A job that fills its node's memory would do so on each replacement, without end."""
+    if attempts.may_restart(turn, job, diagnosis, transient=True):
+        attempts.charge(turn, job, diagnosis)
+    else:
+        attempts.fail(turn, job, diagnosis)
 
 
 def suspend(turn: Turn, node: Node, suspended: bool) -> None:
@@ -173,42 +194,51 @@ def _without_suspended(turn: Turn, ring: network.Ring) -> network.Ring:
     return {name: list(filter(counts, ring[name])) for name in ring if counts(nodes[name])}
 
 
-def _request(turn: Turn) -> None:
-    node = Node(name_of(turn.state.nodes_made), since=turn.now)
+def _request(turn: Turn, spare: bool) -> None:
+    node = Node(name_of(turn.state.nodes_made), since=turn.now, spare=spare)
     turn.state.nodes_made += 1
     turn.state.nodes[node.name] = node
-    turn.note("node_requested", f"{node.name} was requested.", node.name)
+    turn.note(
+        "node_requested", f"{node.name} was requested{' as a spare' if spare else ''}.", node.name
+    )
     turn.effects.append(Allocate(node.name))
 
 
 def _in_release_order(state: State, nodes: list[Node]) -> list[Node]:
     """Nodes that are not ready first, then silent ones, then idle ones, then the newest."""
-    busy = {worker.node for worker in state.active_workers()}
+    busy = {worker.node for job in state.running_jobs for worker in job.active_workers()}
+    # A job can spare what it has beyond its fewest. Then the newest job gives up all of its own.
+    costs = {
+        name: (2 if place < job.fewest_nodes else 1, -job.id)
+        for job in state.running_jobs
+        for place, name in enumerate(job.nodes)
+    }
     leaders = {service.leader for service in state.services.values()}
     newest_first = nodes[::-1]
     newest_first.sort(
         key=lambda n: (
-            n.usable,
+            n.phase == "ready" and n.drain is None,
             n.phase != "requested",
             not n.silent,
             n.name in leaders,
             n.name in busy,
+            costs.get(n.name, (0, 0)),
         )
     )
     return newest_first
 
 
 def _lose_workers(turn: Turn, node: Node, cause: str) -> None:
-    for worker in list(turn.state.workers.values()):
-        if worker.node == node.name:
-            attempts.lose_worker(turn, worker, cause)
+    for job in turn.state.running_jobs:
+        for worker in job.workers.values():
+            if worker.node == node.name:
+                attempts.lose_worker(turn, job, worker, cause)
     for service in turn.state.services.values():
         service.lose_node(turn, node, cause)
 
 
-def _drain_seconds(state: State, workers: list[WorkerRecord]) -> float:
-    held_elsewhere = any(w.holds and state.nodes[w.node].usable for w in state.active_workers())
+def _drain_seconds(state: State, job: JobRecord, workers: list[WorkerRecord]) -> float:
+    held_elsewhere = any(w.holds and state.nodes[w.node].usable for w in job.active_workers())
     if any(worker.holds_shard or (worker.holds and not held_elsewhere) for worker in workers):
         return HANDOVER_SECONDS
-    job = state.current_job
-    return DRAIN_SECONDS + (job.spec.grace if job else 0)
+    return DRAIN_SECONDS + job.spec.grace

@@ -7,8 +7,11 @@ from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.status import LoopStatus, NodeStatus, WorkerStatus
 from clustersession.scheduler import (
     alarms,
+    attempts,
     checkpoints,
+    debugging,
     expiry,
+    explanations,
     files_outcomes,
     files_release,
     jobs,
@@ -23,6 +26,7 @@ from clustersession.scheduler.events import (
     Charged,
     Event,
     Fenced,
+    FileMissed,
     Heard,
     Inspected,
     Lost,
@@ -57,7 +61,7 @@ def observe(turn: Turn, event: Event) -> None:
             turn.state.spent += dollars
         case RuntimeData():
             policy_of(event.runtime).observe(turn, event)
-        case Calmed() | Alarmed() | Inspected():
+        case Calmed() | Alarmed() | Inspected() | FileMissed():
             alarms.observe(turn, event)
         case _ if isinstance(event, FileEvent):
             files_outcomes.observe(turn, event)
@@ -117,9 +121,10 @@ def _node_status(turn: Turn, node: Node, status: NodeStatus) -> None:
     node.facts, node.ports, node.reach = status.facts, status.ports, status.reach
     node.warmed, node.interface = status.ready, node.interface or status.facts.interfaces[0]
     node.used_ports = tuple(port for port in node.used_ports if port in status.ports)
+    job = turn.state.job_on(node.name) if status.has_notice else None
     at_work = [
         w
-        for w in (turn.state.active_workers() if status.has_notice else ())
+        for w in (job.active_workers() if job else ())
         if w.node == node.name and w.status.exit != 0
     ]
     for seen in status.workers:
@@ -131,14 +136,19 @@ def _node_status(turn: Turn, node: Node, status: NodeStatus) -> None:
 
 
 def _worker_status(turn: Turn, worker: WorkerRecord, status: WorkerStatus) -> None:
-    before, worker.status = worker.loop, status
+    was_stopped = worker.status.breakpoint is not None
+    before, trained, worker.status = worker.loop, worker.status.training, status
     if worker.failed_at is None and (status.raised is not None or status.exit):
         worker.failed_at = turn.now
-    job = turn.state.current_job
-    if job and worker.id in turn.state.workers and status.caution not in ("", job.caution):
+    job = turn.state.job_of(worker.id)
+    if job and status.caution not in ("", job.caution):
         job.caution = status.caution
         _noted(turn, Noted("warning", status.caution, job=job.id, warning=True))
-    if job and worker.id in turn.state.workers and status.loop and status.loop != before:
+    if job and status.breakpoint and not was_stopped:
+        debugging.note_stop(turn, job, worker)
+    if job and status.training != trained:
+        explanations.review_training(turn, job, attempts.ranks_of(job))
+    if job and status.loop and status.loop != before:
         _loop_status(turn, job, worker, status.loop, before)
 
 

@@ -86,7 +86,7 @@ def worker_order(
         worker.id,
         Label(job.id, first.attempt, first.rank, worker.place.role),
         plan.program,
-        {**plan.env, **_late_start(state, job, worker)},
+        {**plan.env, **_late_start(job, worker)},
         worker.place.local_rank,
         worker.place.threads,
         worker.stop_within,
@@ -96,15 +96,17 @@ def worker_order(
         watch_saves=job.awaits_saves_since is not None and job.elastic is None,
         waits_for=plan.waits_for,
         config=plan.config,
+        answer=worker.answer,
+        profiles=worker.profiles,
     )
 
 
-def _late_start(state: State, job: JobRecord, worker: WorkerRecord) -> dict[str, str]:
+def _late_start(job: JobRecord, worker: WorkerRecord) -> dict[str, str]:
     """A framework's script sets itself up on a new rank as it did at the job's first size."""
     size = job.elastic.first_size if job.elastic else 0
     if not size or worker.place.seat.port:  # only the first attempt's ranks start with a port
         return {}
-    others = [other for other in state.active_workers() if other is not worker]
+    others = [other for other in job.active_workers() if other is not worker]
     joins = any(other.holds for other in others)
     # Where none holds the state, the oldest is seated first, and so must start as rank 0.
     rank = max(worker.place.seat.rank, 1) if joins else sum(o.id < worker.id for o in others)
@@ -116,8 +118,8 @@ def _late_start(state: State, job: JobRecord, worker: WorkerRecord) -> dict[str,
 def _worker_orders(state: State, context: OrderContext) -> Iterator[tuple[str, WorkerOrder]]:
     for service in state.services.values():
         yield from service.orders(state, context)
-    if job := state.current_job:
-        for worker, plan in plans(state, job, state.workers, context.session_id):
+    for job in state.running_jobs:
+        for worker, plan in plans(state, job, job.workers, context.session_id):
             yield worker.node, worker_order(state, job, worker, plan, context)
 
 

@@ -19,16 +19,17 @@ def announce(turn: Turn, job: JobRecord, workers: list[WorkerRecord]) -> None:
     if after == before and all(state.nodes[worker.node].usable for worker in workers):
         return
     now_at = "" if job.step is None else f" from step {job.step}"
-    turn.warning = (
+    warning = (
         f"Job {job.id} ({job.spec.name}) is not an elastic loop, so this restarts its ranks. "
         f"It goes back{now_at} to its start, unless it loads a checkpoint of its own."
     )
     if after != before:
-        turn.warning += (
+        warning += (
             f" It will have {counted(after, 'rank')} in place of {before}, which changes its "
             "global batch unless the script allows for that."
         )
-    turn.note("restart_planned", turn.warning, job=job.id)
+    turn.warning = f"{turn.warning} {warning}".strip()
+    turn.note("restart_planned", warning, job=job.id)
 
 
 def saves_are_finished(turn: Turn, job: JobRecord, workers: list[WorkerRecord]) -> bool:

@@ -61,6 +61,10 @@ class Policy(ABC):
     # False where ranks run inside processes that outlive the job. Those cannot be started again,
     # and must be left at a step boundary.
     owns_processes = True
+    # False where a job's processes are on every node, whatever size it asks for.
+    shares_session = True
+    # False where the job's own processes are not those that train.
+    can_profile = True
     # True where a loop keeps the session's checkpoint without the scheduler hearing of it.
     has_fixed_size_loops = False
 

@@ -16,7 +16,7 @@ class RestartingPolicy(Policy):
     """The base of most runtimes. Its hooks say which process is to blame for a failure."""
 
     def advance(self, turn: Turn, job: JobRecord) -> None:
-        state, workers = turn.state, turn.state.active_workers()
+        state, workers = turn.state, job.active_workers()
         is_well = bool(workers) and review(self, turn, job, workers)
         if is_well and turn.changes_nodes:
             planned_restarts.announce(turn, job, workers)
@@ -28,7 +28,7 @@ class RestartingPolicy(Policy):
             attempts.stop(workers, job.spec.grace)
         if job.outcome is None and workers:
             _explain_wait(turn, job)
-        if job.outcome is None and is_clear(state):
+        if job.outcome is None and is_clear(job):
             _launch(turn, job)
 
     def suspects(self, workers: list[WorkerRecord]) -> list[WorkerRecord]:
@@ -48,9 +48,9 @@ class RestartingPolicy(Policy):
         return False
 
 
-def is_clear(state: State) -> bool:
+def is_clear(job: JobRecord) -> bool:
     """The old ranks go first: they hold the GPUs, and may be writing a checkpoint."""
-    return all(w.stop_within is not None and w.status.gone for w in state.workers.values())
+    return all(w.stop_within is not None and w.status.gone for w in job.workers.values())
 
 
 def review(
@@ -58,7 +58,7 @@ def review(
 ) -> bool:
     """Whether all is well, and the job goes on."""
     deciding = [worker for worker in workers if worker.place.kind == "rank"]
-    if all(worker.status.exit == 0 for worker in deciding):
+    if all(worker.status.exit == 0 and worker.failed_at is None for worker in deciding):
         attempts.succeed(turn, job, [worker for worker in workers if worker.place.kind != "helper"])
     elif any(worker.lost for worker in workers):
         attempts.stop(workers, job.spec.grace)
@@ -72,9 +72,10 @@ def review(
 
 
 def begin(turn: Turn, job: JobRecord, nodes: list[Node], port: int) -> None:
+    beside = attempts.nodes_of_other_jobs(turn.state, job, nodes)
     seated = [
         (attempts.add_worker(turn.state, job, node, place), place.seat)
-        for node, place in attempts.placements(job, nodes, port)
+        for node, place in attempts.placements(job, nodes, port, beside)
     ]
     attempts.begin_attempt(turn, job, seated)
 
@@ -127,9 +128,9 @@ def _time_to_find_dead_nodes(state: State, workers: list[WorkerRecord]) -> float
 def _explain_wait(turn: Turn, job: JobRecord) -> None:
     """Say what a process is held back for."""
     state, job.waiting = turn.state, ""
-    unstarted = any(worker.status.pid is None for worker in state.active_workers())
+    unstarted = any(worker.status.pid is None for worker in job.active_workers())
     if unstarted and turn.passed(job.attempt_since + _QUIET_SECONDS):
-        for worker, plan in plans(state, job, state.workers, ""):
+        for worker, plan in plans(state, job, job.workers, ""):
             if plan.waits_for:
                 job.waiting = f"{worker.place.role or 'A rank'} waits for {plan.waits_for}."
 
@@ -151,8 +152,8 @@ def _is_whole(state: State, job: JobRecord, nodes: list[Node]) -> bool:
     """Whether to start on these, where more nodes are moments away and would mean a restart."""
     if job.spec.size is None:
         return len(nodes) == state.wanted
-    booting = any(node.phase == "booting" for node in state.nodes.values())
-    return len(nodes) == job.spec.size[1] or not booting
+    booting = any(node.phase == "booting" and not node.spare for node in state.nodes.values())
+    return len(nodes) == job.share or not booting
 
 
 def _launch(turn: Turn, job: JobRecord) -> None:
@@ -160,7 +161,7 @@ def _launch(turn: Turn, job: JobRecord) -> None:
     nodes = attempts.candidates(state, job)
     need = job.spec.size[0] if job.spec.size else max(1, state.wanted)
     if len(nodes) < need:
-        job.waiting = attempts.shortage(state, len(nodes), need)
+        job.waiting = attempts.shortage_of(state, job, len(nodes), need)
     elif job.attempt == 0 and not _is_whole(state, job, nodes):
         job.waiting = "More of its nodes are about to be ready."
     elif silent := [node.name for node in nodes if node.silent]:

@@ -5,14 +5,14 @@ leave only from an attempt that is at work.
 """
 
 from clustersession.scheduler import attempts
-from clustersession.scheduler.state import Elastic, JobRecord, State, WorkerRecord
+from clustersession.scheduler.state import Elastic, JobRecord, WorkerRecord
 from clustersession.scheduler.turn import Turn
 
 RETRY_SECONDS = 30.0  # with the same ranks, since other programs may have freed some memory
 
 
 def review(turn: Turn, job: JobRecord, elastic: Elastic) -> None:
-    workers = turn.state.active_workers()
+    workers = job.active_workers()
     shortage = _shortage(job, workers)
     if shortage and elastic.directive.dissolved < job.attempt:
         attempts.direct(elastic, dissolved=job.attempt)
@@ -39,12 +39,13 @@ def wait_for_memory(turn: Turn, job: JobRecord, members: list[WorkerRecord]) -> 
     return f"It waits for another node. {shortage}"
 
 
-def is_unprotected(state: State) -> bool:
+def is_unprotected(job: JobRecord) -> bool:
     """Whether the loss of one more node could lose a shard, with no checkpoint to go back to."""
-    job, workers = state.current_job, state.active_workers()
-    if job is None or job.elastic is None or job.elastic.saved is not None:
+    if job.elastic is None or job.elastic.saved is not None:
         return False
-    return any(w.holds_shard and w.phase not in ("training", "paused") for w in workers)
+    return any(
+        w.holds_shard and w.phase not in ("training", "paused") for w in job.active_workers()
+    )
 
 
 def _shortage(job: JobRecord, workers: list[WorkerRecord]) -> str:

@@ -2,6 +2,7 @@
 
 from clustersession.model.snapshot import Cost
 from clustersession.model.words import length_in_words
+from clustersession.scheduler import debugging
 from clustersession.scheduler.state import JobRecord, Node, State
 from clustersession.scheduler.turn import Turn
 
@@ -50,34 +51,40 @@ def _too_dear(turn: Turn) -> str | None:
     if not state.cost_warned and turn.passed(warning_at):
         state.cost_warned, left = True, length_in_words(stop_at - turn.now)
         turn.note("cost_warning", message := f"The session has spent {spent}, and stops in {left}.")
-        if job := state.current_job:
+        for job in state.running_jobs:
             job.warning = message
     return f"The session is stopping, having spent {spent}." if turn.passed(stop_at) else None
 
 
-def _is_stranded(state: State) -> bool:
+def _is_stranded(state: State, job: JobRecord) -> bool:
     """A job that waits for nodes that nobody is bringing would hold the others for ever."""
-    job = state.current_job
-    if job is None or not job.waiting:
+    is_short = state.wanted > 0 and job.share < job.fewest_nodes
+    return bool(job.waiting) and (bool(state.unreplaced) or is_short)
+
+
+def _hangs(state: State, job: JobRecord) -> bool:
+    """And no service has other work. A `hang_timeout` ends a hang by itself."""
+    if job.alarm is None or job.alarm.kind != "hang" or job.spec.hang_timeout:
         return False
-    return bool(state.unreplaced) or 0 < state.wanted < (job.spec.size or (1,))[0]
-
-
-def _hung_job(state: State) -> JobRecord | None:
-    """The job, if it hangs and is all the work there is. A `hang_timeout` ends a hang by itself."""
-    job = state.current_job
-    if job is None or job.alarm is None or job.alarm.kind != "hang" or job.spec.hang_timeout:
-        return None
     others = (each for runtime, each in state.services.items() if runtime != job.spec.runtime)
-    return None if any(each.is_busy for each in others) else job
+    return not any(each.is_busy for each in others)
+
+
+def _waits_at_a_cost(state: State, job: JobRecord) -> bool:
+    """A forgotten breakpoint must not run up a bill. Each command to the debugger is a use."""
+    return bool(debugging.stopped_ranks(job)) and cost_of(state) is not None
 
 
 def _idle(turn: Turn) -> str | None:
-    state, limit, hung = turn.state, turn.state.spec.idle_timeout, _hung_job(turn.state)
-    is_idle = not state.is_busy or _is_stranded(state) or hung
+    state, limit, jobs = turn.state, turn.state.spec.idle_timeout, turn.state.running_jobs
+    hung = [job for job in jobs if _hangs(state, job)]
+    stalls = (_hangs, _is_stranded, _waits_at_a_cost)
+    are_stalled = all(any(stall(state, job) for stall in stalls) for job in jobs)
+    is_idle = not state.is_busy or (jobs and are_stalled)
     if limit is None or not is_idle or not state.started:
-        if (job := state.current_job) and job.warning.startswith(_HANGS.format(job.id)):
-            job.warning = ""
+        for job in jobs:
+            if job.warning.startswith(_HANGS.format(job.id)):
+                job.warning = ""
         state.idle_since = None
         return None
     if state.idle_since is None:
@@ -86,12 +93,13 @@ def _idle(turn: Turn) -> str | None:
     if not state.idle_warned and turn.passed(state.idle_since + _WARN_AT * limit):
         state.idle_warned, left = True, length_in_words(stop_at - turn.now)
         message = f"The session is idle, and stops in {left} unless it is used."
-        if hung:
-            message = hung.warning = f"{_HANGS.format(hung.id)} and stops in {left}."
+        for job in hung:
+            message = job.warning = f"{_HANGS.format(job.id)} and stops in {left}."
         turn.note("idle_warning", message)
     if not turn.passed(stop_at):
         return None
+    for job in hung:
+        job.diagnosis = job.alarm
     if hung:
-        hung.diagnosis = hung.alarm
-        return f"The session is stopping, since job {hung.id} has hung for {limit:g} s."
+        return f"The session is stopping, since job {hung[0].id} has hung for {limit:g} s."
     return f"The session is stopping, having been idle for {limit:g} s."

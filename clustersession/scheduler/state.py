@@ -1,9 +1,12 @@
 """Everything that the scheduler knows. It is stored before the effects of a change run."""
 
+import bisect
 from dataclasses import dataclass, field
 from typing import Literal
 
 from clustersession.model.commands import Chaos
+from clustersession.model.debugging import ProfileOrder, PromptAnswer
+from clustersession.model.evidence import AttemptSetup, MissingFile
 from clustersession.model.orders import Directive, Edit, Placement, Seat
 from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.snapshot import Diagnosis
@@ -36,6 +39,7 @@ class Node:
     interface: Interface | None = None
     detail: str = ""
     term: Term | None = None
+    spare: bool = False  # it is held beyond the session's size, and does no work yet
     retiring: bool = False  # it works on until its successor is ready
     expired: bool = False
     suspended: bool = False
@@ -55,7 +59,7 @@ class Node:
 
     @property
     def usable(self) -> bool:
-        return self.phase == "ready" and self.drain is None
+        return self.phase == "ready" and self.drain is None and not self.spare
 
 
 @dataclass
@@ -68,11 +72,15 @@ class WorkerRecord:
     # Those that it is, or may still be, a member of.
     attempts: list[int] = field(default_factory=list)
     failed_at: float | None = None
+    standby: bool = False  # it waits on a spare, and is no member of its job yet
     lost: bool = False  # it went down with its node
     leaving: float | None = None  # when its loop was told to leave
     stop_within: float | None = None
     config: RuntimeData | None = None  # what its runtime chose when it placed the worker
     stack: Stack | None = None  # where it was when a peer failed
+    missing: MissingFile | None = None
+    answer: PromptAnswer | None = None
+    profiles: tuple[ProfileOrder, ...] = ()
 
     @property
     def loop(self) -> LoopStatus | None:
@@ -141,9 +149,15 @@ class Elastic:
 class JobRecord:
     id: int
     spec: JobSpec
+    admitted: bool = False  # it has left the queue
+    oldest_beside: int = 0  # of the jobs that ran when it did so, itself included
+    share: int = 0  # how many of the session's wanted nodes are its own
+    nodes: list[str] = field(default_factory=list)  # that fill its share
+    workers: dict[int, WorkerRecord] = field(default_factory=dict)
     attempt: int = 0
     attempt_since: float = 0.0  # or, once it has an outcome, the time of that
     began: float = 0.0  # its first attempt
+    ended: float | None = None
     ended_by_limit: bool = False  # on cost or idleness
     waiting: str = ""
     warning: str = ""
@@ -151,6 +165,8 @@ class JobRecord:
     done: bool = False  # there is an outcome, and every process is gone
     diagnosis: Diagnosis | None = None
     alarm: Diagnosis | None = None
+    setup: AttemptSetup | None = None
+    worked: AttemptSetup | None = None  # the last attempt that did
     disturbance: Disturbance | None = None
     awaits_saves_since: float | None = None  # before a planned restart
     restarts: Restarts = field(default_factory=Restarts)
@@ -161,6 +177,19 @@ class JobRecord:
     elastic: Elastic | None = None
     caution: str = ""  # its ranks repeat this in every attempt, and it is noted once
     results: tuple[str | None, ...] = ()
+    profiles: int = 0  # how many have been asked for
+
+    @property
+    def fewest_nodes(self) -> int:
+        return self.spec.size[0] if self.spec.size else 1
+
+    def active_workers(self) -> list[WorkerRecord]:
+        """Those that have not been told to stop, apart from standbys."""
+        return [w for w in self.workers.values() if w.stop_within is None and not w.standby]
+
+    def held_nodes(self) -> set[str]:
+        """Its own, and those that it has yet to leave."""
+        return {*self.nodes, *(worker.node for worker in self.workers.values())}
 
 
 @dataclass
@@ -176,9 +205,9 @@ class State:
     wanted: int
     capacity: Capacity | None = None
     nodes: dict[str, Node] = field(default_factory=dict)
-    jobs: list[JobRecord] = field(default_factory=list)  # all but the archived ones
-    jobs_archived: int = 0  # the oldest jobs, which have finished and are only in the history
-    workers: dict[int, WorkerRecord] = field(default_factory=dict)  # all of the current job
+    jobs: list[JobRecord] = field(default_factory=list)  # by id; all but the archived ones
+    jobs_archived: int = 0  # they have finished, and are only in the history
+    shared_out: int = 0  # how many nodes the jobs had to share at the last decision
     services: dict[str, Service] = field(default_factory=dict)  # by runtime
     files: Files = field(default_factory=Files)
     chaos: ChaosSchedule | None = None
@@ -186,6 +215,7 @@ class State:
     workers_made: int = 0
     cut_since: float | None = None  # some nodes cannot reach each other
     unreplaced: int = 0  # wanted nodes that we have given up on
+    spares_given_up: int = 0
     boot_failures: int = 0  # in a row
     strikes: dict[str, int] = field(default_factory=dict)  # by host
     set_aside: list[str] = field(default_factory=list)
@@ -201,7 +231,17 @@ class State:
     stopped: bool = False
 
     @property
-    def current_job(self) -> JobRecord | None:
+    def running_jobs(self) -> list[JobRecord]:
+        """Those that have left the queue and not finished, oldest first."""
+        return [job for job in self.jobs if job.admitted and not job.done]
+
+    @property
+    def queued_jobs(self) -> list[JobRecord]:
+        return [job for job in self.jobs if not job.admitted and not job.done]
+
+    @property
+    def first_job(self) -> JobRecord | None:
+        """The oldest that has not finished. One that takes the whole session runs only as this."""
         return next((job for job in self.jobs if not job.done), None)
 
     @property
@@ -211,23 +251,33 @@ class State:
     @property
     def counters(self) -> tuple[int, ...]:
         """What users and nodes have been told. These must survive a power cut, or they repeat."""
-        job, boots = self.current_job, sum(node.boot for node in self.nodes.values())
-        attempts = (job.attempt if job else 0, *(each.attempt for each in self.services.values()))
+        boots = sum(node.boot for node in self.nodes.values())
+        attempts = [each.attempt for each in self.services.values()]
+        attempts += (job.attempt for job in self.running_jobs)
         return (self.wanted, self.nodes_made, self.workers_made, self.jobs_made, boots, *attempts)
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.current_job) or any(each.is_busy for each in self.services.values())
+        return bool(self.first_job) or any(each.is_busy for each in self.services.values())
 
     def job(self, id: int) -> JobRecord | None:
         """The job's record, or None once it has been archived."""
-        index = id - 1 - self.jobs_archived
-        return self.jobs[index] if 0 <= index < len(self.jobs) else None
+        index = bisect.bisect_left(self.jobs, id, key=lambda job: job.id)
+        return next((job for job in self.jobs[index : index + 1] if job.id == id), None)
+
+    def job_on(self, node: str) -> JobRecord | None:
+        """A node serves one job at a time."""
+        for job in self.running_jobs:
+            if node in job.nodes or any(worker.node == node for worker in job.workers.values()):
+                return job
+        return None
+
+    def job_of(self, worker: int) -> JobRecord | None:
+        """None for a worker that outlives jobs."""
+        return next((job for job in self.jobs if worker in job.workers), None)
 
     def worker(self, id: int) -> WorkerRecord | None:
-        tables = (self.workers, *(service.all_workers for service in self.services.values()))
+        if job := self.job_of(id):
+            return job.workers[id]
+        tables = (service.all_workers for service in self.services.values())
         return next((workers[id] for workers in tables if id in workers), None)
-
-    def active_workers(self) -> list[WorkerRecord]:
-        """The current job's workers that have not been told to stop."""
-        return [worker for worker in self.workers.values() if worker.stop_within is None]

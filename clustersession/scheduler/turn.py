@@ -37,6 +37,14 @@ class Archive:
 
 
 @dataclass(frozen=True)
+class RecordNodes:
+    """The history keeps what the nodes of each attempt were, since they may not last."""
+
+    job: int
+    nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class RemoveCheckpoints:
     """Those that the session has kept for this job."""
 
@@ -51,7 +59,7 @@ class AnnounceCheckpoints:
 
 
 FileEffect = StartTransfer | CancelTransfer | RemoveCheckpoints | AnnounceCheckpoints
-Effect = Allocate | Boot | Release | FileEffect | Archive | TimelineEvent
+Effect = Allocate | Boot | Release | FileEffect | Archive | RecordNodes | TimelineEvent
 
 
 @dataclass
@@ -67,6 +75,9 @@ class Turn:
     def note(
         self, kind: str, message: str, node: str | None = None, job: int | None = None
     ) -> None:
+        """What happens to a node is also an event of the job that it serves."""
+        if node and job is None and (served := self.state.job_on(node)):
+            job = served.id
         self.effects.append(TimelineEvent(self.now, kind, node, message, job))
 
     def passed(self, deadline: float) -> bool:

@@ -241,6 +241,23 @@ def test_a_rented_disk_outlives_its_node_just_while_it_holds_results():
     assert "on its disk vol-node-1, which is kept" in world.view.left_behind[0]
 
 
+@pytest.mark.parametrize("is_writing", [False, True])
+def test_a_node_that_is_lost_with_its_disk_warns_only_if_it_was_writing(is_writing):
+    world = running(allocation={"disposable": True})
+    world.state.files.nodes["node-0"].disk = ""  # as a pod's, which cannot be kept
+    world.settle(30)
+    if is_writing:
+        file = world.disks.write("node-0")
+        while file not in world.disks.home:
+            world.settle(1)
+    world.disks.unreachable.add("node-0")
+    world.agents["node-0"].dead = True
+    world.settle(30)
+    warnings = (world.view.left_behind, said(world, "output_stranded"), world.job.warning)
+    assert [bool(each) for each in warnings] == [is_writing] * 3
+    assert bool(said(world, "output_unchecked")) != is_writing
+
+
 def test_files_that_cannot_be_staged_fail_the_job_and_not_the_next():
     world = World(1, folder="copied")
     world.disks.stalled = (Stage,)

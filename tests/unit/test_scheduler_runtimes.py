@@ -23,7 +23,9 @@ def running(nodes, runtime, **settings):
 def report(world, who, **changes):
     """Of a role, or of a rank by its number."""
     worker = next(
-        w for w in world.state.active_workers() if who in (w.place.role, w.place.seat.rank)
+        w
+        for w in world.state.first_job.active_workers()
+        if who in (w.place.role, w.place.seat.rank)
     )
     statuses = world.agents[worker.node].workers
     statuses[worker.id] = replace(statuses[worker.id], **changes)
@@ -70,12 +72,12 @@ def test_a_workers_error_waits_for_word_of_its_servers_silent_node():
     world = running(2, "roles", options=PS, max_restarts=0)
     world.agents["node-0"].cut = True
     world.move("node-0")
-    worker = world.state.active_workers()[1]
+    worker = world.state.first_job.active_workers()[1]
     world.end_worker("node-1", worker.status, 1, BUG)
     world.agents["node-0"].cut = False  # its peer still reaches it, so it is not evicted
     world.move("node-1")
     world.wait(5)
-    assert world.state.current_job.outcome is None
+    assert world.state.first_job.outcome is None
     world.agents["node-0"].dead = True
     world.settle(1)
     assert world.job.attempt == 2

@@ -26,6 +26,7 @@ from clustersession.scheduler.turn import (
     AnnounceCheckpoints,
     Archive,
     Boot,
+    RecordNodes,
     Release,
     RemoveCheckpoints,
 )
@@ -151,8 +152,10 @@ class World:
     def end_worker(self, name, worker, exit, raised=None):
         self.agents[name].workers[worker.id] = replace(worker, exit=exit, raised=raised, gone=True)
 
-    def finish_job(self):
+    def finish_job(self, job=None):
         for name, worker in self.live_workers():
+            if job and worker.id not in self.state.job(job).workers:
+                continue
             if worker.loop is None or worker.loop.phase == "training":
                 loop = worker.loop and replace(worker.loop, phase="outside")
                 self.end_worker(name, replace(worker, loop=loop), 0)
@@ -170,7 +173,7 @@ class World:
                 self.kept_checkpoints.append(effect.job)
             elif isinstance(effect, StartTransfer | CancelTransfer):
                 self.disks.take(effect)
-            else:
+            elif not isinstance(effect, RecordNodes):
                 self.pending[effect.node] = effect
         return turn.answer
 

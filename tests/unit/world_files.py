@@ -38,7 +38,11 @@ class Disks:
     def write(self, name):
         """The node's rank writes a file, if it has a rank."""
         state = self._world.state
-        live = [state.workers.get(w.id) for node, w in self._world.live_workers() if node == name]
+        live = [
+            state.worker(w.id)
+            for node, w in self._world.live_workers()
+            if node == name and state.job_of(w.id)
+        ]
         if worker := next(filter(None, live), None):
             file = len(self._attempts) + 1
             self._attempts[file] = worker.place.seat.attempt

@@ -149,6 +149,7 @@ def test_names_that_a_newcomer_would_lack_are_named_and_training_goes_on(s, caps
     assert "NameError: name 'rest'" in printed
 
 
+@pytest.mark.slow
 def test_a_newcomer_whose_replay_failed_does_not_join(s, capsys):
     s.execute("extra = 1")
     s.execute("doubled = 2 * extra", setup=True)

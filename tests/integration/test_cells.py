@@ -211,6 +211,7 @@ def test_survivors_keep_their_variables_and_new_ranks_replay(s, capsys):
     assert printed.out == ""
 
 
+@pytest.mark.slow
 def test_new_ranks_replay_with_the_size_that_is_wanted(s):
     s.execute("shard = list(range(6))[rank::world_size]", setup=True)
     s.scale(0)
@@ -265,6 +266,7 @@ def test_a_setup_cell_may_not_communicate(s, talk):
     assert s.execute("total(1)") == [3] * 3
 
 
+@pytest.mark.slow
 def test_a_large_tensor_goes_there_and_back(s, home):
     big = torch.arange(20_000_000, dtype=torch.int32)  # more than twice what an agent buffers
     s.push(big=big)
@@ -314,6 +316,7 @@ def test_a_cell_outlasts_the_controller_and_runs_once(s):
     assert s.execute("total(1)") == [3] * 3
 
 
+@pytest.mark.slow
 def test_a_running_cell_is_not_idleness_and_fewer_nodes_are_not_used_silently():
     options = {"nodes": 2, "auto_replace": False, "idle_timeout": 5, "warm": False}
     with cs.start(cs.Local(gpus=0), **options) as session:

@@ -14,7 +14,7 @@ from clustersession.client.connection import Connection
 from clustersession.client.job import AsyncJob
 from clustersession.client.logs import Line, lines_of
 from clustersession.client.runtimes import JobRequest
-from clustersession.client.screens import kernel_shell
+from clustersession.client.screens import kernel_shell, running_cell_number
 from clustersession.client.transcript import Transcript
 from clustersession.client.waiting import Wait
 from clustersession.model.debug import log_and_ignore
@@ -157,7 +157,7 @@ class CellRun:
 
 async def run_cell(connection: Connection, cell: Cell) -> CellRun:
     run = CellRun(connection, secrets.token_hex(8))
-    await run.run(cell)
+    await run.run(replace(cell, shown_number=running_cell_number()))
     return run
 
 
@@ -172,7 +172,14 @@ async def current_view(connection: Connection) -> CellsView:
 
 async def latest_work(connection: Connection) -> CellRun | None:
     """The latest cell, unless a script is running, or is newer."""
-    return CellRun(connection, None) if (await current_view(connection)).is_latest else None
+    if not (await current_view(connection)).is_latest:
+        return None
+    try:
+        page: CellPage = await connection.read(FollowCell(None))
+    except BadInput:  # there were only pushes and pulls
+        return None
+    is_newest = (page.view.job or page.view.jobs_before) >= len((await connection.snapshot()).jobs)
+    return CellRun(connection, page.id) if is_newest else None
 
 
 async def halt_running(connection: Connection) -> int | None:

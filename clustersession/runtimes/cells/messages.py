@@ -5,9 +5,10 @@ from typing import Literal
 
 from clustersession.model.orders import Seat
 from clustersession.model.runtime_data import RuntimeData
+from clustersession.model.specs import Source
 from clustersession.protocol.requests import LogPage
 
-CellKind = Literal["plain", "setup", "background", "push"]
+CellKind = Literal["plain", "setup", "background", "push", "pull"]
 
 
 @dataclass(frozen=True)
@@ -18,11 +19,24 @@ class Cell:
     ranks: tuple[int, ...] | None = None
     shows: bool = False  # its last value is displayed, and not sent back
     file: str = ""  # where a push's values are
-    number: int = 0
+    number: int = 0  # in its session
+    shown_number: int = 0  # the notebook's, where it comes from one
+    repeats: int = 0  # earlier cells that were shown with that number, as before a kernel's restart
+    home: str = ""  # the client's folder, where `folder` is a node's copy of it
+    modules: tuple[Source, ...] = ()  # the user's own, unless the ranks have them as they are
 
     @property
     def name(self) -> str:
-        return f"push of {self.source}" if self.kind == "push" else f"cell {self.number}"
+        """Its source is listed under this in tracebacks, so no other cell has the same."""
+        if self.kind == "push":
+            return f"push of {self.source}"
+        if self.kind == "pull":
+            return "pull"
+        return f"cell {self.shown_number}" + (f" ({self.repeats + 1})" if self.repeats else "")
+
+    @property
+    def moves_variables(self) -> bool:
+        return self.kind in ("push", "pull")
 
     @property
     def is_replayed(self) -> bool:
@@ -31,7 +45,7 @@ class Cell:
     @property
     def may_import(self) -> bool:
         """Whether it needs the folder's modules as they are now."""
-        return "import" in self.source
+        return "import" in self.source or bool(self.modules)
 
 
 @dataclass(frozen=True)
@@ -71,6 +85,7 @@ class Finished:
     blob: str | None = None  # in place of a large value
     collectives: dict[str, int] | None = None  # so far, by process group; None without a sound one
     sent: int = 0  # its sends, less its receives
+    imported: tuple[Source, ...] = ()  # the user's own modules, which no cell has brought
 
 
 @dataclass(frozen=True)
@@ -78,6 +93,7 @@ class WantsJob:
     """The cell has come to an elastic loop, or is to run in the background."""
 
     lacking: tuple[str, ...]  # names that it uses, and that a new rank would not have
+    imported: tuple[Source, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -97,7 +113,8 @@ class CellUpdate(RuntimeData):
 class CellView:
     """A cell, as the client that follows it sees it."""
 
-    number: int
+    number: int  # as it is shown
+    jobs_before: int = 0  # how many the session had had when it began
     ended: bool = False
     reason: str = ""  # what it waits for
     ranks: int = 0  # how many run it
@@ -227,7 +244,7 @@ class RunCell(RuntimeData):
 class FollowCell(RuntimeData):
     """Like the other requests about a cell, it is answered at the cell's end, or in a moment."""
 
-    id: str | None  # None is the latest
+    id: str | None  # None is the one that runs, or else the latest that is no push or pull
     cursor: int | None = None
 
 

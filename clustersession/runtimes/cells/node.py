@@ -94,6 +94,11 @@ class CellJobWorker(Worker):
         self._host = host
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
+    def obey(self, order: WorkerOrder) -> None:
+        super().obey(order)
+        for profile in order.profiles:
+            self._host.debugging.ask_for(profile)
+
     async def _run(self, cleanup: contextlib.ExitStack) -> None:
         order, host = self.order, self._host
         self._context.launcher.describe(order, self._folder)

@@ -20,7 +20,7 @@ from clustersession.scheduler.turn import Turn
 
 
 class CellsPolicy(Policy):
-    owns_processes = False
+    owns_processes = shares_session = False
 
     def plan(self, job: JobSpec, me: PlacedWorker, context: PlanContext) -> Plan:
         return replace(ddp.POLICY.plan(job, me, context), config=me.config)
@@ -34,7 +34,7 @@ class CellsPolicy(Policy):
 
     def advance(self, turn: Turn, job: JobRecord) -> None:
         assert isinstance(job.spec.options, CellJobOptions)
-        workers, begun_in = turn.state.active_workers(), job.spec.options.begun_in
+        workers, begun_in = job.active_workers(), job.spec.options.begun_in
         if job.attempt == 0:
             _begin(turn, job, begun_in)
         elif len(workers) < len(begun_in) or any(worker.lost for worker in workers):

@@ -52,7 +52,7 @@ class CellService(Service):
         return next((worker for worker in here if worker.place.local_rank == local_rank), None)
 
     def running_job(self, state: State) -> JobRecord | None:
-        job = state.current_job
+        job = state.first_job
         return job if job and job.spec.runtime == self.runtime else None
 
     def reconcile(self, turn: Turn) -> None:
@@ -92,7 +92,8 @@ class CellService(Service):
 
     def ranks(self, state: State) -> Iterator[RankView]:
         """A worker that runs a rank of a job is shown only as that rank."""
-        configs = (worker.config for worker in state.active_workers())
+        job = self.running_job(state)
+        configs = (worker.config for worker in (job.active_workers() if job else ()))
         in_job = {config.inside for config in configs if isinstance(config, CellRankConfig)}
         when_seated = "running" if self.running else "idle"
         for worker in self.active_workers():
@@ -103,7 +104,7 @@ class CellService(Service):
                 yield RankView(*place, status.pid, word, status.warm)
 
     def view(self, state: State) -> CellsView:
-        job = state.current_job
+        job = state.first_job
         is_script = job is not None and job is not self.running_job(state)
         is_latest = self.jobs_before == state.jobs_made and not is_script
         return CellsView(None if job else self.running, is_latest)
@@ -147,7 +148,7 @@ def refusal(state: State) -> str | None:
     """Why no cell can run, until the user does something about it."""
     if state.stopping:
         return f"Session {state.spec.name!r} has been stopped; start a new one."
-    if job := state.current_job:
+    if job := state.first_job:
         live = "`%%cluster --live` and job.eval() run code inside it. " if job.elastic else ""
         return (
             f"Job {job.id} ({job.spec.name}) is using the ranks. {live}"

@@ -1,15 +1,19 @@
 """What only a notebook has: cells, and moving variables between its kernel and the ranks."""
 
 import re
+from typing import Any
 
 import click
 
+from clustersession.api.session import AsyncSession
+from clustersession.client.job import AsyncJob
 from clustersession.frontends.cli.common import session_option
 from clustersession.frontends.jupyter.notebook import Notebook, current_notebook
 from clustersession.frontends.verbs import verb
 from clustersession.model import checks
 from clustersession.model.errors import BadInput
-from clustersession.model.words import suggestion
+from clustersession.model.snapshot import ENDED
+from clustersession.model.words import counted, ranges, suggestion
 from clustersession.runtimes.cells import live
 from clustersession.runtimes.cells.client import run_cell
 from clustersession.runtimes.cells.messages import CellKind
@@ -61,23 +65,27 @@ async def push(variables: tuple[str, ...], name: str | None) -> None:
 @click.argument("variables", nargs=-1, required=True)
 @click.option("--rank", "-r", type=click.IntRange(0), help="Default: 0.")
 @click.option("--ranks", metavar="0,2-3|all", help="Make each variable a list, in rank order.")
+@click.option("--job", "-j", "job_id", type=int, help="Default: the loop that runs, if one does.")
 @session_option
 async def pull(
-    variables: tuple[str, ...], name: str | None, rank: int | None, ranks: str | None
+    variables: tuple[str, ...],
+    name: str | None,
+    job_id: int | None,
+    rank: int | None,
+    ranks: str | None,
 ) -> None:
     """Copy VARIABLES from a rank to the kernel. Each is a NAME, or NAME=EXPRESSION."""
     if rank is not None and ranks is not None:
         raise BadInput("--rank and --ranks do not go together.")
-    wanted = {}
-    for word in variables:
-        for each in [word] if "=" in word else filter(None, word.split(",")):
-            variable, _, expression = each.partition("=")
-            if not variable.isidentifier():
-                raise BadInput(f"{each!r} is not a name; give it one, as in `pull x={each}`.")
-            wanted[variable] = expression or variable
+    wanted = {word.partition("=")[0]: word.split("=", 1)[-1] for word in variables}
     notebook, source = current_notebook(), "".join(f"({each}), " for each in wanted.values())
     session = await notebook.session(name)
-    rows = await session.execute(source, ranks=[rank or 0] if ranks is None else _ranks(ranks))
+    chosen = [rank or 0] if ranks is None else _ranks(ranks)
+    if job := await _job_with_loop(session, job_id):
+        rows = await _from_loop(job, source, chosen)
+    else:
+        run = await run_cell(session._connection, session._cell(source, "pull", chosen, False))
+        rows = await run.values()
     columns = (list(column) if ranks else column[0] for column in zip(*rows, strict=True))
     notebook.shell.user_ns.update(zip(wanted, columns, strict=True))
 
@@ -87,6 +95,25 @@ async def pull(
 async def reset(name: str | None) -> None:
     """End the cell workers, and forget their variables, the pushes and the setup cells."""
     await (await current_notebook().session(name)).reset_cells()
+
+
+async def _job_with_loop(session: AsyncSession, id: int | None) -> AsyncJob | None:
+    jobs = (await session._connection.snapshot()).jobs
+    loops = [job.id for job in jobs if job.elastic and job.state not in ENDED]
+    if id is None and len(loops) > 1:
+        raise BadInput(f"Jobs {ranges(loops)} are running; choose one with --job.")
+    return await session.job(id or loops[0]) if id or loops else None
+
+
+async def _from_loop(job: AsyncJob, source: str, ranks: list[int] | None) -> list[Any]:
+    """Between two steps. The other ranks run nothing, and so send nothing."""
+    if ranks is None:
+        return await job.eval(source)
+    own_rank = "__import__('torch').distributed.get_rank()"
+    rows = await job.eval(f"({source}) if {own_rank} in {ranks} else None")
+    if (beyond := max(ranks)) >= len(rows):
+        raise BadInput(f"There is no rank {beyond}: job {job.id} has {counted(len(rows), 'rank')}.")
+    return [rows[rank] for rank in sorted(set(ranks))]
 
 
 def _as_python(notebook: Notebook, source: str) -> str:

@@ -36,7 +36,7 @@ def explain_others(workers: list[WorkerRecord]) -> Diagnosis | None:
     evidence = "\n".join([line for line in lines if line.strip("- ")][-_EVIDENCE_LINES:])
     if all(rank.status.pid for rank in ranks):
         summary = "mpirun gave the attempt up, and no rank shows a cause."
-        return Diagnosis("unknown", None, None, summary, evidence)
+        return Diagnosis("unknown", None, None, summary, evidence, certainty="unsure")
     summary = f"{last.place.role} on {last.node} exited before the ranks had started."
     return Diagnosis("cannot_start", None, last.node, summary, evidence)
 

@@ -15,6 +15,8 @@ from clustersession.scheduler.turn import Turn
 
 
 class RayPolicy(restarting.RestartingPolicy):
+    shares_session = can_profile = False
+
     def processes(self, job: JobSpec, slots: Sequence[int]) -> list[ProcessSpec]:
         return [ProcessSpec(0, "driver")]
 
@@ -38,7 +40,7 @@ class RayPolicy(restarting.RestartingPolicy):
         return Plan(job.program, env)
 
     def submitted(self, turn: Turn, job: JobRecord) -> None:
-        if turn.state.current_job is job:
+        if turn.state.first_job is job:
             RayCluster.start(turn).want()
 
     def advance(self, turn: Turn, job: JobRecord) -> None:
@@ -47,7 +49,7 @@ class RayPolicy(restarting.RestartingPolicy):
             summary, _, evidence = ray.problem.partition("\n")
             kind = "version_mismatch" if "the very same" in summary else "cannot_start"
             attempts.fail(turn, job, Diagnosis(kind, None, None, summary, evidence))
-        elif workers := state.active_workers():
+        elif workers := job.active_workers():
             driver = workers[0]
             if driver.status.exit != 0 and (ray.head is None or ray.head.id > driver.id):
                 attempts.disturb(turn, job, "Ray lost its head")
@@ -57,7 +59,7 @@ class RayPolicy(restarting.RestartingPolicy):
         if job.outcome is None and not ray.wanted:
             ray.want()
             turn.wake_at = turn.now
-        if job.outcome is None and restarting.is_clear(state):
+        if job.outcome is None and restarting.is_clear(job):
             need = job.spec.size[0] if job.spec.size else state.wanted
             job.waiting = ray.obstacle(state, need) or ""
             if ray.head and not job.waiting:

@@ -63,7 +63,7 @@ class RayCluster(Service):
         self.wanted, self.problem, self.failures = True, None, {}
 
     def running_job(self, state: State) -> JobRecord | None:
-        job = state.current_job
+        job = state.first_job
         return job if job and job.spec.runtime == self.runtime else None
 
     def reconcile(self, turn: Turn) -> None:
@@ -73,7 +73,7 @@ class RayCluster(Service):
         if self.head and not state.nodes[self.head.node].usable and not state.stopping:
             self._lose_head(turn, f"{self.head.node} is leaving or restarting")
         self._check_versions(turn)
-        if not self.wanted or self.problem or (state.stopping and not state.current_job):
+        if not self.wanted or self.problem or (state.stopping and not state.first_job):
             attempts.stop(self._active(), within=0)
         self.workers = {id: w for id, w in self.workers.items() if not w.status.gone}
         if head := self.head_status:
@@ -92,7 +92,8 @@ class RayCluster(Service):
 
     def needs(self, state: State, node: Node) -> bool:
         """At the session's end the driver goes first, or it would complain of each node."""
-        is_needed = not state.stopping or bool(self.running_job(state) and state.workers)
+        job = self.running_job(state)
+        is_needed = not state.stopping or bool(job and job.workers)
         return is_needed and any(worker.node == node.name for worker in self._registered())
 
     def works_for(self, job: JobRecord) -> bool:
@@ -137,7 +138,7 @@ class RayCluster(Service):
         """The label and the program are those of the job that Ray's workers now work for."""
         label = Label(NO_JOB, 0, NO_RANK, "ray")
         program = Program("cell", "", folder=self.folder, home=self.folder)
-        if (job := self.running_job(state)) and state.workers:
+        if (job := self.running_job(state)) and job.workers:
             label, program = replace(label, job=job.id, attempt=job.attempt), job.spec.program
         for worker in self.workers.values():
             node = state.nodes[worker.node]
@@ -157,7 +158,7 @@ class RayCluster(Service):
     def _ray_order(self, state: State, worker: WorkerRecord, token: str) -> RayOrder:
         node = state.nodes[worker.node]
         facts = attempts.facts_of(node)
-        staying = (n for n in state.nodes.values() if n.staying or n is node)
+        staying = (n for n in state.nodes.values() if (n.staying and not n.spare) or n is node)
         is_local = state.spec.is_local  # where those that still boot will share it too
         sharing = sum(n.facts.cpu_pool == facts.cpu_pool if n.facts else is_local for n in staying)
         return RayOrder(
@@ -235,7 +236,7 @@ class RayCluster(Service):
         attempts.stop([worker], within=0)
 
     def _lose_head(self, turn: Turn, cause: str) -> None:
-        state, job, driver = turn.state, turn.state.current_job, self.running_job(turn.state)
+        state, job, driver = turn.state, turn.state.first_job, self.running_job(turn.state)
         if self.head and self.started and not state.stopping and not self.problem:
             message = (
                 f"Ray lost its head, since {cause}, and starts again. Its objects, actors and "

@@ -11,6 +11,7 @@ from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.snapshot import Snapshot, TimelineEvent
 from clustersession.protocol.requests import Submit
 from clustersession.runtimes.cells.controller.cell_files import CellFiles
+from clustersession.runtimes.cells.controller.hangs import CellHangMonitor
 from clustersession.runtimes.cells.controller.runner import CellRunner
 from clustersession.runtimes.cells.controller.store import CellStore
 from clustersession.runtimes.cells.controller.workers import CellWorkers
@@ -24,10 +25,13 @@ class CellsController(RuntimeController):
         state = controller.state
         files = CellFiles(controller)
         self._store = CellStore(controller.writer, controller.recorder)
+        pool = CellWorkers(state, files, controller.post, controller.fleet.send_to_worker)
+        self._hangs = CellHangMonitor(controller, pool, self._store)
         self._runner = CellRunner(
             state,
-            CellWorkers(state, files, controller.post, controller.fleet.send_to_worker),
+            pool,
             self._store,
+            files,
             controller.caught_up,
             lambda job: controller.submit(Submit(f"halt {job}", Cancel(job))),
         )
@@ -53,6 +57,7 @@ class CellsController(RuntimeController):
 
     def tick(self) -> None:
         self._runner.tick()
+        self._hangs.tick()
 
     def amend(self, snapshot: Snapshot) -> Snapshot:
         state = self.controller.state

@@ -12,11 +12,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from clustersession.diagnosis import launch, tracebacks
 from clustersession.files.hosts import FileError, Location, RemoteHost, local
+from clustersession.files.left_out import find_missing
 from clustersession.files.transfer import copy_tree
+from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import BadInput, ClusterError
 from clustersession.model.orders import NO_JOB
+from clustersession.model.specs import Program
 from clustersession.runtimes.cells.messages import Cell
+from clustersession.runtimes.cells.service import CellService
 from clustersession.scheduler import attempts, files_uploads
 from clustersession.scheduler.files_outcomes import SHORTEST_INTERVAL
 from clustersession.scheduler.files_state import FolderUsed
@@ -60,6 +65,21 @@ class CellFiles:
                 _log.debug("The files for %s's cells will be sent again: %s", node.name, error)
                 await asyncio.sleep(_RETRY_SECONDS)
         return tuple(cells)
+
+    async def explain(
+        self, cell: Cell, workers: Sequence[int], errors: dict[int, str]
+    ) -> dict[int, str]:
+        """Add to each rank's error why the file that it has missed was not copied to its node."""
+        known, explained = CellService.of(self._state).workers, dict(errors)
+        notes: dict[str, str] = {}  # by error, since most ranks fail alike
+        for rank, error in errors.items():
+            worker = known.get(workers[rank])
+            copy = worker and self._folders.known_path(worker.node, cell.folder)
+            if copy and copy != cell.folder:
+                if error not in notes:
+                    notes[error] = await asyncio.to_thread(_why_missing, error, cell.folder, copy)
+                explained[rank] += notes[error]
+        return explained
 
     async def _bring(
         self, node: Node, host: RemoteHost, cells: Sequence[Cell], replay: bool
@@ -105,7 +125,16 @@ class CellFiles:
         copy = files.copy_for(NO_JOB, cell.folder) if files else None
         if copy is None or not copy.has_results or copy.interval > SHORTEST_INTERVAL:
             self._controller.post(FolderUsed(node.name, cell.folder, path))
-        return replace(cell, folder=path)
+        return replace(cell, folder=path, home=cell.folder)
+
+
+def _why_missing(error: str, folder: str, copy: str) -> str:
+    raised = [tracebacks.parse(part) for part in tracebacks.last_chain(error)]
+    with log_and_ignore(OSError, ValueError):  # any text can be taken for a path
+        if missing := find_missing(raised, "", Program("cell", "", folder=folder), copy, ()):
+            kept = f"{missing.path} was not copied to the node, since {missing.reason}."
+            return f"{kept} {launch.upload_advice(missing)}"
+    return ""
 
 
 async def _values(node: Node, host: RemoteHost, cell: Cell, name: str) -> str:

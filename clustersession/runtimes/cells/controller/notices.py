@@ -1,5 +1,6 @@
 """What we tell the person among a cell's output."""
 
+import os
 from collections.abc import Iterator, Sequence
 
 from clustersession.model.snapshot import ROUTINE, TimelineEvent
@@ -35,3 +36,7 @@ def about_job(events: Sequence[TimelineEvent], job: int) -> Iterator[str]:
         ending = event.kind in ("job_succeeded", "job_cancelled", "cell_worker_lost", "eval")
         if event.job in (job, None) and event.kind not in ROUTINE and not ending:
             yield event.message
+
+
+def about_edits(paths: Sequence[str]) -> str:
+    return f"Every rank loads the edited {', '.join(map(os.path.basename, paths))}."

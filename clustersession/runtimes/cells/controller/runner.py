@@ -11,6 +11,7 @@ from clustersession.model.snapshot import TimelineEvent
 from clustersession.model.words import counted, ranks_in_words
 from clustersession.runtimes.cells import service as cells
 from clustersession.runtimes.cells.controller import notices
+from clustersession.runtimes.cells.controller.cell_files import CellFiles
 from clustersession.runtimes.cells.controller.store import CellRecord, CellStore
 from clustersession.runtimes.cells.controller.workers import CellWorkers
 from clustersession.runtimes.cells.messages import (
@@ -46,11 +47,12 @@ class CellRunner:
         state: State,
         pool: CellWorkers,
         store: CellStore,
+        files: CellFiles,
         caught_up: Callable[[], Awaitable[None]],
         cancel: Callable[[int], object],
     ) -> None:
         self._state, self._pool, self._store, self._caught_up = state, pool, store, caught_up
-        self._cancel = cancel
+        self._files, self._cancel = files, cancel
         self._queue: deque[CellRecord] = deque()
         self._current: CellRecord | None = None  # some rank is still in it
         # The workers of the last regroup that no cell was waiting for.
@@ -76,7 +78,7 @@ class CellRunner:
 
     async def answer(self, request: CellRequest) -> CellPage:
         store, cursor = self._store, None
-        entry = store.latest if request.id is None else store.recent.get(request.id)
+        entry = store.latest_work if request.id is None else store.recent.get(request.id)
         match request:
             case RunCell() if entry is None:
                 entry = self._admit(request)
@@ -96,6 +98,8 @@ class CellRunner:
 
     def hear(self, message: CellUpdate) -> None:
         entry, news = self._current, message.news
+        if isinstance(news, Finished | WantsJob):
+            self._store.modules.add(news.imported)
         if self._pool.hear(message) and entry and isinstance(news, WantsJob):
             troubled = entry.view.interrupted or self._pool.troubles(entry.workers, echoes=True)
             if entry.view.job is None and not troubled:
@@ -208,12 +212,15 @@ class CellRunner:
 
     def _begin(self, entry: CellRecord) -> None:
         before, workers = self._store.latest, self._pool.group
-        entry.view = replace(entry.view, ranks=len(entry.cell.ranks or workers))
+        ranks, jobs = len(entry.cell.ranks or workers), self._state.jobs_made
+        entry.view = replace(entry.view, ranks=ranks, jobs_before=jobs)
         self._current = entry
         self._store.begin(entry, workers)
         if before and before.workers != workers:
             for message in notices.about_change(before.workers, workers):
                 self._store.tell(message)
+        if edited := self._store.modules.read_edits():
+            self._store.tell(notices.about_edits(edited))
         self._mark(entry.cell.number)
 
     def _promote(self, entry: CellRecord, request: WantsJob) -> None:
@@ -223,15 +230,18 @@ class CellRunner:
         self._store.save(entry)
         if request.lacking:
             self._store.tell(lacking_warning(request.lacking))
-        self._pool.post(CellBecameJob(cell.number, cell.folder, entry.workers))
+        self._pool.post(CellBecameJob(cell.shown_number, cell.folder, entry.workers))
 
     async def _run_to_end(self, entry: CellRecord) -> None:
         pool, workers = self._pool, entry.workers
-        pool.run(entry.cell, workers)
+        modules = self._store.modules
+        pool.run(replace(entry.cell, modules=modules.news_for(workers)), workers)
         await pool.until(
             lambda: entry.view.job or entry.view.interrupted or pool.is_decided(workers)
         )
         view = await (self._as_job(entry) if entry.view.job else self._as_cell(entry))
+        if view.errors or view.interrupted:  # a rank may not have got as far as taking them
+            modules.send_again()
         self._store.end(entry, view)
         self._mark(None)
         pool.wake()
@@ -267,6 +277,7 @@ class CellRunner:
             return entry.view
         await pool.until(lambda: not pool.busy(workers) or pool.troubles(workers, echoes=False))
         errors = pool.troubles(workers, echoes=False) or pool.troubles(workers, echoes=True)
+        errors = await self._files.explain(entry.cell, workers, errors)
         return replace(entry.view, errors=errors)
 
     def _mark(self, cell: int | None) -> None:
@@ -287,7 +298,7 @@ class CellRunner:
             busy = set(pool.busy(current.workers))
             ranks = [rank for rank, worker in enumerate(current.workers) if worker in busy]
             advice = notices.STUCK if current.view.ended else notices.RUNNING
-            reason = f"Cell {current.cell.number} still runs on {ranks_in_words(ranks)}. {advice}"
+            reason = f"Cell {current.view.number} still runs on {ranks_in_words(ranks)}. {advice}"
             return replace(view, reason=reason)
         return replace(view, reason=cells.obstacle(self._state) or "The ranks are connecting.")
 

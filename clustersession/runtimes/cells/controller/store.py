@@ -3,6 +3,7 @@
 import os
 import shutil
 import time
+from collections import Counter
 from dataclasses import dataclass, replace
 
 from clustersession.controller.recorder import Recorder
@@ -14,6 +15,7 @@ from clustersession.model.orders import NO_JOB, Label
 from clustersession.model.records import Chunk, code_blob
 from clustersession.protocol import codec, frames
 from clustersession.protocol.requests import LogPage, ReadLogs
+from clustersession.runtimes.cells.controller.modules import ModuleTexts
 from clustersession.runtimes.cells.messages import Cell, CellView
 
 _REMEMBERED = 64  # cells that a client can still ask about
@@ -32,14 +34,25 @@ class CellRecord:
 class CellStore:
     def __init__(self, writer: Writer, recorder: Recorder) -> None:
         self._writer, self._recorder = writer, recorder
+        self.modules = ModuleTexts(writer.blob_path("cell-modules"))
         stored = self._select(f"1 ORDER BY number DESC LIMIT {_REMEMBERED}")
         self.recent = {entry.id: entry for entry in reversed(stored)}
         self.latest = stored[0] if stored else None  # of those that have begun
         self._made = self.latest.cell.number if self.latest else 0
         self.setup = [entry.cell for entry in self._select("replayed ORDER BY number")]
+        self._shown: Counter[int] = Counter()
+        for cell in (*self.setup, *(entry.cell for entry in self.recent.values())):
+            self._count_shown(cell)
+
+    @property
+    def latest_work(self) -> CellRecord | None:
+        """Nobody wants to follow a push or a pull that is over."""
+        begun = (entry for entry in reversed(self.recent.values()) if entry.workers)
+        return next((e for e in begun if not (e.cell.moves_variables and e.view.ended)), None)
 
     def enter(self, id: str, cell: Cell) -> CellRecord:
-        cell = replace(cell, number=self._made + 1)
+        shown = cell.shown_number or self._made + 1
+        cell = replace(cell, number=self._made + 1, shown_number=shown, repeats=self._shown[shown])
         if cell.file:
             kept = self._writer.blob_path(f"push-{id}")
             try:
@@ -47,7 +60,8 @@ class CellStore:
             except OSError as error:
                 raise ClusterError(f"Cannot keep the pushed values in {kept}: {error}.") from None
         self._made += 1
-        self.recent[id] = CellRecord(id, cell, CellView(cell.number))
+        self._count_shown(cell)
+        self.recent[id] = CellRecord(id, cell, CellView(shown))
         while (
             len(self.recent) > _REMEMBERED
             and (oldest := next(iter(self.recent.values()))).view.ended
@@ -68,6 +82,8 @@ class CellStore:
 
     def settle(self, entry: CellRecord) -> None:
         replayed = entry.cell.is_replayed and entry.view.results is not None
+        if replayed:  # a new rank goes through the same texts, and so ends with the same variables
+            entry.cell = replace(entry.cell, modules=self.modules.sources)
         self.save(entry, replayed)
         if replayed:
             self._forget(self._overwritten_by(entry.cell))
@@ -83,11 +99,13 @@ class CellStore:
             self._writer.journal.change("REPLACE INTO cells VALUES (?, ?, ?)", row)
 
     def keep_as_job(self, cell: Cell, job: int) -> None:
+        cell = replace(cell, modules=self.modules.sources)
         with self._recorder.tolerating_full_disk():
             self._writer.blob_path(code_blob(job)).write_bytes(frames.pack(cell))
 
     def forget_setup(self) -> None:
         self._forget(list(self.setup))
+        self.modules.forget()
 
     def tell(self, message: str) -> None:
         """A notice among the running cell's output."""
@@ -107,6 +125,10 @@ class CellStore:
         page = reader.logs(self._writer.folder, self._writer.database, query)
         unfinished = () if entry.view.ended else self._recorder.unfinished_lines(query)
         return replace(page, unfinished=unfinished)
+
+    def _count_shown(self, cell: Cell) -> None:
+        if not cell.moves_variables:
+            self._shown[cell.shown_number] = max(self._shown[cell.shown_number], cell.repeats + 1)
 
     def _overwritten_by(self, cell: Cell) -> list[Cell]:
         """Earlier pushes of the same names, which no setup cell can have used."""

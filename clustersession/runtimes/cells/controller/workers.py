@@ -43,6 +43,7 @@ class CellWorkers:
         self.group: tuple[int, ...] = ()  # the workers of a sound process group
         self._assignments: dict[int, Assignment] = {}
         self._fetching: dict[int, asyncio.Task[None]] = {}  # their files are on their way
+        self._verdicts: dict[int, str] = {}  # errors to show in place of those that a halt causes
         self._packed: tuple[Assignment | None, bytes] = (None, b"")
         self._waiters: list[tuple[Callable[[], object], asyncio.Future[None]]] = []
 
@@ -169,6 +170,10 @@ class CellWorkers:
             elif worker in self._assignments:
                 self.amend(worker, halts=self._assignments[worker].halts + 1, patience=patience)
 
+    def fail(self, workers: Sequence[int], error: str) -> None:
+        self._verdicts.update(dict.fromkeys(self.busy(workers), error))
+        self.halt(workers, patience=0)
+
     def amend(self, worker: int, **changes: Any) -> None:
         assignment = replace(self._assignments[worker], **changes)
         if assignment != self._assignments[worker] and worker not in self._fetching:
@@ -214,6 +219,8 @@ class CellWorkers:
             self._send(node, ToWorker(worker, assignment.id, self._packed[1]))
 
     def _finish(self, worker: int, finished: Finished) -> None:
+        if verdict := self._verdicts.pop(worker, None):
+            finished = Finished(verdict)
         self.finished[worker] = finished
         self.prompts.pop(worker, None)
         if self._assignments[worker].id == _REPLAY:

@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 
 from clustersession.protocol import frames, rank
-from clustersession.rank import channel
+from clustersession.rank import channel, profiling
 from clustersession.rank.reporting import close_reporter
 from clustersession.runtimes.cells.messages import Cell, Finished, JobAssignment, JobEnded
 
@@ -21,9 +21,10 @@ class JobContext:
         assert self._launch.code_path is not None
         with open(self._launch.code_path, "rb") as file:
             cell: Cell = frames.read(Cell, file)
-        return replace(cell, folder=self._launch.program.folder)
+        return replace(cell, folder=self._launch.program.folder, home=cell.folder)
 
     def leave(self, finished: Finished, evicted: bool) -> None:
+        profiling.finish()
         if finished.value is not None:
             channel.deliver_pickled(self._launch.result_blob, finished.value)
         if finished.error and not (evicted and finished.echo):

@@ -22,6 +22,10 @@ class ReplayedNames:
     def add(self, names: Iterable[str]) -> None:
         self._values.update((n, _held(self._variables[n])) for n in names if n in self._variables)
 
+    def renew(self) -> None:
+        """They have changed in a way that a new rank's would too."""
+        self.add(list(self._values))
+
     def forget_changed(self) -> None:
         for name, value in list(self._values.items()):
             then, now = value(), self._variables.get(name, self)

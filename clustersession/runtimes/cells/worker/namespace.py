@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from clustersession.host import by_value
 from clustersession.host.libraries import import_cloudpickle
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import ClusterError
@@ -16,6 +17,7 @@ from clustersession.protocol import frames, values
 from clustersession.rank import displays, evaluation, pinned_imports
 from clustersession.runtimes.cells.messages import Cell, lacking_warning
 from clustersession.runtimes.cells.worker import names
+from clustersession.runtimes.cells.worker.own_modules import OwnModules
 
 
 class Namespace:
@@ -30,21 +32,25 @@ class Namespace:
         vars(builtins).update(display=displays.display, get_ipython=_ipython)
         os.environ["MPLBACKEND"] = "module://clustersession.runtimes.cells.worker.plots"
         self._replayed = names.ReplayedNames(self.variables)
+        self.modules = OwnModules(self.variables)
+        by_value.send_to_spawned_processes()
         self._folder = sys.path[0]
         self._code: types.CodeType | None = None
 
     def run(self, cell: Cell, before: Callable[[], None] | None = None) -> Any:
         """Run the cell, and return its last value. `before` is called once it has compiled."""
         self._enter(cell.folder)
+        self._replayed.forget_changed()
+        self.follow_edits(cell)
         if cell.kind == "push":
+            known = set(self.variables)
             pushed = _load(cell.file)
             self.variables.update(pushed)
-            self._replayed.add(pushed)
+            self._replayed.add(pushed.keys() | (self.variables.keys() - known))
             return None
-        self._replayed.forget_changed()
         self._code = code = evaluation.compile_cell(cell.source, f"<{cell.name}>")
         if cell.may_import:
-            importlib.invalidate_caches()
+            self.modules.note_imports(cell.source)
         if "IPython" in cell.source:
             with log_and_ignore(ClusterError):  # its own import will say what is missing
                 _ipython()
@@ -58,6 +64,12 @@ class Namespace:
         value = evaluation.last_value(code, self.variables)
         self._replayed.add(names.assigned(code) | (self.variables.keys() - known))
         return value
+
+    def follow_edits(self, cell: Cell) -> None:
+        if cell.may_import:
+            importlib.invalidate_caches()
+        if self.modules.follow(cell):
+            self._replayed.renew()
 
     def lacking(self) -> tuple[str, ...]:
         """What the running cell needs, and a new rank would not have as this one does."""

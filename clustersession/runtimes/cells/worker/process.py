@@ -62,7 +62,10 @@ class CellProcess:
                 self._unfit = self._last if spoilt else None
                 if self._job:
                     self._leave_job()
-                line.finish(assignment, self._for_controller(self._last))
+                imported = self._namespace.modules.take_unreported()
+                line.finish(
+                    assignment, self._for_controller(replace(self._last, imported=imported))
+                )
             else:
                 self._join_job()
             if self._last.value is not None:
@@ -115,6 +118,8 @@ class CellProcess:
                 self._replay(cells)
             case Cell(ranks=ranks) if ranks is None or self._rank in ranks:
                 return self._run(assignment.task, task)
+            case Cell():
+                self._namespace.follow_edits(assignment.task)
         return None
 
     def _replay(self, cells: tuple[Cell, ...]) -> None:
@@ -167,7 +172,8 @@ class CellProcess:
     def _become_job(self) -> None:
         line = self._line
         if self._job is None:
-            line.ask(WantsJob(self._namespace.lacking()))
+            namespace = self._namespace
+            line.ask(WantsJob(namespace.lacking(), namespace.modules.take_unreported()))
             line.wait(lambda: line.is_in_job)
             assert line.job_assignment is not None
             self._job = JobContext(line.job_assignment)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from clustersession import aio, elastic
     from clustersession.api.blocking import Job, Session, attach, sessions, start
+    from clustersession.client.profiling import JobProfile
     from clustersession.model.errors import (
         BadInput,
         CellFailed,
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from clustersession.model.snapshot import Diagnosis
     from clustersession.providers.command import Command
     from clustersession.providers.ec2 import EC2
+    from clustersession.providers.kubernetes import Kubernetes
     from clustersession.providers.local import Local
     from clustersession.providers.slurm import Slurm
     from clustersession.providers.ssh import SSH
@@ -42,6 +44,8 @@ __all__ = [
     "Job",
     "JobCancelled",
     "JobFailed",
+    "JobProfile",
+    "Kubernetes",
     "Local",
     "Overtaken",
     "Roles",
@@ -59,6 +63,7 @@ __all__ = [
 
 _HOMES = {
     **dict.fromkeys(("Job", "Session", "attach", "sessions", "start"), "api.blocking"),
+    "JobProfile": "client.profiling",
     "Roles": "runtimes.roles.client",
     "Diagnosis": "model.snapshot",
     "report": "rank.reporting",

@@ -12,7 +12,8 @@ from clustersession.agent.pipes import PipeReader
 from clustersession.agent.process_tracker import ProcessTracker, ProcessTree
 from clustersession.host.interfaces import interface_variables
 from clustersession.model import debug
-from clustersession.model.orders import NO_JOB, Label, WorkerOrder
+from clustersession.model.debugging import BREAKPOINT_HOOK
+from clustersession.model.orders import NO_JOB, NO_RANK, Label, WorkerOrder
 from clustersession.model.records import result_blob
 from clustersession.model.specs import Program
 from clustersession.protocol import frames, rank
@@ -59,6 +60,8 @@ class Launcher:
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",  # as under torchrun
             **interface_variables(order.interface),
         }
+        if order.label.job != NO_JOB and order.label.rank != NO_RANK:
+            defaults["PYTHONBREAKPOINT"] = BREAKPOINT_HOOK
         given = {**self._env, **job_env}
         # Hangs are diagnosed from the flight recorder, which torch 2.10 leaves off.
         defaults["TORCH_FR_BUFFER_SIZE"] = given.get("TORCH_NCCL_TRACE_BUFFER_SIZE", "2000")

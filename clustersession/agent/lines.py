@@ -9,6 +9,11 @@ _CUT = b" [%d more bytes were dropped: a line is cut at 1 MiB.]"
 _RETURNS = re.compile(rb"\r\r+")
 _NESTED_BAR = re.compile(rb"\n(?<!\n\n)\n*(\r[^\r\n]*?)(?:\x1b\[A)+")  # tqdm: down, draw, and up
 _OVERWRITTEN = re.compile(rb"^[^\n]*\r(?!\Z)", re.MULTILINE)
+# Ranks get the store's address as a number. Where no DNS answers for it, torch says so and goes on.
+_NO_HOSTNAME = b"[c10d] The hostname of the client socket cannot be retrieved"
+_ABOUT_HOSTNAME = re.compile(
+    rb"\[W\d+ [\d:.]+ socket\.cpp:\d+\] %b\. err=-?\d+\n" % re.escape(_NO_HOSTNAME)
+)
 
 
 class Lines:
@@ -36,6 +41,8 @@ class Lines:
         if b"\r" in text:
             text = _NESTED_BAR.sub(rb"\1", _RETURNS.sub(b"\r", text))
             text = _OVERWRITTEN.sub(b"", text.replace(b"\r\n", b"\n"))
+        if _NO_HOSTNAME in text:
+            text = _ABOUT_HOSTNAME.sub(b"", text)
         whole, newline, self._rest = text.rpartition(b"\n")
         return ended + whole + newline
 

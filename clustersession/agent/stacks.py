@@ -4,16 +4,21 @@ import asyncio
 import itertools
 import os
 import re
+import time
 from dataclasses import replace
 from pathlib import Path
 
+from clustersession.diagnosis import tracebacks
 from clustersession.model.debug import log_and_ignore
+from clustersession.model.evidence import ErrorRecord, RankFacts
+from clustersession.model.frames import Frame, listed
 from clustersession.model.orders import Label
-from clustersession.model.stacks import Frame, Stack
+from clustersession.model.stacks import FINISHED, Stack
 from clustersession.protocol import rank
 
 _THREAD_SECONDS = 0.5
 _SIGNAL_SECONDS = 1.0
+_TRACEBACK_BYTES, _LINE_BYTES = 16 << 10, 200
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)', re.MULTILINE)
 _ENTRY = re.compile(r"runpy|/clustersession/(rank|runtimes)/")
 
@@ -23,6 +28,23 @@ class Inspector:
         self._folder = folder
         self._lines: dict[int, asyncio.StreamWriter] = {}
         self._answers: dict[int, asyncio.Future[rank.StackSample]] = {}
+        self._ending: RankFacts | None = None
+        self._traceback, self._traceback_at = b"", 0.0  # the last on stderr, and what follows it
+        self._last_line = b""
+
+    def saw_stderr(self, lines: bytes) -> None:
+        if (start := lines.rfind(tracebacks.TRACEBACK.encode())) >= 0:
+            # Python prints those of `__del__` too, and healthy loaders cause many.
+            if b"Exception ignored" not in (self._last_line + lines[:start])[-_LINE_BYTES:]:
+                self._traceback, self._traceback_at = lines[start:][:_TRACEBACK_BYTES], time.time()
+        elif 0 < len(self._traceback) < _TRACEBACK_BYTES:
+            self._traceback += lines[:_TRACEBACK_BYTES]
+        self._last_line = lines[-_LINE_BYTES:] or self._last_line
+
+    def ended(self, facts: RankFacts) -> RankFacts:
+        """The script is over. Returns all that is known of it."""
+        self._ending = self._with_printed(facts)
+        return self._ending
 
     def hear(
         self, message: rank.Inspectable | rank.StackSample, line: asyncio.StreamWriter
@@ -34,7 +56,13 @@ class Inspector:
             answer.set_result(message)
 
     async def stack(self, pid: int, label: Label) -> Stack:
-        stack, line = Stack(label.rank, label.role, pid=pid), self._lines.get(pid)
+        stack = await self._ask(Stack(label.rank, label.role, pid=pid, bytes_moved=_moved(pid)))
+        if self._ending and not any(frame.is_users for frame in stack.frames):
+            return Stack(label.rank, label.role, pid=pid, absence=FINISHED, facts=self._ending)
+        return replace(stack, facts=self._with_printed(stack.facts))
+
+    async def _ask(self, stack: Stack) -> Stack:
+        pid, line = stack.pid, self._lines.get(stack.pid)
         if line is None or line.is_closing():
             return replace(stack, absence="It runs as a plain command, which shows no stack.")
         if pid not in self._answers:
@@ -42,7 +70,7 @@ class Inspector:
             line.write(b"?")
         answer = self._answers[pid]
         await asyncio.wait([answer], timeout=_THREAD_SECONDS)
-        if not answer.done() and (dumped := await self._dump(pid, answer)):
+        if not answer.done() and not self._ending and (dumped := await self._dump(pid, answer)):
             return replace(stack, frames=_own(dumped))
         if not answer.done():
             return replace(stack, absence="It does not answer: it is stopped, or in the kernel.")
@@ -54,13 +82,28 @@ class Inspector:
             collectives=said.collectives,
             handling=said.handling,
             nccl_groups=said.nccl_groups,
+            mpi_call=said.mpi_call,
+            facts=said.facts,
         )
+
+    def _with_printed(self, facts: RankFacts) -> RankFacts:
+        """A process that the rank has started cannot be asked, but it shares the rank's stderr."""
+        text = tracebacks.plain(self._traceback.decode(errors="replace"))
+        if not text or tracebacks.is_outlived(text):
+            return facts
+        error = tracebacks.parse(text)
+        known = (each for record in facts.errors for each in record.chain)
+        if not error.frames or any(each.frames[-1:] == error.frames[-1:] for each in known):
+            return facts
+        printed = ErrorRecord((error,), "printed", time=self._traceback_at)
+        errors = sorted((*facts.errors, printed), key=lambda record: record.time)
+        return replace(facts, errors=tuple(errors))
 
     def crash(self, pid: int) -> str:
         """The rank's Python stack at a fatal signal, if it wrote one."""
         _, fatal, rest = self._read(pid).rpartition("Fatal Python error")
         own = _own(_frames(rest)) if fatal else ()
-        lines = [f'  File "{f.file}", line {f.line}, in {f.function}' for f in own]
+        lines = listed(own)
         return "\n".join(["It was at:", *lines]) if lines else ""
 
     async def _dump(self, pid: int, answer: asyncio.Future[rank.StackSample]) -> tuple[Frame, ...]:
@@ -83,6 +126,12 @@ class Inspector:
             return self._path(pid).read_text(errors="replace")
         except OSError:
             return ""
+
+
+def _moved(pid: int) -> int:
+    with log_and_ignore(OSError):
+        return sum(map(int, re.findall(r"[rw]char: (\d+)", Path(f"/proc/{pid}/io").read_text())))
+    return 0
 
 
 def _frames(dump: str) -> tuple[Frame, ...]:

@@ -63,7 +63,9 @@ class Unattended:
         idle = time.monotonic() - self._needed_at
         if idle < ABANDONED_SECONDS or not self._has_removed_env_files:
             return False
-        return idle >= HOLDING_SECONDS or not self._holds_work()
+        allocation = self._config.allocation
+        longest = allocation.hold_seconds if allocation.disposable else HOLDING_SECONDS
+        return idle >= longest or not self._holds_work()
 
     async def run(self) -> None:
         """A batch node cannot be reached once its allocation is over, and gets little warning."""
@@ -81,8 +83,6 @@ class Unattended:
 
     def _holds_work(self) -> bool:
         allocation = self._config.allocation
-        if allocation.disposable:  # it would cost without bound, and its disk outlives it
-            return False
         if allocation.needs_holder:
             return not self._is_saved and (self._has_ended_workers() or bool(self._copies()))
         return self._has_ended_workers() or self._uplink.spool.forgotten < self._last_batch_of_work

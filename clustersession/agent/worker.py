@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from clustersession.agent.debugging import DebugRelay
 from clustersession.agent.launching import Launcher, either
 from clustersession.agent.lines import Lines
 from clustersession.agent.notice import Notice
@@ -29,7 +30,9 @@ from clustersession.host.processes import Process
 from clustersession.host.tasks import TaskOwner
 from clustersession.host.temp_files import TempFiles, listen_at
 from clustersession.model.debug import log_and_ignore
+from clustersession.model.debugging import Breakpoint, Profilable
 from clustersession.model.errors import ProtocolError
+from clustersession.model.evidence import RankFacts
 from clustersession.model.orders import NO_JOB, NO_RANK, Label, LoopOrder, WorkerOrder
 from clustersession.model.records import (
     Blob,
@@ -87,6 +90,7 @@ class Worker:
         self.inspector, self._vitals = Inspector(self._folder), VitalsMonitor()
         self._lines: dict[Stream, Lines] = {"stdout": Lines(), "stderr": Lines()}
         self._reports = Lines()
+        self.debugging = DebugRelay(order, self._show_breakpoint)
         self._tail, self._tail_at = b"", 0.0
         self._stop: asyncio.Future[float] = asyncio.get_running_loop().create_future()
         self._staged: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -110,6 +114,7 @@ class Worker:
     def obey(self, order: WorkerOrder) -> None:
         self.order = order
         self._reordered.set()
+        self.debugging.obey(order)
         if order.stop_within is not None:
             self.stop(order.stop_within)
         if not order.staging and not self._staged.done():
@@ -314,7 +319,9 @@ class Worker:
         tail = (self._tail + self._lines["stderr"].unfinished).decode(errors="backslashreplace")
         crash = self.inspector.crash(self.status.pid or 0)
         folder, peak = self.order.program.folder, self.root.peak_rss if self.root else 0
-        vitals = self.status.vitals or self._vitals.vitals(folder, peak, self._tail_at, crash)
+        vitals = self.status.vitals or self._vitals.vitals(
+            self.status, folder, peak, self._tail_at, crash
+        )
         lost_files = self._copy_mark is not None and copy_mark(folder) != self._copy_mark
         return {"tail": tail, "vitals": vitals, "lost_files": lost_files}
 
@@ -323,6 +330,7 @@ class Worker:
         whole = lines.feed(data)
         if stream == "stderr":
             self._tail, self._tail_at = (self._tail + whole)[-_TAIL_BYTES:], time.monotonic()
+            self.inspector.saw_stderr(whole)
         record = Output(time.time(), self.order.id, self.label, stream, whole, lines.unfinished)
         self._context.uplink.spool.add(record)
 
@@ -334,20 +342,36 @@ class Worker:
         with contextlib.closing(sink), log_and_ignore(EOFError, OSError, ProtocolError):
             while True:
                 await self._hear(await frames.receive(rank.FromWorker, source), sink)
+        self.debugging.forget(sink)
 
     async def _hear(self, message: rank.FromWorker, sink: asyncio.StreamWriter) -> None:
         match message:
-            case rank.Raised(traceback):
-                self._context.pipes.drain()
+            case rank.Raised(traceback, facts):
+                self._take_facts(facts)
                 self._update(raised=traceback, **self._circumstances())
+            case rank.ScriptEnded(facts):
+                self._take_facts(facts)
+            case rank.Trained(training):
+                self._update(training=training)
             case rank.Caution(caution):
                 self._update(caution=caution)
             case rank.Inspectable() | rank.StackSample():
                 self.inspector.hear(message, sink)
+            case Breakpoint() | Profilable():
+                self.debugging.hear(message, sink)
             case Blob():
                 self._deliver(message)
             case LoopStatus():
                 self._loop_status(message, sink)
+
+    def _show_breakpoint(self, stop: Breakpoint | None) -> None:
+        self._context.pipes.drain()  # what it printed on its way there comes first
+        self._update(breakpoint=stop)
+
+    def _take_facts(self, facts: RankFacts | None) -> None:
+        self._context.pipes.drain()
+        # They go with the next status, which its exit is about to cause.
+        self.status = replace(self.status, facts=facts and self.inspector.ended(facts))
 
     def _deliver(self, blob: Blob) -> None:
         self._context.uplink.spool.add(blob)

@@ -44,7 +44,7 @@ def _method(
 class Job:
     """One run of a program on a session's nodes. `Session.run` and `Session.job` return one.
 
-    Its `id` counts from 1 within the session, and its `name` is that of its program.
+    Its `id` counts from 1 within the session, and its `name` is by default that of its program.
     """
 
     def __init__(self, wrapped: job.AsyncJob) -> None:
@@ -90,9 +90,15 @@ class Job:
     stacks = _method(job.AsyncJob.stacks)
     pause = _method(job.AsyncJob.pause)
     resume = _method(job.AsyncJob.resume)
+    debug = _method(job.AsyncJob.debug)
+    profile = _method(job.AsyncJob.profile)
     eval = _method(job.AsyncJob.eval)
     logs = _method(job.AsyncJob.logs)
     history = _method(job.AsyncJob.history)
+
+
+def _blocking_jobs(jobs: list[job.AsyncJob]) -> list[Job]:
+    return [Job(each) for each in jobs]
 
 
 class Session:
@@ -130,8 +136,9 @@ class Session:
         return self._async._repr_mimebundle_()
 
     run = _method_giving(session.AsyncSession.run, Job)
+    sweep = _method_giving(session.AsyncSession.sweep, _blocking_jobs)
     job = _method_giving(session.AsyncSession.job, Job)
-    jobs = _method_giving(session.AsyncSession.jobs, lambda jobs: [Job(each) for each in jobs])
+    jobs = _method_giving(session.AsyncSession.jobs, _blocking_jobs)
     execute = _method(session.AsyncSession.execute)
     push = _method(session.AsyncSession.push)
     reset_cells = _method(session.AsyncSession.reset_cells)
@@ -149,6 +156,7 @@ class Session:
     nodes = _method(session.AsyncSession.nodes)
     ranks = _method(session.AsyncSession.ranks)
     metrics = _method(session.AsyncSession.metrics)
+    history = _method(session.AsyncSession.history)
     events = _method(session.AsyncSession.events)
     logs = _method(session.AsyncSession.logs)
 

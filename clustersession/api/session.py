@@ -1,29 +1,30 @@
 """A session, for async code."""
 
-import logging
 import os
 import secrets
 import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+from clustersession.api import job_specs, sweeps
+from clustersession.api.job_specs import RunOptions
+from clustersession.api.waits import service_obstacle, wait_until_ready, wait_until_stopped
 from clustersession.client import dashboards, floods, programs, tables
 from clustersession.client.connection import Connection
 from clustersession.client.job import AsyncJob
 from clustersession.client.latest import follow_if_awaited, latest_snapshot
 from clustersession.client.logs import LogReader, Nodes, Pattern, Ranks, rank_numbers
-from clustersession.client.runtimes import ConfiguredRuntime, choose_runtime
+from clustersession.client.runtimes import ConfiguredRuntime
 from clustersession.client.terminal import run_shell
-from clustersession.client.waiting import Wait, unready_nodes
+from clustersession.client.waiting import Wait
 from clustersession.model import checks
-from clustersession.model.commands import Chaos, Kill, Restart, Run, Scale, Stop
+from clustersession.model.commands import Cancel, Chaos, Kill, Restart, Run, Scale, Stop
+from clustersession.model.debug import log_and_ignore
 from clustersession.model.durations import Duration, seconds
 from clustersession.model.errors import BadInput, ClusterError, Overtaken
 from clustersession.model.snapshot import SessionState, Snapshot
-from clustersession.model.specs import ELASTIC_VARIABLE, JobSpec, Program
-from clustersession.model.words import counted, printable
+from clustersession.model.words import counted
 from clustersession.protocol import frames
 from clustersession.protocol.requests import Checkup, Doctor, Done, Download, ReadTable, Upload
 from clustersession.runtimes.cells.client import packed_for_push, run_cell
@@ -76,6 +77,7 @@ class AsyncSession:
         target: programs.Target,
         *,
         args: Sequence[Any] = (),
+        name: str | None = None,
         runtime: str | ConfiguredRuntime = "ddp",
         module: bool = False,
         nodes: int | tuple[int, int] | None = None,
@@ -91,17 +93,18 @@ class AsyncSession:
         hang_timeout: Duration | None = None,
         elastic: bool = True,
     ) -> AsyncJob:
-        """Start a job on the session's nodes, and return it at once.
+        """Start a job on the session's nodes, or queue it, and return it at once.
 
         Args:
             target: A script's path, a module's name, a list of a program and its arguments, or a
                 function. A function needs the same minor version of Python on the nodes.
             args: The target's arguments. Those of a function can be any objects.
+            name: What to call the job in tables and charts. The default is its program's name.
             runtime: "ddp" for torch.distributed, "ray", "mpi", or roles such as `Roles(ps=2,
                 worker=2)`.
             module: Whether `target` is a module's name, as for `python -m`.
-            nodes: A number of nodes, or a range such as `(1, 4)` in which any size will do. By
-                default the job follows the session's size.
+            nodes: A number of nodes, or a range such as `(1, 4)` in which any size will do. Other
+                jobs can run on the rest. By default the job takes the whole session, at any size.
             ranks_per_node: In place of the session's, for this job.
             env: Environment variables for this job, on top of the session's.
             python: Another interpreter for this job.
@@ -120,40 +123,52 @@ class AsyncSession:
             elastic: False runs a script that uses Hugging Face's or Lightning's Trainer as an
                 ordinary one, whose ranks all restart after a kill.
         """
-        session = self._connection.spec
-        if not isinstance(elastic, bool):
-            raise BadInput(f"elastic must be True or False, not {elastic!r}.")
-        if warm not in (True, False, "auto"):
-            raise BadInput(f"warm must be True, False or 'auto', not {warm!r}.")
-        if python is not None and not session.setup and not session.remote:
-            python = checks.program_on_path(python, "The interpreter")
-        other_python = None if python in (None, session.python) else str(python)
-        name, options = choose_runtime(runtime, target, other_python)
-        folder = self._folder()
-        variables = checks.environment(env) | ({} if elastic else {ELASTIC_VARIABLE: "0"})
-        base = Program("argv", "", (), folder, other_python, variables, home=folder)
-        configured = isinstance(runtime, ConfiguredRuntime) and runtime
-        if configured and callable(target) and isinstance(args, tuple | list):
-            args, to_fill = configured._split_arguments(args)
-            base = replace(base, args=to_fill)
-        program, code = programs.prepare(target, args, module, base, session)
-        forks = (program.warm if warm == "auto" else warm) and program.kind != "argv"
-        spec = JobSpec(
-            name=printable(Path(program.target).name),
-            program=replace(program, warm=bool(forks) and other_python is None),
-            runtime=name,
-            size=_size(nodes),
-            ranks_per_node=checks.ranks_per_node(ranks_per_node),
-            max_restarts=checks.optional_number(max_restarts, "max_restarts", 0),
-            resume_args=checks.words(resume_args, "resume_args"),
-            outputs=tuple(_within(folder, path) for path in checks.words(outputs, "outputs")),
-            signal=checks.signal_name(signal),
-            grace=seconds(grace, "grace"),
-            hang_timeout=_hang_timeout(hang_timeout),
-            options=options,
+        options = RunOptions(
+            args=args,
+            name=name,
+            runtime=runtime,
+            module=module,
+            nodes=nodes,
+            ranks_per_node=ranks_per_node,
+            env=env,
+            python=python,
+            max_restarts=max_restarts,
+            resume_args=resume_args,
+            outputs=outputs,
+            warm=warm,
+            grace=grace,
+            signal=signal,
+            hang_timeout=hang_timeout,
+            elastic=elastic,
         )
-        accepted = await self._connection.submit(Run(spec), frames.pack(code))
-        return AsyncJob(self._connection, accepted.answer, spec.name)
+        return await self._submit(target, options, {})
+
+    async def sweep(
+        self, /, target: programs.Target, grid: sweeps.Grid, **run_options: Any
+    ) -> list[AsyncJob]:
+        """Start a job for each combination of some arguments, and return the jobs at once.
+
+        They run side by side as far as there are nodes, and the rest wait in order.
+
+        Args:
+            target: As for `run`.
+            grid: Each argument and its values, such as `{"--lr": [0.1, 0.01]}`, or a list with a
+                dict of arguments for each job. They follow `args`, and a function gets them by
+                name. There can be 1,000 jobs.
+            **run_options: Those of `run`. `nodes` is 1 by default, and a job's name is `name` with
+                its combination after it.
+        """
+        options = sweeps.options_of(AsyncSession.run.__kwdefaults__ or {}, run_options)
+        jobs: list[AsyncJob] = []
+        try:
+            for each, keywords in sweeps.runs(target, grid, options):
+                jobs.append(await self._submit(target, each, keywords))
+        except BaseException:  # the caller will never have these
+            with log_and_ignore(ClusterError):
+                for job in reversed(jobs):
+                    await self._connection.submit(Cancel(job.id))
+            raise
+        return jobs
 
     async def execute(self, code: str, *, ranks: Ranks = None, setup: bool = False) -> list[Any]:
         """Run code on the ranks, print their output here, and return each one's last value.
@@ -289,8 +304,8 @@ class AsyncSession:
             view = next((n for n in snapshot.nodes if n.node == node), None)
             if view is None or view.state == "releasing":
                 raise Overtaken(f"{node} was released or lost before it had restarted.")
-            done = view.restarts >= restarts and view.state == "ready"
-            return _service_obstacle(snapshot) if done else f"It is {view.state}."
+            done = view.restarts >= restarts and view.state in ("ready", "spare")
+            return service_obstacle(snapshot) if done else f"It is {view.state}."
 
         if wait:
             await waiting.until(self._connection, obstacle)
@@ -385,6 +400,10 @@ class AsyncSession:
         """Return a table of each rank's load, once a second. Very old rows are thinned."""
         return await tables.metrics(self._connection)
 
+    async def history(self) -> "pd.DataFrame":
+        """Return one table of what all jobs have reported, with their `job`, `name` and `args`."""
+        return await tables.history_of_all(self._connection)
+
     async def events(self) -> "pd.DataFrame":
         """Return a table of what has happened in the session, in order."""
         rows = await tables.RowReader(self._connection, ReadTable("events")).read()
@@ -414,6 +433,14 @@ class AsyncSession:
         lines = await LogReader(self._connection, None, rank, node, grep, role).read_all(tail)
         return tables.logs(floods.folded(lines) if fold else lines)
 
+    async def _submit(
+        self, target: programs.Target, options: RunOptions, keywords: Mapping[str, Any]
+    ) -> AsyncJob:
+        session = self._connection.spec
+        spec, code = job_specs.prepare(session, self._folder(), target, options, keywords)
+        accepted = await self._connection.submit(Run(spec), frames.pack(code))
+        return AsyncJob(self._connection, accepted.answer, spec.name)
+
     def _cell(self, source: str, kind: CellKind, ranks: Ranks, shows: bool) -> Cell:
         numbers = rank_numbers(ranks)
         if numbers == ():
@@ -424,62 +451,12 @@ class AsyncSession:
         return self._connection.spec.workdir or os.getcwd()
 
 
-async def wait_until_ready(connection: Connection, wait: Wait, wanted: int | None) -> None:
-    def obstacle(snapshot: Snapshot) -> str | None:
-        if snapshot.problem:
-            raise ClusterError(snapshot.problem)
-        if snapshot.state in ("stopping", "stopped"):
-            raise Overtaken(f"Session {snapshot.name!r} was stopped before its nodes were ready.")
-        if wanted not in (None, snapshot.wanted):
-            now = counted(snapshot.wanted, "node")
-            raise Overtaken(f"Another command has asked for {now}, in place of {wanted}.")
-        return _service_obstacle(snapshot) if snapshot.state == "ready" else unready_nodes(snapshot)
-
-    await wait.until(connection, obstacle)
-
-
-async def wait_until_stopped(connection: Connection, wait: Wait) -> None:
-    last = await wait.until(
-        connection, lambda s: None if s.state == "stopped" else unready_nodes(s)
-    )
-    for message in last.left_behind:
-        logging.getLogger("clustersession").warning(message)
-    await wait.ask(connection.controller_gone())
-
-
-def _service_obstacle(snapshot: Snapshot) -> str | None:
-    """Why a node that is ready is not yet of use to a service."""
-    reasons = (service.reason for service in snapshot.services if service.state != "failed")
-    return next(filter(None, reasons), None) if snapshot.wanted else None
-
-
 def _dedented(code: str) -> str:
     """Code in triple quotes is often indented as a whole."""
     return textwrap.dedent(code) if code.lstrip("\n")[:1].isspace() else code
-
-
-def _within(folder: str, path: str) -> str:
-    """Relative, if it lies in the folder, since that may be elsewhere on a node."""
-    return os.path.relpath(path, folder) if Path(path).is_relative_to(folder) else path
 
 
 def _named(target: checks.PathLike | None, source: str) -> str:
     """The target's path. With a slash at its end, it names the folder to put the source in."""
     given, name = os.fspath(target or ""), os.path.basename(os.path.normpath(source))
     return given + name if given.endswith("/") or not given else given
-
-
-def _hang_timeout(given: Duration | None) -> float | None:
-    if given is not None and seconds(given, "hang_timeout") < 1:
-        raise BadInput(f"hang_timeout must be 1 s or more, not {given!r}; None never ends a hang.")
-    return None if given is None else seconds(given, "hang_timeout")
-
-
-def _size(nodes: Any) -> tuple[int, int] | None:
-    if nodes is None:
-        return None
-    pair = nodes if isinstance(nodes, tuple | list) and len(nodes) == 2 else (nodes, nodes)
-    fewest, most = (checks.whole_number(number, "nodes", 1) for number in pair)
-    if fewest > most:
-        raise BadInput(f"nodes must run from the fewest to the most, not from {fewest} to {most}.")
-    return fewest, most

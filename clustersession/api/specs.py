@@ -30,7 +30,8 @@ def session_spec(provider: ProviderSpec, name: str | None, given: Mapping[str, A
         raise BadInput(f"network must be an interface's name or a subnet, not {network!r}.")
     wrapper = checks.words(given.get("wrapper", ()), "wrapper")
     elsewhere = not getattr(provider, "is_local", False) or bool(wrapper)
-    python = os.fspath(given.get("python") or ("python3" if wrapper else sys.executable))
+    usual = "python3" if wrapper else getattr(provider, "default_python", None) or sys.executable
+    python = os.fspath(given.get("python") or usual)
     if not elsewhere and not setup:
         python = checks.program_on_path(python, "The interpreter")
     elif not python.startswith("~") and "/" in python:
@@ -40,6 +41,7 @@ def session_spec(provider: ProviderSpec, name: str | None, given: Mapping[str, A
         provider=provider.name,
         settings=json.loads(json.dumps(vars(provider), default=str)),  # as it will be read back
         nodes=checks.whole_number(given.get("nodes", 1), "nodes", 1, checks.MOST_NODES),
+        spares=checks.whole_number(given.get("spares", 0), "spares", 0, checks.MOST_NODES),
         python=python,
         python_given=bool(given.get("python") or wrapper),
         origin=os.getcwd(),

@@ -6,8 +6,9 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from clustersession.api.session import AsyncSession, wait_until_ready, wait_until_stopped
+from clustersession.api.session import AsyncSession
 from clustersession.api.specs import session_spec, with_given
+from clustersession.api.waits import wait_until_ready, wait_until_stopped
 from clustersession.client import profiles
 from clustersession.client.connection import Connection
 from clustersession.client.latest import first_look
@@ -32,6 +33,7 @@ async def start(
     provider: ProviderSpec | str | None = None,
     *,
     nodes: int | None = None,
+    spares: int | None = None,
     ranks_per_node: int | None = None,
     name: str | None = None,
     python: checks.PathLike | None = None,
@@ -57,12 +59,14 @@ async def start(
         provider: What gets the nodes, such as `Slurm(gpus=4)`, or the name of a profile. The
             default is `Local()`.
         nodes: How many nodes to get: 1 by default, and at most 10,000.
+        spares: How many more to hold ready, to take over at once from a node that is lost, or when
+            the session grows. They cost as much as any node.
         ranks_per_node: By default one for each GPU, or else one. At most 1,024.
         name: The session's name, which is random by default. A live session of that name is
             attached to, and not rescaled.
-        python: The nodes' interpreter. By default it is the `python3` that `setup` or `wrapper`
-            brings; otherwise this interpreter if the node has its path, and else the node's
-            `python3`.
+        python: The nodes' interpreter. By default it is the `python3` that `setup`, `wrapper` or
+            a pod's image brings; otherwise this interpreter if the node has its path, and else the
+            node's `python3`.
         setup: Commands for `bash -l` that run first on each node, such as "conda activate ml".
         wrapper: A command that each node runs inside, such as `["apptainer", "exec", "IMAGE"]`.
         env: Environment variables for the ranks.
@@ -71,7 +75,7 @@ async def start(
         sync_limit: The most of the working folder to copy to nodes that do not share it, such as
             "2G". The default is 512 MiB.
         idle_timeout: Stop the session after this long without work, or "never". The default is an
-            hour on Slurm and EC2, and never elsewhere.
+            hour on Slurm, Kubernetes and EC2, and never elsewhere.
         auto_replace: Whether to replace nodes that die by themselves. It is on by default.
         warm: Whether each node keeps a process with torch imported, to fork ranks from. It is on by
             default.
@@ -192,6 +196,9 @@ def checked_capacity(spec: SessionSpec, provider: ProviderSpec) -> Capacity | No
     capacity = provider.capacity(spec)
     if capacity and spec.nodes > capacity.nodes:
         raise BadInput(f"Cannot have {counted(spec.nodes, 'node')}: {capacity.reason}.")
+    if capacity and spec.nodes + spec.spares > capacity.nodes:
+        asked = f"{counted(spec.nodes, 'node')} and {counted(spec.spares, 'spare')}"
+        raise BadInput(f"Cannot have {asked}: {capacity.reason}.")
     return capacity
 
 

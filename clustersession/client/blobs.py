@@ -11,14 +11,20 @@ from clustersession.protocol.requests import BlobPage, ReadBlob
 
 
 async def fetch(connection: Connection, blob: str, what: str) -> Any:
+    if (data := await read(connection, blob)) is None:
+        raise ClusterError(f"{what} was lost on its way, with a node or to a full disk.")
+    return unpickle(data, what)
+
+
+async def read(connection: Connection, blob: str) -> bytes | None:
     data = io.BytesIO()
     while True:
         page: BlobPage = await connection.read(ReadBlob(blob, data.tell()))
         if page.data is None:
-            raise ClusterError(f"{what} was lost on its way, with a node or to a full disk.")
+            return None
         data.write(page.data)
         if not page.more:
-            return unpickle(data.getvalue(), what)
+            return data.getvalue()
 
 
 def unpickle(data: bytes, what: str) -> Any:

@@ -8,6 +8,7 @@ import sqlite3
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +73,14 @@ class Connection:
         return accepted
 
     async def snapshot(self, watch: Watch | None = None) -> Snapshot:
-        snapshot: Snapshot = await self._ask(watch or Watch())
+        """The controller leaves out the finished jobs that are known here, which can be many."""
+        known = self.latest
+        snapshot: Snapshot = await self._ask(
+            replace(watch or Watch(), known=known.version if known else 0)
+        )
+        if known:
+            jobs = {job.id: job for job in (*known.jobs, *snapshot.jobs)}
+            snapshot = replace(snapshot, jobs=tuple(jobs.values()))
         self.remember(snapshot)
         return snapshot
 

@@ -11,7 +11,8 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 
-from clustersession.client.sources import imports, package_of, parse
+from clustersession.client.sources import parse
+from clustersession.host.imports import imported_by, package_of
 from clustersession.model.specs import Source
 
 # Read when the compiler is imported, which a fresh process does long after torch.
@@ -96,11 +97,11 @@ def _statements(name: str, sources: dict[str, Source], seen: set[str]) -> Iterat
         for statement in parse(source.text).body:
             yield statement
             plain = isinstance(statement, ast.Import | ast.ImportFrom)
-            for module in imports(statement, package_of(name, source)):
+            for module in imported_by(statement, package_of(name, source.path)):
                 for inner in _statements(module, sources, seen):
                     # An import that may never run does not show that torch is there.
                     is_import = isinstance(inner, ast.Import | ast.ImportFrom)
-                    if plain or not (is_import and any(map(_is_torch, imports(inner)))):
+                    if plain or not (is_import and any(map(_is_torch, imported_by(inner)))):
                         yield inner
 
 

@@ -3,17 +3,19 @@
 import asyncio
 import logging
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from clustersession.client import blobs, dashboards, floods, tables
+from clustersession.client import blobs, dashboards, debugging, floods, profiling, tables
 from clustersession.client.connection import Connection
 from clustersession.client.latest import latest_snapshot
-from clustersession.client.logs import LogReader, Nodes, Pattern, Ranks
+from clustersession.client.logs import LogReader, Nodes, Pattern, Ranks, rank_numbers
 from clustersession.client.waiting import Wait
 from clustersession.diagnosis.stacks import Stacks, merge
 from clustersession.model import checks
-from clustersession.model.commands import Cancel, Evaluate, InterruptEdit, Pause
+from clustersession.model.commands import AnswerPrompt, Cancel, Evaluate, InterruptEdit, Pause
 from clustersession.model.debug import log_and_ignore
+from clustersession.model.debugging import MOST_PROFILED_STEPS
 from clustersession.model.durations import Duration
 from clustersession.model.errors import (
     BadInput,
@@ -25,7 +27,7 @@ from clustersession.model.errors import (
     Unreachable,
 )
 from clustersession.model.records import edit_blob
-from clustersession.model.snapshot import ENDED, Diagnosis, JobState, JobView, Snapshot
+from clustersession.model.snapshot import ENDED, Diagnosis, JobState, JobView, Snapshot, StoppedRank
 from clustersession.model.words import printable
 from clustersession.protocol.requests import TakeStacks, Watch
 
@@ -128,7 +130,7 @@ class AsyncJob:
             return view.reason
 
         await Wait(f"step {wanted} of job {self.id}", timeout).until(
-            self._connection, obstacle, wanted
+            self._connection, obstacle, wanted, self.id
         )
 
     async def cancel(self, *, wait: bool = True, timeout: Duration | None = None) -> None:
@@ -172,12 +174,57 @@ class AsyncJob:
         await self._set_paused(True, Wait(f"job {self.id} to pause", timeout))
 
     async def resume(self, timeout: Duration | None = None) -> None:
-        """Let a paused loop go on.
+        """Let a paused loop go on, and every rank that is stopped at a breakpoint.
 
         Args:
             timeout: How long to wait before `Timeout` is raised. By default there is no limit.
         """
-        await self._set_paused(False, Wait(f"job {self.id} to go on", timeout))
+        wait = Wait(f"job {self.id} to go on", timeout)
+        if stops := (await wait.ask(self._view())).breakpoints:
+            await wait.submit(self._connection, Pause(self.id, False))
+            await debugging.after(self._connection, self.id, [s for s in stops if s.prompt], wait)
+        else:
+            await self._set_paused(False, wait)
+
+    async def debug(self, rank: int | None = None, *, timeout: Duration | None = None) -> None:
+        """Open a pdb prompt on a rank that is at a `breakpoint()`, and return when it goes on.
+
+        An interrupt, or the end of the input, leaves the rank stopped.
+
+        Args:
+            rank: The default is the lowest that is stopped.
+            timeout: How long to wait for a rank to stop before `Timeout` is raised. By default
+                there is no limit.
+        """
+        number = checks.optional_number(rank, "rank", 0)
+        wait = Wait(f"job {self.id} to reach a breakpoint", timeout)
+        stop = await debugging.find_stop(self._connection, self.id, number, wait)
+        await debugging.converse(self._connection, self.id, stop)
+
+    async def profile(
+        self,
+        steps: int = 5,
+        ranks: Ranks = None,
+        *,
+        path: checks.PathLike | None = None,
+        timeout: Duration | None = None,
+    ) -> profiling.JobProfile:
+        """Record torch.profiler on the live ranks, and return a `table` and one merged `trace`.
+
+        Args:
+            steps: How many steps to record, up to 100. A step ends at `optimizer.step()` or, in a
+                script without an optimizer, at `report(step)`.
+            ranks: Only this rank, or these. By default all are recorded.
+            path: The trace's file or folder. By default it goes into the session's folder.
+            timeout: How long to wait before `Timeout` is raised. By default there is no limit.
+        """
+        count = checks.whole_number(steps, "steps", 1, MOST_PROFILED_STEPS)
+        if (numbers := rank_numbers(ranks)) == ():
+            raise BadInput("ranks is empty; leave it out to profile all.")
+        chosen = numbers and tuple(sorted(set(numbers)))
+        where = None if path is None else Path(path).expanduser().absolute()
+        wait = Wait(f"a profile of job {self.id}", timeout)
+        return await profiling.take(self._connection, self.id, count, chosen, where, wait)
 
     async def eval(self, code: str, timeout: Duration | None = None) -> list[Any]:
         """Run code on an elastic loop's ranks between two steps, and return their values.
@@ -229,6 +276,9 @@ class AsyncJob:
     async def history(self) -> "pd.DataFrame":
         """Return a table of what the ranks reported. Very old rows are thinned."""
         return await tables.history(self._connection, self.id)
+
+    async def _answer_prompt(self, stop: StoppedRank, line: str) -> None:
+        await self._connection.submit(AnswerPrompt(self.id, stop.number, line))
 
     def _latest_view(self) -> JobView | None:
         """None if the latest snapshot is older than the job."""
@@ -298,7 +348,7 @@ class AsyncJob:
             view = self._within(snapshot)
             if view.pause_wanted != paused:
                 raise Overtaken(f"Job {self.id} was {'resumed' if paused else 'paused'} meanwhile.")
-            if (view.state == "paused") == paused:
+            if (view.state == "paused") == paused or view.breakpoints:
                 return None
             self._raise_if_ended(view, "pausing")
             return view.reason

@@ -8,7 +8,6 @@ import marshal
 import math
 import os
 import sys
-import sysconfig
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
@@ -16,6 +15,8 @@ from typing import Any
 import cloudpickle
 
 from clustersession.client import sources
+from clustersession.host import by_value
+from clustersession.host.imports import is_library
 from clustersession.model.errors import BadInput
 from clustersession.model.sizes import size_in_words
 from clustersession.model.specs import Code
@@ -45,12 +46,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.listings: dict[str, str] = {}
+        self.definitions: list[by_value.Definition] = []  # what goes by value
 
-    def reducer_override(self, value: object) -> Any:
-        if not isinstance(value, CodeType):
-            return reduce_large_tensor(value) or super().reducer_override(value)
-        self.listings[value.co_filename] = "".join(linecache.getlines(value.co_filename))
-        return marshal.loads, (marshal.dumps(value),)
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):
+            self.listings[value.co_filename] = "".join(linecache.getlines(value.co_filename))
+            return marshal.loads, (marshal.dumps(value),)
+        reduced = reduce_large_tensor(value) or super().reducer_override(value)
+        if reduced is not NotImplemented and by_value.is_named(value):
+            self.definitions.append((value.__qualname__, value))
+        return reduced
 
 
 def pack(
@@ -78,7 +83,7 @@ def pack(
         ) from None
     except Exception as error:
         raise BadInput(f"{name} cannot be sent to the ranks{_culprit(parts)}: {error}.") from None
-    path = tuple(os.path.abspath(entry) for entry in sys.path if not _is_library(entry))
+    path = tuple(os.path.abspath(entry) for entry in sys.path if not is_library(entry))
     own = [m for m in list(sys.modules) if _is_own(m) and m.encode() in pickled]
     found = {n: s for folder in path[::-1] for n, s in sources.collect(folder, own).items()}
     return Code(found, pickled, sys.version_info[:2], path, listings)
@@ -95,7 +100,7 @@ def variables(function: Callable[..., Any]) -> dict[str, object]:
 def _dump(value: object, limit: float = math.inf) -> tuple[bytes, dict[str, str]]:
     file = _Buffer(limit)
     pickler = _Pickler(file)
-    pickler.dump(value)
+    pickler.dump(by_value.Publishing(value, pickler.definitions))
     return file.getvalue(), pickler.listings
 
 
@@ -123,9 +128,4 @@ def _culprit(parts: dict[str, object]) -> str:
 
 def _is_own(module: str) -> bool:
     file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
-    return module != "__main__" and isinstance(file, str) and not _is_library(file)
-
-
-def _is_library(path: str) -> bool:
-    standard = sysconfig.get_path("stdlib")
-    return "-packages" in path or path.startswith(standard) or path.endswith(".zip")
+    return module != "__main__" and isinstance(file, str) and not is_library(file)

@@ -21,7 +21,7 @@ Typed = Mapping[str, str | bool | Sequence[str]]
 
 FILE = "clustersession.toml"
 SESSION_KEYS: dict[str, tuple[type, ...]] = {
-    **dict.fromkeys(("nodes", "ranks_per_node"), (int,)),
+    **dict.fromkeys(("nodes", "spares", "ranks_per_node"), (int,)),
     **dict.fromkeys(("python", "workdir", "network"), (str,)),
     **dict.fromkeys(("idle_timeout", "sync_limit"), (str, int, float)),
     **dict.fromkeys(("auto_replace", "warm"), (bool,)),

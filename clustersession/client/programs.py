@@ -1,9 +1,10 @@
 """Turns what `run` was given into a program and its code, or says what is wrong with it."""
 
+import functools
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 from clustersession.client import sources
 from clustersession.client.forkability import is_forkable, is_function_forkable
+from clustersession.host.imports import imported_by
 from clustersession.model import checks
 from clustersession.model.errors import BadInput
 from clustersession.model.specs import Code, Program, SessionSpec, Source
@@ -24,13 +26,18 @@ _IMPORT_SETTINGS = re.compile(rb"(OMP|MKL|OPENBLAS)_NUM_THREADS|CUDA_VISIBLE_DEV
 
 
 def prepare(
-    target: Target, args: Any, module: bool, base: Program, session: SessionSpec
+    target: Target,
+    args: Any,
+    module: bool,
+    base: Program,
+    session: SessionSpec,
+    keywords: Mapping[str, Any],
 ) -> tuple[Program, Code]:
     """`base` has the settings that do not depend on the target. In the result, `warm` says
     whether a fork would make no difference.
     """
     if callable(target):
-        return _function(target, args, base)
+        return _function(target, args, keywords, base)
     args = checks.words(args, "args")
     # Under another environment, only the node can tell what is there.
     ours = session.python == sys.executable and not (base.python or session.setup or session.remote)
@@ -66,7 +73,7 @@ def _script(target: checks.PathLike, base: Program) -> tuple[Program, Code]:
         raise BadInput(f"Cannot read the script {path}: {error.strerror}.") from None
     if path.suffix in (".sh", ".ipynb") or b"\0" in script.text:
         raise BadInput(f"{path} is not a Python script; give another program as a list of words.")
-    imported = sources.imports(sources.parse(script.text))
+    imported = imported_by(sources.parse(script.text))
     code = {**sources.collect(str(path.resolve().parent), imported), "__main__": script}
     warm = is_forkable(["__main__"], code)
     return replace(base, kind="script", target=str(path), warm=warm), Code(code)
@@ -91,14 +98,18 @@ def _is_installed(name: str, folder: str) -> bool:
     return any(finder.find_spec(top, None) for finder in sys.meta_path)
 
 
-def _function(function: Callable[..., Any], args: Any, base: Program) -> tuple[Program, Code]:
+def _function(
+    function: Callable[..., Any], args: Any, keywords: Mapping[str, Any], base: Program
+) -> tuple[Program, Code]:
     from clustersession.client import pickling
 
     name = getattr(function, "__name__", type(function).__name__)
     if not isinstance(args, tuple | list):
         raise BadInput(f"args must be a list of the function's arguments, not {args!r:.80}.")
     parts = {f"its argument {number}": value for number, value in enumerate(args, start=1)}
+    parts.update({f"its argument {key}": value for key, value in keywords.items()})
     parts.update(pickling.variables(function))
-    code = pickling.pack((function, tuple(args)), name, parts, function, limit=frames.MAX_BYTES)
+    called = functools.partial(function, **keywords) if keywords else function
+    code = pickling.pack((called, tuple(args)), name, parts, function, limit=frames.MAX_BYTES)
     warm = is_function_forkable(function) and not _IMPORT_SETTINGS.search(code.function or b"")
     return replace(base, kind="function", target=name, warm=warm), code

@@ -12,6 +12,7 @@ from clustersession.model.words import counted
 _BURST_BYTES = 1_500_000
 _BYTES_A_SECOND = 400_000
 _MESSAGE_BYTES = 2000
+_GREY, _PLAIN = "\x1b[38;5;244m", "\x1b[0m"  # It reads on light and on dark.
 
 
 def kernel_shell() -> Any:
@@ -19,6 +20,13 @@ def kernel_shell() -> Any:
     ipython = sys.modules.get("IPython")
     shell = ipython.get_ipython() if ipython else None
     return shell if hasattr(shell, "kernel") else None
+
+
+def running_cell_number() -> int:
+    """As the notebook shows it beside the cell, or 0 outside a notebook's cell."""
+    shell = kernel_shell()
+    running = shell and shell.displayhook.exec_result
+    return (running and running.execution_count) or 0
 
 
 def find_screen() -> "Screen":
@@ -35,6 +43,9 @@ class Screen:
             self.flush()
         self._stream = stream
         self._pending.append(line)
+
+    def notice(self, message: str) -> None:
+        self.write("stderr", message)
 
     def flush(self) -> None:
         if lines := self._pending:
@@ -81,6 +92,13 @@ class NotebookScreen(Screen):
         else:
             self._allowance -= cost
             super().write(stream, line)
+
+    def notice(self, message: str) -> None:
+        """A notebook has stderr on red, which is for warnings alone."""
+        if message.startswith("Warning"):
+            super().notice(message)
+        else:
+            self.write("stdout", f"{_GREY}{message}{_PLAIN}")
 
     def show(self, label: str, shown: Shown) -> None:
         self.flush()

@@ -3,9 +3,10 @@
 import ast
 import functools
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
+from clustersession.host.imports import imported_by, package_of
 from clustersession.model.specs import Source
 
 
@@ -20,7 +21,7 @@ def collect(folder: str, names: Iterable[str]) -> dict[str, Source]:
             wanted.append(name.rpartition(".")[0])
             if source := _find(folder, name):
                 sources[name] = source
-                wanted += imports(parse(source.text), package_of(name, source))
+                wanted += imported_by(parse(source.text), package_of(name, source.path))
     return sources
 
 
@@ -32,22 +33,6 @@ def parse(text: bytes) -> ast.Module:
             return ast.parse(text)
     except (SyntaxError, ValueError, RecursionError):
         return ast.Module([], [])
-
-
-def imports(tree: ast.AST, package: str = "") -> Iterator[str]:
-    """Every name that may be a module, in any import statement below this node."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            above = package.rsplit(".", node.level - 1)[0] if node.level else ""
-            module = ".".join(filter(None, (above, node.module)))
-            yield module
-            yield from (f"{module}.{alias.name}" for alias in node.names)
-
-
-def package_of(name: str, source: Source) -> str:
-    return name if Path(source.path).name == "__init__.py" else name.rpartition(".")[0]
 
 
 def _find(folder: str, name: str) -> Source | None:

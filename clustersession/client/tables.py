@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shlex
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, replace
@@ -11,16 +12,17 @@ from clustersession.client.connection import Connection
 from clustersession.client.logs import Line
 from clustersession.model.checkup import NodeReport
 from clustersession.model.metrics import LOAD_COLUMNS
-from clustersession.model.orders import NO_RANK
+from clustersession.model.orders import NO_JOB, NO_RANK
 from clustersession.model.snapshot import Snapshot
-from clustersession.protocol.requests import ReadTable, TablePage
+from clustersession.model.specs import JobSpec
+from clustersession.protocol.requests import ReadJobSpecs, ReadTable, TablePage
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Row = dict[str, Any]
 
-NODES = ("node", "state", "host", "address", "cpus", "gpus", "pid", "restarts", "detail")
+NODES = ("node", "state", "host", "address", "cpus", "gpus", "pid", "restarts", "detail", "job")
 RANKS = ("job", "attempt", "rank", "node", "pid", "state", "step", "warm", *LOAD_COLUMNS, "role")
 _SPLIT = ("data_seconds", "compute_seconds", "wait_seconds")
 METRICS = ("time", "job", "attempt", "node", "rank", *LOAD_COLUMNS, "role", "pid")
@@ -91,10 +93,28 @@ async def metrics(connection: Connection) -> "pd.DataFrame":
 
 async def history(connection: Connection, job: int) -> "pd.DataFrame":
     table, thinned = await _whole(connection, ReadTable("reports", job), _with_reported)
-    table = table.rename(columns=_column_names(table.columns))
+    return _flagged(_tidied(table.drop(columns="job"), HISTORY), thinned, f"reports of job {job}")
+
+
+async def history_of_all(connection: Connection) -> "pd.DataFrame":
+    table, thinned = await _whole(connection, ReadTable("reports"), _with_reported)
+    specs: dict[int, JobSpec] = (await connection.read(ReadJobSpecs())).specs
+    table = table[table["job"] != NO_JOB]
+    names = {job: spec.name for job, spec in specs.items()}
+    args = {job: spec.args_text or shlex.join(spec.program.args) for job, spec in specs.items()}
+    table = table.assign(name=table["job"].map(names), args=table["job"].map(args))
+    table = _tidied(table, ("job", "name", "args", *HISTORY))
+    table = table.sort_values("job", kind="stable", ignore_index=True)
+    return _flagged(table, thinned, "reports of some jobs")
+
+
+def _tidied(table: "pd.DataFrame", ours: tuple[str, ...]) -> "pd.DataFrame":
+    """In the order of time, with our columns first and the reported ones under their own names."""
+    names = _column_names(table.columns, ours)
+    table = table[[*ours, *names]].rename(columns=names)
     table = table.sort_values("time", kind="stable", ignore_index=True)
-    table[list(HISTORY)] = _typed(table, HISTORY)
-    return _flagged(table, thinned, f"reports of job {job}")
+    table[list(ours)] = _typed(table, ours)
+    return table
 
 
 async def _whole(
@@ -128,16 +148,16 @@ def _with_reported(page: TablePage) -> "pd.DataFrame":
 
     table = _plain(page)
     reported = pd.DataFrame(json.loads(f"[{','.join(table['reported'])}]"), dtype=float)
-    return pd.concat([table[list(HISTORY)], reported.add_prefix(_OWN)], axis="columns")
+    return pd.concat([table[["job", *HISTORY]], reported.add_prefix(_OWN)], axis="columns")
 
 
-def _column_names(columns: Iterable[str]) -> dict[str, str]:
+def _column_names(columns: Iterable[str], ours: tuple[str, ...]) -> dict[str, str]:
     """A reported name that is taken gets `reported_` before it, as often as that needs."""
     reported = [name.removeprefix(_OWN) for name in columns if name.startswith(_OWN)]
-    taken, names = {*HISTORY, *reported}, {}
+    taken, names = {*ours, *reported}, {}
     for name in reported:
         column = name
-        while name in HISTORY and column in taken:
+        while name in ours and column in taken:
             column = f"reported_{column}"
         names[_OWN + name] = column
     return names

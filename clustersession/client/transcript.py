@@ -68,7 +68,7 @@ class Transcript:
     def _show_notices(self) -> None:
         """Show each notice after the lines that came before it."""
         while self._notices and self._notices[0][0] < self._merger.holding_since():
-            self._screen.write("stderr", self._notices.popleft()[1])
+            self._screen.notice(self._notices.popleft()[1])
 
     def _show(self, merged: Merged) -> None:
         label, line = f"[{ranges(merged.ranks)}] ", merged.line

@@ -13,6 +13,7 @@ from clustersession.model.commands import Command
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.durations import Duration, seconds
 from clustersession.model.errors import Timeout, Unreachable
+from clustersession.model.orders import NO_JOB
 from clustersession.model.snapshot import Snapshot
 from clustersession.model.words import printable
 from clustersession.protocol.requests import Accepted, Watch
@@ -71,6 +72,7 @@ class Wait:
         connection: Connection,
         obstacle: Callable[[Snapshot], str | None],
         step: int | None = None,
+        job: int = NO_JOB,
     ) -> Snapshot:
         """Wait until there is no obstacle. It looks once even with a timeout of 0."""
         snapshot = None
@@ -80,7 +82,7 @@ class Wait:
             snapshot = snapshot or await self.despite_outages(connection.snapshot)
             while (reason := obstacle(snapshot)) is not None:
                 self.because(reason)
-                watch = Watch(snapshot.version, step, _QUIET_SECONDS)
+                watch = Watch(snapshot.version, step, _QUIET_SECONDS, job)
                 snapshot = await self.despite_outages(functools.partial(connection.snapshot, watch))
         return snapshot
 
@@ -97,7 +99,7 @@ class Wait:
 def unready_nodes(snapshot: Snapshot) -> str:
     by_state: dict[str, list[str]] = {}
     for node in snapshot.nodes:
-        if node.state != "ready":
+        if node.state not in ("ready", "spare"):
             by_state.setdefault(node.detail or node.state, []).append(node.node)
     parts = [
         f"{', '.join(names) if len(names) <= 4 else f'{len(names)} nodes'}: {state}"

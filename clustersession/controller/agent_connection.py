@@ -187,6 +187,7 @@ class AgentConnection:
         if self._orders is None or self._link is None:
             return
         jobs = {worker.label.job for worker in self._orders.workers}
+        self._code_sent &= jobs  # the agent keeps one job's code, and a job can come back
         for job in jobs - self._code_sent - {NO_JOB}:
             self._code_sent.add(job)
             self._send(JobCode(job, self._context.code_of(job)))

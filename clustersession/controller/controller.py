@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import os
 import time
@@ -29,7 +30,7 @@ from clustersession.model.errors import ClusterError
 from clustersession.model.orders import NO_JOB
 from clustersession.model.records import Progress, code_blob
 from clustersession.model.runtime_data import RuntimeData
-from clustersession.model.snapshot import JobView, Snapshot, TimelineEvent
+from clustersession.model.snapshot import ENDED, JobView, Snapshot, TimelineEvent
 from clustersession.model.specs import Term
 from clustersession.protocol import frames
 from clustersession.protocol.agent import AskStacks
@@ -56,11 +57,12 @@ from clustersession.scheduler.turn import (
     Archive,
     Boot,
     Effect,
+    RecordNodes,
     Release,
     RemoveCheckpoints,
     Turn,
 )
-from clustersession.scheduler.view import snapshot_of
+from clustersession.scheduler.view import node_view, snapshot_of
 from clustersession.transport.dialer import Dialer
 from clustersession.transport.serving import Questions
 
@@ -111,10 +113,11 @@ class Controller:
         self._pacer, self._undecided = Pacer(self._act), False
         self._alarm: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
-        self._archived = self.writer.archived_jobs()
+        # Each with the first version in which it had left the state.
+        self._archived = [(self.version, job) for job in self.writer.archived_jobs()]
         self._to_archive: list[JobView] = []  # gone from the state, and not in the history yet
         self._jobs_stored = self.state.jobs_made
-        self._view = self._make_view()
+        self._view = snapshot_of(self.state)
         self._debug_log = debug.file_handler(folder.debug_log)
 
     async def run(self) -> None:
@@ -196,16 +199,16 @@ class Controller:
         takeover.mark_left(self._folder, self._owner)
         os._exit(0)
 
-    def progress(self) -> Progress | None:
-        job = self.state.current_job
-        return self.recorder.progress_of(job.id, job.attempt) if job else None
+    def progress(self, number: int) -> Progress | None:
+        job = self.state.job(number)
+        return self.recorder.progress_of(job.id, job.attempt) if job and not job.done else None
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self, known: int = 0) -> Snapshot:
+        """Without the jobs that were archived already in the version that is `known`."""
         view, jobs = self._view, list(self._view.jobs)
-        if latest := self.progress():
-            jobs[latest.job - 1] = replace(
-                jobs[latest.job - 1], step=latest.step, values=latest.values
-            )
+        for index, job in enumerate(jobs):
+            if job.state not in ENDED and (latest := self.progress(job.id)):
+                jobs[index] = replace(job, step=latest.step, values=latest.values)
         ranks = tuple(map(self.recorder.with_latest, view.ranks))
         children = self.recorder.child_ranks.at_work(view)
         ranks += tuple(self.recorder.with_latest(each, own_load=True) for each in children)
@@ -213,7 +216,9 @@ class Controller:
         if not self.state.stopped:  # the last one is stored, and holds no runtime's classes
             for runtime in self.runtimes:
                 view = runtime.amend(view)
-        return view
+        news = itertools.takewhile(lambda each: each[0] > known, reversed(self._archived))
+        jobs = sorted([*view.jobs, *(job for _, job in news)], key=lambda job: job.id)
+        return replace(view, jobs=tuple(jobs))
 
     async def until(self, condition: Callable[[], bool]) -> None:
         while not condition():
@@ -242,9 +247,8 @@ class Controller:
             await asyncio.to_thread(takeover.flush_history, self._folder.path)
 
     def _present_attempts(self) -> set[tuple[int, int]]:
-        job = self.state.current_job
         of_services = {(NO_JOB, service.attempt) for service in self.state.services.values()}
-        return of_services | {(job.id, job.attempt)} if job else of_services
+        return of_services | {(job.id, job.attempt) for job in self.state.running_jobs}
 
     def _desk(self) -> Desk:
         nodes = self.state.nodes
@@ -304,7 +308,7 @@ class Controller:
                 self._start(effect)
             orders = orders_for_nodes(self.state, self._record.id, self.service_token)
             self.fleet.command(orders)
-            self._view = self._make_view()
+            self._view = snapshot_of(self.state)
             self.monitor.notice_failures()
             events = [effect for effect in effects if isinstance(effect, TimelineEvent)]
             for runtime in self.runtimes:
@@ -330,7 +334,10 @@ class Controller:
             for effect in effects:
                 if isinstance(effect, TimelineEvent):
                     self.writer.add_event(effect)
-            # Jobs are found by their position, so no state is stored ahead of the archive.
+                elif isinstance(effect, RecordNodes):
+                    nodes = filter(None, map(self.state.nodes.get, effect.nodes))
+                    self.writer.add_job_nodes(node_view(node, effect.job) for node in nodes)
+            # Clients find jobs by their position, so no state is stored ahead of the archive.
             while self._to_archive:
                 self.writer.archive_job(self._to_archive[0])
                 del self._to_archive[0]
@@ -358,11 +365,7 @@ class Controller:
             case AnnounceCheckpoints(job):
                 self._file_tasks.announce_checkpoints(job)
             case Archive(view):
-                self._archived.append(view)
-
-    def _make_view(self) -> Snapshot:
-        view = snapshot_of(self.state)
-        return replace(view, jobs=(*self._archived, *view.jobs))
+                self._archived.append((self.version + 1, view))
 
     def _on_news(self, first_step: bool) -> None:
         if first_step:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from clustersession.history.writer import Writer
-from clustersession.model.snapshot import ENDED, Snapshot
+from clustersession.model.snapshot import Snapshot
 from clustersession.model.words import counted, length_in_words
 from clustersession.scheduler.events import Calmed, Event, Noted
 
@@ -26,10 +26,11 @@ class DiskFullMonitor:
                 "Jobs go on, but their logs, metrics and reports are dropped until there is room. "
                 "`clustersession prune` removes old sessions."
             )
-        job = next((job.id for job in snapshot.jobs if job.state not in ENDED), None)
-        if not self._warned or (job and job not in self._warned):
-            self._warned.add(job)
-            self._post(Noted("history_full", self._warning, job=job, warning=True))
+        jobs: list[int | None] = [j.id for j in snapshot.running_jobs if j.id not in self._warned]
+        if jobs or not self._warned:
+            for job in jobs or [None]:
+                self._warned.add(job)
+                self._post(Noted("history_full", self._warning, job=job, warning=True))
             return
         journal.look_for_room()
         if journal.trouble is None:

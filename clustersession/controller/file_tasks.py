@@ -55,7 +55,7 @@ class FileTasks:
         self._backup = CheckpointBackup(state, folders, session_id)
         self._owner = TaskOwner()
         self._running: dict[int, asyncio.Task[None]] = {}
-        self._listing: tuple[int, asyncio.Future[HomeListing]] | None = None
+        self._listings: dict[int, tuple[int, asyncio.Future[HomeListing]]] = {}  # by job
         self._said: set[tuple[int, str]] = set()
 
     def start(self, id: int, task: FileTask) -> None:
@@ -148,14 +148,16 @@ class FileTasks:
 
     async def _list(self, task: Stage) -> HomeListing:
         """Once for each version, so that all nodes get the same files."""
-        if self._listing is None or self._listing[0] != task.version:
+        if task.job not in self._listings or self._listings[task.job][0] != task.version:
+            running = {job.id for job in self._state.running_jobs}
+            self._listings = {id: each for id, each in self._listings.items() if id in running}
             synchroniser = self._folders.workspace(task.folder).synchroniser
             job, limit = self._state.job(task.job), self._state.spec.sync_limit
             is_restart = task.running or (job is not None and job.attempt > 1)
             listing = asyncio.ensure_future(synchroniser.list_home(limit, is_restart))
             listing.add_done_callback(lambda done: done.cancelled() or done.exception())
-            self._listing = task.version, listing
-        found = await asyncio.shield(self._listing[1])
+            self._listings[task.job] = task.version, listing
+        found = await asyncio.shield(self._listings[task.job][1])
         if unreadable := [f"{path}: {why}" for path, why in found.workdir.unreadable.items()]:
             message = f"Some of {task.folder} cannot be read, so the nodes lack it"
             self._say_once("unreadable", f"{message} ({first_few(unreadable, '; ')}).", task.job)
@@ -248,11 +250,15 @@ class FileTasks:
     def _selection(self, task: Collect) -> Selection:
         """What `outputs` leaves out is passed on between nodes, while there is a later rank."""
         has_readers = not task.ended or (len(self._state.nodes) > 1 and not self._state.stopping)
+        job, beside = self._state.job(task.job), set()
+        if job and job.oldest_beside:
+            beside = set(range(job.oldest_beside, self._state.jobs_made + 1)) - {job.id}
         return Selection(
             run_id(self._session_id, task.job),
             task.outputs or None,
             running=task.running,
             ended=task.ended,
+            beside=frozenset(run_id(self._session_id, other) for other in beside),
             relay_bytes=self._state.spec.sync_limit if has_readers else 0,
         )
 

@@ -130,4 +130,6 @@ class Folders:
         paths = {f: p for (n, f), p in self._paths.items() if n == name}
         paths.update(files.paths if files else {})
         has_copy = any(folder != path for folder, path in paths.items())
-        return has_copy and self.allocation_of(name).neighbours <= 2
+        allocation = self.allocation_of(name)
+        will_need_one = allocation.disposable and not paths  # as after the start's checkup
+        return (has_copy or will_need_one) and allocation.neighbours <= 2

@@ -30,7 +30,7 @@ async def examine(state: State, folders: Folders) -> tuple[NodeReport, ...]:
 async def open_shell(state: State, folders: Folders, dialer: Dialer, request: OpenShell) -> Link:
     [node] = ready_nodes(state, request.node)
     assert node.allocation is not None
-    home, job = attempts.facts_of(node).folder, state.current_job
+    home, job = attempts.facts_of(node).folder, state.job_on(node.name)
     folder = job.spec.program.folder if job else request.folder
     if (path := folders.known_path(node.name, folder)) is None:
         async with folders.connect(node.name) as host:

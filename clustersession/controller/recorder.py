@@ -129,9 +129,9 @@ class Recorder:
 
     def tick(self, snapshot: Snapshot) -> None:
         self._disk_full.review(snapshot)
-        if point := self._trends.take_point(snapshot, time.time()):
+        for job, points in self._trends.take_points(snapshot, time.time()).items():
             with self.tolerating_full_disk():
-                self._writer.add_point(point)
+                self._writer.add_points(job, points)
 
     def forget_all_but(self, attempts: set[tuple[int, int]]) -> None:
         """Keep the latest figures only for these pairs of a job and an attempt."""
@@ -198,14 +198,17 @@ class Recorder:
     def _keep_latest(self, job: int, report: Report) -> None:
         label, attempt = Label(job, report.attempt, report.rank), (job, report.attempt)
         self._trends.add(label, report)
-        earlier = self._reports.get(label)
+        earlier, own = self._reports.get(label), report.values
         if earlier and not earlier.values.keys() <= report.values.keys():
             report = replace(report, values={**earlier.values, **report.values})
         self._reports[label] = report
         known = self._progress.get(attempt)
         if job == NO_JOB or report.step is None:
             return
-        if known is None or report.step > known.step:
-            first = (known.first_step, known.first_time) if known else (report.step, report.time)
-            self._progress[attempt] = Progress(*attempt, *first, report.step, report.values)
+        if known is None:
+            known = Progress(*attempt, report.step, report.time, report.step)
+        # Another rank, or a later call in the same step, can have values that this one lacks.
+        if report.step >= known.step:
+            values = {**known.values, **own}
+            self._progress[attempt] = replace(known, step=report.step, values=values)
             self._news.add(attempt)

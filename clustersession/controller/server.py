@@ -58,7 +58,9 @@ async def _serve_one(controller: Controller, caller: Caller) -> bool:
         await caller.tell(Refused(str(error), bad_input=False))
         return False
     # A glance at the session, or a command that does not wait, is no time for a prompt.
-    glance = isinstance(request, Submit | Query) or request == Watch()
+    glance = isinstance(request, Submit | Query) or (
+        isinstance(request, Watch) and replace(request, known=0) == Watch()
+    )
     questions = None if glance else controller.questions
     shells: list[Link] = []
     try:
@@ -94,7 +96,7 @@ async def _answer(controller: Controller, request: Request, shells: list[Link]) 
             changed = controller.until(lambda: _has_news(controller, request))
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(changed, request.seconds)
-            return controller.snapshot()
+            return controller.snapshot(request.known)
         case RuntimeData():
             return await controller.runtimes[request.runtime].answer(request)
         case Discard(blob):
@@ -144,5 +146,5 @@ async def _read(controller: Controller, query: Query) -> Reply:
 def _has_news(controller: Controller, watch: Watch) -> bool:
     if controller.version != watch.version:
         return True
-    latest = controller.progress()
+    latest = controller.progress(watch.job)
     return latest is not None and watch.step is not None and latest.step >= watch.step

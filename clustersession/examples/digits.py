@@ -12,12 +12,26 @@ from pathlib import Path
 
 import torch
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import Dataset, TensorDataset
 
 import clustersession as cs
 from clustersession import elastic
 
 HELD_OUT = 360
+BATCH_SIZE = 64
+
+
+class Repeated(Dataset[tuple[torch.Tensor, ...]]):
+    """The samples over and over, so that one pass has just the wanted number of steps."""
+
+    def __init__(self, samples: TensorDataset, length: int) -> None:
+        self.samples, self.length = samples, length
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, ...]:
+        return tuple(self.samples[index % len(self.samples)])
 
 
 def load() -> tuple[TensorDataset, TensorDataset]:
@@ -34,6 +48,7 @@ def load() -> tuple[TensorDataset, TensorDataset]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=50_000)
+    parser.add_argument("--lr", type=float, default=0.02, help="the learning rate")
     parser.add_argument("--result", type=Path, help="a JSON file for the accuracy and the weights")
     parser.add_argument("--pause", type=float, default=0.0, help="seconds to rest after each step")
     options = parser.parse_args()
@@ -50,7 +65,7 @@ def main() -> None:
         nn.GELU(),
         nn.Linear(32, 10),
     )
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
+    optimizer = torch.optim.SGD(model.parameters(), lr=options.lr, momentum=0.9)
     loop = elastic.Loop(model, optimizer)
 
     @torch.no_grad()
@@ -64,7 +79,9 @@ def main() -> None:
             print(f"step {loop.steps_done}: {score:.1%} right, {loop.world_size} training")
 
     loop.every(50, evaluate)
-    for step in loop.batches(training, batch_size=64, epochs=options.steps):
+    # `load` has shuffled the samples. Another shuffle would make their order depend on --steps.
+    samples = Repeated(training, options.steps * BATCH_SIZE)
+    for step in loop.batches(samples, BATCH_SIZE, shuffle=False):
         with step:
             images, labels = step.batch
             loss = nn.functional.cross_entropy(loop.model(images), labels)
@@ -72,8 +89,6 @@ def main() -> None:
             step.update()
             step.report(loss=loss)
         time.sleep(options.pause)
-        if loop.steps_done >= options.steps:
-            loop.stop()
 
     if loop.rank == 0:
         print(f"Held-out accuracy after {loop.steps_done} steps: {accuracy():.2%}")

@@ -34,6 +34,7 @@ class Selection:
     relay_bytes: int = 0
     with_loop_checkpoints: bool = False
     closes: bool = True  # what an ended job's `outputs` left out is not fetched for a later job
+    beside: frozenset[str] = frozenset()  # jobs that may have run at the same time
     partial: bool = False  # it has only some of the copy's files, and they may be outdated
 
 

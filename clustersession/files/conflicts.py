@@ -42,6 +42,7 @@ class Origin:
     job: str  # unique among sessions, and ending in the job's number
     since: int  # when the copy was last brought up to date, in nanoseconds on this host's clock
     ended: bool  # the job will not run again
+    beside: frozenset[str] = frozenset()  # jobs whose results it may not replace, seen or not
 
 
 @dataclass
@@ -164,7 +165,8 @@ class HomeFolder:
         if _is_unfinished(file) and not _is_best_there_is(file, present, ours, origin):
             keep_beside("unfinished")
             return None
-        if present and not self._has_seen(file, present):
+        is_neighbours = ours is not None and ours.job in origin.beside
+        if present and (is_neighbours or not self._has_seen(file, present)):
             if self._is_same(file, present):
                 return present
             if ours is None and not _may_replace_unseen(file, present, origin):
@@ -173,7 +175,7 @@ class HomeFolder:
             if ours and ours.origin != origin.copy and present.mtime > file.entry.mtime:
                 keep_beside("from")
                 return None
-            if ours is None or ours.origin != origin.copy:
+            if ours is None or ours.origin != origin.copy or is_neighbours:
                 self._move_aside(path, ours, origin, changes, landed)
         entry = self._replace(file, present)
         changes[path] = Arrived(entry, origin.copy, origin.job)

@@ -136,7 +136,8 @@ class Synchroniser:
             table, fetched = self._table(name), fetched or Fetched()
             if table.is_new:  # nothing was ever sent there
                 return fetched
-            origin = Origin(name, selection.job, self._staged_at.rows.get(name, 0), selection.ended)
+            since = self._staged_at.rows.get(name, 0)
+            origin = Origin(name, selection.job, since, selection.ended, selection.beside)
             drafts = self._drafts(name, local(self.home))
             for _ in range(_TRIES):
                 scanned = await self._scan(copy, selection.outputs or ())

@@ -78,6 +78,17 @@ def is_loop_checkpoint(path: str) -> bool:
     return name.startswith("job-") and checkpoint_names.read_name(name) is not None
 
 
+def ignoring_rule(folder: str, path: str) -> str | None:
+    """In words, the rule that keeps this path of the folder from being copied."""
+    root, parts = os.path.realpath(folder), path.split("/")
+    ignore_files = _IgnoreFiles(root)
+    for depth in range(1, len(parts) + 1):
+        part = os.path.join(root, *parts[:depth])
+        if rule := ignore_files.rule_for(part, os.path.isdir(part)):
+            return rule
+    return None
+
+
 def _over_limit(folder: str, limit: str, culprit: str) -> BadInput:
     return BadInput(
         f"{folder} is not shared with the nodes, and is over the limit of {limit} for copying it "
@@ -100,6 +111,10 @@ class _Rules:
             self._verdicts[path] = self._spec.check_file(path).include
         return self._verdicts[path]
 
+    def pattern_for(self, path: str) -> str:
+        pattern = self._spec.patterns[self._spec.check_file(path).index or 0]
+        return str(getattr(pattern, "pattern", "")).strip()
+
 
 _rules_from = functools.lru_cache(maxsize=256)(_Rules)
 
@@ -119,13 +134,25 @@ class _IgnoreFiles:
             self._has_rules[folder] = bool(self._chain(os.path.normpath(f"{self._root}/{folder}")))
         return self._has_rules[folder] and self._ignore(f"{self._root}/{path}", is_folder)
 
+    def rule_for(self, path: str, is_folder: bool) -> str | None:
+        if (found := self._ignoring(path, is_folder)) is None:
+            return None
+        folder, rules, name = found
+        file, pattern = Path(folder, ".gitignore"), rules.pattern_for(name)
+        if not _is_readable(file) or pattern not in file.read_text("utf-8", "surrogateescape"):
+            file = Path(folder, ".git/info/exclude")
+        return f"{os.path.relpath(file, self._root)} has the rule `{pattern}`"
+
     def _ignore(self, path: str, is_folder: bool) -> bool:
+        return self._ignoring(path, is_folder) is not None
+
+    def _ignoring(self, path: str, is_folder: bool) -> tuple[str, _Rules, str] | None:
         """As in git, the nearest file that has a say decides."""
         for folder, rules in self._chain(path.rpartition("/")[0] or "/"):
-            name = path[len(folder) :].lstrip("/")
-            if (verdict := rules.ignore(f"{name}/" if is_folder else name)) is not None:
-                return verdict
-        return False
+            name = path[len(folder) :].lstrip("/") + ("/" if is_folder else "")
+            if (verdict := rules.ignore(name)) is not None:
+                return (folder, rules, name) if verdict else None
+        return None
 
     def _chain(self, folder: str) -> list[tuple[str, _Rules]]:
         if folder not in self._chains:

@@ -12,6 +12,9 @@ PRAGMA user_version = {FORMAT};
 CREATE TABLE IF NOT EXISTS state (id INTEGER PRIMARY KEY, frame BLOB);
 -- A job's view is here once the job has left the scheduler's state.
 CREATE TABLE IF NOT EXISTS jobs (id INTEGER PRIMARY KEY, spec TEXT, view TEXT);
+CREATE TABLE IF NOT EXISTS job_nodes (
+    id INTEGER PRIMARY KEY, job INTEGER, node TEXT, host TEXT, cpus INTEGER, gpus INTEGER,
+    UNIQUE (job, node));
 CREATE TABLE IF NOT EXISTS commands (id TEXT PRIMARY KEY, answer INTEGER);
 CREATE TABLE IF NOT EXISTS cursors (agent TEXT PRIMARY KEY, batch INTEGER);
 CREATE TABLE IF NOT EXISTS events (
@@ -23,8 +26,11 @@ CREATE TABLE IF NOT EXISTS metrics (
 CREATE TABLE IF NOT EXISTS reports (
     id INTEGER PRIMARY KEY, time REAL, job INTEGER, attempt INTEGER, step INTEGER, rank INTEGER,
     world_size INTEGER, reported TEXT, level INTEGER);
-CREATE TABLE IF NOT EXISTS trends (
-    id INTEGER PRIMARY KEY, time REAL, job INTEGER, point TEXT, level INTEGER);
+-- The charts' points, at every coarseness; see curve_writer.py.
+CREATE TABLE IF NOT EXISTS curves (
+    job INTEGER, name TEXT, level INTEGER, number INTEGER, time REAL, step INTEGER,
+    readings INTEGER, mean REAL, least REAL, most REAL, not_finite INTEGER, spread TEXT,
+    PRIMARY KEY (job, name, level, number)) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS thinned (name TEXT, job INTEGER);
 -- A chunk's id is the position of its end in the logs. One of size 0 marks a gap.
 CREATE TABLE IF NOT EXISTS chunks (
@@ -37,9 +43,6 @@ CREATE TABLE IF NOT EXISTS cells (number INTEGER PRIMARY KEY, replayed INTEGER, 
 CREATE INDEX IF NOT EXISTS metrics_by_level ON metrics (level);
 CREATE INDEX IF NOT EXISTS reports_by_job ON reports (job);
 CREATE INDEX IF NOT EXISTS reports_by_level ON reports (job, level);
-CREATE INDEX IF NOT EXISTS trends_by_time ON trends (time);
-CREATE INDEX IF NOT EXISTS trends_by_job ON trends (job, time);
-CREATE INDEX IF NOT EXISTS trends_by_level ON trends (level);
 CREATE INDEX IF NOT EXISTS chunks_by_job ON chunks (job);
 CREATE INDEX IF NOT EXISTS gaps ON chunks (id) WHERE size = 0;
 """

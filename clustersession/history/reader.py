@@ -1,14 +1,12 @@
 """Answers queries a page at a time, for the controller and for readers of an ended session."""
 
-import json
-import math
 import sqlite3
 from pathlib import Path
 
 from clustersession.history import migrations
+from clustersession.history.curve_reader import curves
 from clustersession.history.search import LogSearch
 from clustersession.model.specs import JobSpec
-from clustersession.model.trends import Point
 from clustersession.protocol import codec
 from clustersession.protocol.requests import (
     BlobPage,
@@ -17,12 +15,11 @@ from clustersession.protocol.requests import (
     Page,
     Query,
     ReadBlob,
+    ReadCurves,
     ReadJobSpecs,
     ReadLogs,
     ReadTable,
-    ReadTrends,
     TablePage,
-    TrendPage,
 )
 
 _PAGE_ROWS = 2000
@@ -36,8 +33,8 @@ def answer(folder: Path, database: sqlite3.Connection, query: Query) -> Page:
             return _table(database, query)
         case ReadLogs():
             return logs(folder, database, query)
-        case ReadTrends():
-            return _trends(database, query)
+        case ReadCurves():
+            return curves(database, query)
         case ReadBlob():
             return _blob(folder, query)
         case ReadJobSpecs():
@@ -47,7 +44,7 @@ def answer(folder: Path, database: sqlite3.Connection, query: Query) -> Page:
 
 def _table(database: sqlite3.Connection, query: ReadTable) -> TablePage:
     of_job = "" if query.job is None else "AND job = :job"
-    following = f"FROM {query.table} WHERE id > :cursor {of_job}"
+    following = f"FROM {migrations.table(database, query.table)} WHERE id > :cursor {of_job}"
     span = _PAGE_ROWS if query.rank is None else _SCANNED_ROWS
     edge = database.execute(
         f"SELECT id {following} ORDER BY id LIMIT 1 OFFSET {span - 1}", vars(query)
@@ -69,29 +66,6 @@ def _table(database: sqlite3.Connection, query: ReadTable) -> TablePage:
 
 def logs(folder: Path, database: sqlite3.Connection, query: ReadLogs) -> LogPage:
     return LogSearch(folder, database, query).page()
-
-
-def _trends(database: sqlite3.Connection, query: ReadTrends) -> TrendPage:
-    """One look-up a point, so that a week costs no more than a minute."""
-    start, end = query.window or (0.0, math.inf)
-    of_job = "" if query.job is None else "AND job = :job"
-
-    def first(since: float, order: str = "ASC") -> tuple[float, str] | None:
-        row: tuple[float, str] | None = database.execute(
-            f"SELECT time, point FROM trends WHERE time BETWEEN :since AND :end {of_job} "
-            f"ORDER BY time {order} LIMIT 1",
-            {"since": since, "end": end, "job": query.job},
-        ).fetchone()
-        return row
-
-    row, last = first(start), first(start, "DESC")
-    if row is None or last is None:
-        return TrendPage(())
-    spacing, rows = (last[0] - row[0]) / max(1, query.points - 1), []
-    while row and row != last:
-        rows.append(row)
-        row = first(row[0] + spacing + 1e-6)
-    return TrendPage(tuple(codec.decode(Point, json.loads(text)) for _, text in (*rows, last)))
 
 
 def _blob(folder: Path, query: ReadBlob) -> BlobPage:

@@ -2,16 +2,20 @@
 
 A row's level says how coarse a view still needs it: of a series' rows, those of level n or more
 are the first in each stretch of 2^(n-1) steps or seconds. The lowest level goes first, so a
-series that is rare stays whole, and all ranks keep the same steps.
+series that is rare stays whole, and all ranks keep the same steps. Spikes and NaNs go last.
 """
 
+import math
 import sqlite3
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 from clustersession.history.journal import Journal
 
 _FIRST = 65  # the level of a series' first row, above all others
+_SPIKE = 24  # as coarse as one row in eight million steps
+_STRETCH = 256  # rows of a series
+_LEARNING = 16  # the first rows, which only show what is usual
 _MOST_SERIES = 100_000
 
 
@@ -29,7 +33,6 @@ class Limit:
 LIMITS = {
     "metrics": Limit(500_000, 100_000),
     "reports": Limit(1_000_000, 200_000),  # of each job
-    "trends": Limit(50_000, 20_000),
 }
 
 
@@ -46,6 +49,44 @@ class Levels:
             return (repeats ^ (repeats + 1)).bit_length()
         self._last[series] = (clock, 0)
         return _FIRST if before is None else (before ^ clock).bit_length()
+
+
+@dataclass
+class _Range:
+    """Of one value, over the present stretch and the one before."""
+
+    rows: int = 0
+    low: float = math.inf
+    high: float = -math.inf
+    earlier: tuple[float, float] = (math.inf, -math.inf)
+    had_nan: bool = False
+
+    def stands_out(self, value: float) -> bool:
+        self.rows += 1
+        if self.rows % _STRETCH == 0:
+            self.earlier, self.low, self.high = (self.low, self.high), math.inf, -math.inf
+            self.had_nan = False
+        if not math.isfinite(value):
+            is_first, self.had_nan = not self.had_nan, True
+            return is_first
+        low, high = min(self.low, self.earlier[0]), max(self.high, self.earlier[1])
+        self.low, self.high = min(self.low, value), max(self.high, value)
+        return self.rows > _LEARNING and not low - (high - low) <= value <= high + (high - low)
+
+
+class Spikes:
+    """Finds values that are not finite, or far outside the range of those just before them."""
+
+    def __init__(self) -> None:
+        self._ranges: dict[Hashable, list[_Range]] = {}
+
+    def next(self, series: Hashable, values: Mapping[str, float]) -> int:
+        """The level that the row needs for this."""
+        if len(self._ranges) > _MOST_SERIES:
+            self._ranges.clear()
+        if (ranges := self._ranges.get(series)) is None:
+            ranges = self._ranges[series] = [_Range() for _ in values]
+        return _SPIKE if sum(map(_Range.stands_out, ranges, values.values())) else 0
 
 
 class Thinner:

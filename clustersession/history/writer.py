@@ -7,21 +7,22 @@ import json
 import sqlite3
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from clustersession.diagnosis.secrets import conceal
 from clustersession.history import database, logfiles
+from clustersession.history.curve_writer import MOST_REPORTED, CurveWriter
 from clustersession.history.journal import Journal
 from clustersession.history.logfiles import LogFiles
-from clustersession.history.thinning import Levels, Thinner
+from clustersession.history.thinning import Levels, Spikes, Thinner
 from clustersession.model.metrics import LOAD_COLUMNS
 from clustersession.model.orders import Label
 from clustersession.model.records import Blob, Chunk, Report, Sample
 from clustersession.model.sizes import size_in_words
-from clustersession.model.snapshot import JobView, TimelineEvent
+from clustersession.model.snapshot import JobView, NodeView, TimelineEvent
 from clustersession.model.specs import JobSpec
 from clustersession.model.trends import Point
 from clustersession.model.words import printable
@@ -48,7 +49,8 @@ class Writer:
         self.journal = Journal(folder, self.database)
         self.missing: Counter[str] = Counter()  # for the full disk, by kind of record
         self._gaps: set[tuple[Label, str]] = set()  # the gaps that the log already marks
-        self._levels = Levels()
+        self._levels, self._spikes = Levels(), Spikes()
+        self._curves = CurveWriter(self.database, self.journal)
         self._thinners: dict[tuple[str, int | None], Thinner] = {}
         self._thinned = set(self.database.execute("SELECT name, job FROM thinned"))
 
@@ -68,6 +70,10 @@ class Writer:
         # Without the options, no runtime's class is part of the stored format.
         row = (job, codec.to_json(replace(spec, program=program, options=None), []))
         self.journal.change("REPLACE INTO jobs VALUES (?, ?, NULL)", row)
+
+    def add_job_nodes(self, nodes: Iterable[NodeView]) -> None:
+        if rows := [(node.job, node.node, node.host, node.cpus, node.gpus) for node in nodes]:
+            self.journal.change("INSERT OR IGNORE INTO job_nodes VALUES (NULL, ?,?,?,?,?)", *rows)
 
     def archive_job(self, view: JobView) -> None:
         row = (codec.to_json(view, []), view.id)
@@ -114,18 +120,22 @@ class Writer:
         self._add_thinly("metrics", None, rows, "load sample")
 
     def add_reports(self, job: int, reports: Iterable[Report]) -> None:
-        rows = [
-            (
-                *(r.time, job, r.attempt, r.step, r.rank, r.world_size, json.dumps(r.values)),
-                self._levels.next((job, r.rank, hash(tuple(r.values))), r.step or 0),
-            )
-            for r in reports
-        ]
+        rows, are_charted = [], True
+        for r in reports:
+            series = (job, r.rank, hash(tuple(r.values)))
+            level = max(self._levels.next(series, r.step or 0), self._spikes.next(series, r.values))
+            values = json.dumps(r.values)
+            rows.append((r.time, job, r.attempt, r.step, r.rank, r.world_size, values, level))
+            if not self.journal.trouble:
+                are_charted &= self._curves.add_report(job, r)
         self._add_thinly("reports", job, rows, "report")
+        if not are_charted:
+            message = f"Only the first {MOST_REPORTED} values that job {job} reports have charts."
+            self._tell_once("curves", job, f"{message} Its history has them all.")
 
-    def add_point(self, point: Point) -> None:
-        level = self._levels.next(point.job, int(point.time))
-        self._add_thinly("trends", None, [(point.time, point.job, codec.to_json(point, []), level)])
+    def add_points(self, job: int, points: Mapping[str, Point]) -> None:
+        if not self.journal.trouble:
+            self._curves.add_points(job, points)
 
     def add_lines(self, chunk: Chunk) -> None:
         if not self.journal.trouble:
@@ -165,6 +175,7 @@ class Writer:
             draft.replace(path)
 
     def commit(self) -> None:
+        self._curves.flush()
         self.journal.commit()
         # Only now, so that the stored index never names a file that is gone.
         if self._logs.is_over_cap and not self.database.in_transaction:
@@ -174,6 +185,7 @@ class Writer:
         """Close the history for good, without the values of `env=`, which may be secrets."""
         if state := self.state():
             self.save_state(frames.pack(_without_env(frames.unpack(Any, state))))
+        self._curves.flush()
         self._logs.close()
         self.journal.close()
         database.close_for_good(self.database)
@@ -195,17 +207,17 @@ class Writer:
             cap = size_in_words(logfiles.SEGMENTS * logfiles.SEGMENT_BYTES)
             self._tell_once("logs", None, f"The logs have reached {cap}; the oldest are dropped.")
 
-    def _add_thinly(self, table: str, job: int | None, rows: list[Any], kind: str = "") -> None:
+    def _add_thinly(self, table: str, job: int | None, rows: list[Any], kind: str) -> None:
         if not rows:
             return
         if self.journal.trouble:
-            self.missing.update({kind: len(rows)} if kind else {})
+            self.missing[kind] += len(rows)
             return
         if (thinner := self._thinners.get((table, job))) is None:
             thinner = self._thinners[table, job] = Thinner(self.database, self.journal, table, job)
         into = _METRICS_INTO if table == "metrics" else table
         self.journal.change(f"INSERT INTO {into} VALUES (NULL{', ?' * len(rows[0])})", *rows)
-        if thinner.added(len(rows)) and kind:
+        if thinner.added(len(rows)):
             whose, limit = "The session" if job is None else f"Job {job}", thinner.limit
             message = (
                 f"{whose} has reached {limit.rows:,} {kind}s. From now on all but the newest "

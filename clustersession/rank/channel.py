@@ -1,8 +1,10 @@
 """A rank's connection to its agent."""
 
 import io
+import operator
 import os
 import socket
+import sys
 import time
 
 from clustersession.host.libraries import import_cloudpickle
@@ -66,6 +68,10 @@ def pickled(value: object) -> bytes:
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc, name-defined]
         def reducer_override(self, part: object) -> object:
+            parallel = sys.modules.get("torch.nn.parallel")
+            if parallel and isinstance(part, parallel.DistributedDataParallel):
+                # The receiver has no process group, so it gets the module within.
+                return operator.getitem, ([part.module], 0)
             return values.reduce_large_tensor(part) or super().reducer_override(part)
 
     Pickler(file := io.BytesIO()).dump(value)

@@ -19,6 +19,10 @@ _INTEGRATIONS = {
     "lightning.pytorch": "clustersession.integrations.lightning",
     "pytorch_lightning": "clustersession.integrations.lightning",
 }
+_WRITERS = dict.fromkeys(
+    ("torch.utils.tensorboard.writer", "tensorboardX.writer"),
+    "clustersession.integrations.tensorboard",
+)
 _FAKE_GROUP = "clustersession.integrations.fake_group"
 _COST = (
     "A kill or a rescale restarts every rank, and loses all steps since a checkpoint that the "
@@ -29,12 +33,12 @@ _COST_IN_CELL = "A kill ends the cell, and loses all steps since its last checkp
 
 def watch_imports() -> None:
     is_ddp = "TORCHELASTIC_ERROR_FILE" in os.environ  # Ray and MPI start ranks in their own ways
-    if not is_ddp or os.environ.get(specs.ELASTIC_VARIABLE) == "0":
-        return
-    # TrainingArguments makes the process group, which a rank that starts late must not wait for.
-    watched = {**_INTEGRATIONS, "transformers.training_args": _FAKE_GROUP}
-    if specs.FIRST_SIZE_VARIABLE in os.environ:
-        watched["torch"] = _FAKE_GROUP  # the script may make it before it imports a framework
+    watched = dict(_WRITERS)
+    if is_ddp and os.environ.get(specs.ELASTIC_VARIABLE) != "0":
+        # TrainingArguments makes the process group, which a late rank must not wait for.
+        watched.update({**_INTEGRATIONS, "transformers.training_args": _FAKE_GROUP})
+        if specs.FIRST_SIZE_VARIABLE in os.environ:
+            watched["torch"] = _FAKE_GROUP  # the script may make it before it imports a framework
     for name in watched.keys() & sys.modules.keys():
         _install(watched.pop(name), sys.modules[name])
     sys.meta_path.insert(0, _ImportHook(watched))

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 
 from clustersession.model.specs import Source
+from clustersession.rank.except_clauses import compile_with_hook
 
 
 def compiled(source: Source) -> types.CodeType:
-    code = compile(source.text, source.path, "exec", dont_inherit=True)
+    code = compile_with_hook(source.text, source.path)
     list_in_tracebacks(source.path, importlib.util.decode_source(source.text))
     return code
 

@@ -18,11 +18,14 @@ from clustersession.model.debug import log_and_ignore
 from clustersession.model.specs import Code, Source
 from clustersession.protocol import frames, rank
 from clustersession.rank import (
+    breakpoints,
     channel,
+    facts,
     frameworks,
     inspection,
     pinned_imports,
     preemption,
+    profiling,
     shared_tensors,
     working_copy,
 )
@@ -37,6 +40,8 @@ def run() -> None:
     process._config["tempdir"] = folder
     shared_tensors.keep_sockets_reachable(folder)
     inspection.open_up(folder)
+    profiling.listen(folder)
+    facts.install()
     try:
         with open(f"{folder}/{rank.LAUNCH}", "rb") as file:
             launch: rank.Launch = frames.read(rank.Launch, file)
@@ -45,9 +50,10 @@ def run() -> None:
         code = (
             frames.unpack(Code, Path(launch.code_path).read_bytes()) if launch.code_path else Code()
         )
-        _execute(launch, code)
+        facts.tell_at_exit(None, has_result=_execute(launch, code))
     except SystemExit as ending:
         working_copy.record_exit(ending)
+        facts.tell_at_exit(ending.__context__)
         if "mpi4py.MPI" in sys.modules:  # or a rank that fails waits for ever in MPI_Finalize
             importlib.import_module("mpi4py.run").set_abort_status(ending)
         raise
@@ -60,12 +66,13 @@ def run() -> None:
             working_copy.record_cut_short(error)
             text = "".join(traceback.format_exception(error))[-_TRACEBACK_CHARACTERS:]
             with log_and_ignore(OSError):
-                channel.tell(rank.Raised(text))
+                channel.tell(rank.Raised(text, facts.of_uncaught(error)))
         sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(1)
 
 
-def _execute(launch: rank.Launch, code: Code) -> None:
+def _execute(launch: rank.Launch, code: Code) -> bool:
+    """Returns whether the program has returned a result."""
     program = launch.program
     if not os.path.isdir(program.folder):
         sys.exit(
@@ -83,7 +90,10 @@ def _execute(launch: rank.Launch, code: Code) -> None:
     sources = {name: Source(program.locate(s.path), s.text) for name, s in code.sources.items()}
     sys.argv = [target, *program.args]
     pinned_imports.freeze_imports(sources)
+    facts.remember_sources(sources.values(), program.folder)
     frameworks.watch_imports()
+    if program.has_breakpoint:
+        breakpoints.prepare()
     if program.kind == "script":
         sys.path.insert(0, os.path.dirname(os.path.realpath(target)))
         vars(main).update(__file__=target, __cached__=None)
@@ -96,10 +106,11 @@ def _execute(launch: rank.Launch, code: Code) -> None:
         sys.argv = [program.target]
         own = (*map(program.locate, code.path), program.folder)
         sys.path[:0] = [path for path in own if path not in sys.path]
-        _call(launch, code)
+        return _call(launch, code)
+    return False
 
 
-def _call(launch: rank.Launch, code: Code) -> None:
+def _call(launch: rank.Launch, code: Code) -> bool:
     assert code.function is not None
     assert code.python_version is not None
     if code.python_version != sys.version_info[:2]:
@@ -115,6 +126,7 @@ def _call(launch: rank.Launch, code: Code) -> None:
     result = function(*args, *launch.program.args)
     if result is not None:
         channel.deliver(launch.result_blob, result)
+    return result is not None
 
 
 def _without_our_frames(frame: types.TracebackType | None) -> types.TracebackType | None:

@@ -18,6 +18,7 @@ class Reporter:
         self._pipe = os.open(f"{folder}/{rank.REPORTS}", os.O_WRONLY | os.O_NONBLOCK)
         os.set_blocking(self._pipe, True)
         self.step: int | None = None
+        self.counts_steps = False  # whether the script has given `report` a step
         self.split: Split | None = None  # to go with the next report
         self.attempt = int(os.environ["CLUSTERSESSION_ATTEMPT"])
         self.rank = int(os.environ.get("RANK", "0"))
@@ -72,6 +73,7 @@ def report(step: SupportsIndex | None = None, **values: SupportsFloat) -> None:
         **values: Each name and its number. `total_steps` gives the panel the job's length.
     """
     if to := reporter():
+        to.counts_steps |= step is not None
         to.send(None if step is None else _step(step), numbers(values))
 
 

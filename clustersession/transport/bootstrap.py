@@ -77,10 +77,23 @@ def link_or_hold(base: str, bundle: str, request: dict[str, Any]) -> None:
             end(base, request["node"], spare=name, keep_files=True)
         keeper = start(bundle, folder, request["config"], request["key"])
     if request["task"] == "link":
+        if keeper and request["is_wrapped"]:
+            outlast_relay(keeper)
         relay(folder, request["marker"])
     answer(request["marker"], "holding")
     if keeper:
         keeper.wait()
+
+
+def outlast_relay(keeper: Any) -> None:
+    """Returns in a child. `docker run` ends its container with this process, so this one stays for
+    as long as the node does, whatever becomes of the link.
+    """
+    if child := os.fork():
+        _, status = os.waitpid(child, 0)
+        os.closerange(0, 3)
+        keeper.wait()
+        os._exit(min(status, 1))
 
 
 def end_with_agent(node: str) -> None:

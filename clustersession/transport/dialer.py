@@ -18,6 +18,7 @@ from clustersession.model.specs import Allocation, SessionSpec
 from clustersession.protocol import codec
 from clustersession.providers import Desk, Link, Provider
 from clustersession.transport import opening
+from clustersession.transport.bundle import build_bundle
 from clustersession.transport.handshake import Outside, closed_on_failure
 
 _CONTAINER_SECONDS = 600.0
@@ -38,6 +39,8 @@ class Dialer:
         self._arrivals: dict[str, opening.Arrival] = {}
         self._touched = {*desk.held, *strays, *with_files}  # nodes that may have anything of ours
         self.strays = dict(strays)  # released nodes that may still have processes
+        # It is packed while the first nodes are awaited.
+        self._packing = asyncio.get_running_loop().run_in_executor(None, build_bundle)
 
     async def link(self, node: str, allocation: Allocation, boot: int, start: bool) -> Link:
         """A link to the agent of that boot, started first if need be and `start` allows."""
@@ -89,6 +92,7 @@ class Dialer:
             "config": codec.encode(config, []),
             "key": self._key,
             "checkpoints": [checkpoint_names.NODE_VARIABLE, checkpoint_names.NODE_FOLDER],
+            "is_wrapped": bool(spec.wrapper),
             "strays": [self._name(stray) for stray in self.strays],
         }
         while True:
@@ -113,10 +117,16 @@ class Dialer:
                     await shake.run_opening(opening.for_mark(self._spec, shake.marker, mark))
                 )
             await shake.link.close()
-        if answers != [b"left", b"found"]:
+        (first, _, one_init), (second, _, other_init) = (each.partition(b" ") for each in answers)
+        if (first, second) != (b"left", b"found"):
             raise Hopeless(
                 "each call of its wrapper gets its own /tmp. Bind one folder into it, and give "
                 "that as env={'CLUSTERSESSION_TMP': FOLDER}"
+            )
+        if one_init != other_init:
+            raise Hopeless(
+                "each call of its wrapper sees only its own processes. Give Docker or Podman "
+                "--pid=host, and Apptainer neither --pid nor --containall"
             )
 
     async def _open(
@@ -130,6 +140,7 @@ class Dialer:
         async with closed_on_failure(await self._provider.open(allocation)) as shake:
             await shake.run_opening(opening.for_node(spec, shake.marker, known))
             self._touched.add(node)
+            await asyncio.shield(self._packing)
             self._arrivals[node] = await shake.send(request)
             await shake.cue()
         return shake.link

@@ -54,12 +54,16 @@ def for_node(spec: SessionSpec, marker: str, known: Arrival | None) -> bytes:
 
 
 def for_mark(spec: SessionSpec, marker: str, mark: str) -> bytes:
-    """The first call leaves a mark where our files go, and the next takes it away."""
+    """The first call leaves a mark where our files go, and the next takes it away.
+
+    Each also says when its PID 1 began, which tells one namespace of processes from another.
+    """
     chosen = spec.env.get("CLUSTERSESSION_TMP")
     folder = shlex.quote(chosen) if chosen else '"${CLUSTERSESSION_TMP:-/tmp}"'
     script = (
-        f"if rmdir {folder}/{mark} 2>/dev/null; then echo {marker} found; "
-        f"else umask 077; mkdir -p {folder}/{mark}; echo {marker} left; fi"
+        'stat=$(cat /proc/1/stat 2>/dev/null); set -- ${stat##*) }; began="${20}"; '
+        f"if rmdir {folder}/{mark} 2>/dev/null; then echo {marker} found $began; "
+        f"else umask 077; mkdir -p {folder}/{mark}; echo {marker} left $began; fi"
     )
     return _line(spec.wrapper, marker, script)
 

@@ -34,6 +34,7 @@ def saved_steps():
     return sorted(torch.load(path)["position"]["step"] for path in Path("saved").glob("*.pt"))
 
 
+@pytest.mark.slow
 def test_when_all_ranks_are_lost_it_resumes_from_the_newest_whole_checkpoint(trio):
     job = trio.run(
         train, args=[None, [("saving", 20, 0, "SIGKILL")], {**SAVING, "checkpoint_every": 10}]
@@ -111,6 +112,7 @@ def test_without_the_controller_survivors_checkpoint_and_wait(trio):
     assert [result["pid"] for result in finish_with_the_plain_weights(job)][:2] == pids[1:]
 
 
+@pytest.mark.slow
 def test_an_ending_that_was_cut_short_runs_again(trio):
     faults = [("ending", 0, 0, "SIGKILL")]
     finish_with_the_plain_weights(trio.run(train, args=[16, faults]))
@@ -175,6 +177,7 @@ def test_a_newcomer_that_cannot_join_harms_nobody(trio):
     assert list(ranks_when(trio, 2).pid) == pids[:2]
 
 
+@pytest.mark.slow
 def test_a_newcomer_catches_up_with_a_script_of_several_passes(trio):
     def passes():
         from clustersession import elastic

@@ -56,6 +56,7 @@ def test_a_rank_can_be_lost_anywhere(trio, faults):
     assert len(finish_with_the_plain_weights(job)) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["forward", "backward"])
 def test_a_rank_can_be_lost_in_the_last_step(trio, place):
     job = trio.run(train, args=[16, [(place, 15, 0, KILL)]])
@@ -94,6 +95,7 @@ def test_planned_changes_redo_nothing_even_if_every_node_restarts(trio):
     assert job.why() is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "1"))))
 def test_seeded_random_faults(trio, seed):
     choose = random.Random(seed)
@@ -218,6 +220,7 @@ def test_the_last_holder_of_the_state_outlasts_gloos_wait_for_a_dead_newcomer(tr
     assert first_pid is not None
 
 
+@pytest.mark.slow
 def test_the_gpt_example_gives_the_same_weights_everywhere(trio):
     script = Path(examples.__file__).with_name("gpt.py")
     options = ["--precision", "float64", "--lines", "810", "--epochs", "2", "--result"]
@@ -236,6 +239,7 @@ def test_the_gpt_example_gives_the_same_weights_everywhere(trio):
         torch.testing.assert_close(torch.load(other), torch.load("python.pt"), atol=1e-9, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_gpt_example_survives_a_kill_in_mixed_precision(trio):
     job = trio.run(Path(examples.__file__).with_name("gpt.py"), args=["--lines", "800"])
     train_on(job, 4)
@@ -243,3 +247,16 @@ def test_the_gpt_example_survives_a_kill_in_mixed_precision(trio):
     job.wait(PATIENCE)
     losses = job.history().held_out_loss.dropna()
     assert losses.iloc[-1] < losses.iloc[0] < 4
+
+
+def test_a_spare_takes_over_with_the_rank_that_has_waited_there():
+    with cs.start(cs.Local(gpus=0), nodes=2, spares=1) as session:
+        assert list(session.nodes().state) == ["ready", "ready", "spare"]
+        job = session.run(train)
+        train_on(job)
+        assert list(session.ranks().node) == ["node-0", "node-1"]
+        hit_node(session, "node-0")
+        until(lambda: list(session.ranks().node) == ["node-1", "node-2"], PATIENCE)
+        train_on(job)
+        finish_with_the_plain_weights(job)
+        until(lambda: list(session.nodes().state) == ["ready", "ready", "spare"], PATIENCE)

@@ -32,6 +32,7 @@ def hold_at(loop, step):
         time.sleep(0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pieces", [None, 2])
 def test_clipping_by_hand_sees_the_true_gradient_of_a_weighted_loss(trio, pieces):
     def train(by_hand):
@@ -52,6 +53,7 @@ def test_clipping_by_hand_sees_the_true_gradient_of_a_weighted_loss(trio, pieces
     assert_all_equal(trio.run(train, args=[True]).wait(PATIENCE), expected)
 
 
+@pytest.mark.slow
 def test_code_between_passes_counts_once_after_a_resume(trio):
     def train(folder):
         dataset, model, optimizer, _ = build()
@@ -79,6 +81,7 @@ def test_code_between_passes_counts_once_after_a_resume(trio):
     assert_all_equal(results, trio.run(train, args=["second"]).wait(PATIENCE)[0])
 
 
+@pytest.mark.slow
 def test_a_newcomer_gets_the_model_of_an_earlier_loop_and_the_layers_that_are_frozen(trio):
     def fit(model, optimizer, dataset, target):
         loop = elastic.Loop(model, optimizer)

@@ -47,6 +47,7 @@ def train_real_model(kind, kills, options):
     return loop.steps_done, plain.flat(model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "1"))))
 @pytest.mark.parametrize(("kind", "options"), [("resnet", {}), ("transformer", {"num_workers": 1})])
 def test_real_models_end_with_the_weights_and_buffers_of_one_process(trio, kind, options, seed):
@@ -171,6 +172,7 @@ def train_on_stream(kind, kills, size=3, least_steps=0):
     return loop.state["seen"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["stateful", "function", "sampler", "buckets"])
 def test_streams_and_samplers_give_the_same_batches_through_kills_and_a_resume(trio, kind):
     job = trio.run(train_on_stream, args=[kind, disturbing.schedule(kind, 2)], max_restarts=10)
@@ -257,6 +259,7 @@ def train_plainly_with(option, steps):
 OPTIONS = ["static_graph", "find_unused_parameters", "hook", "sync_batch_norm", "compile"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", OPTIONS)
 def test_ddps_options_hold_with_accumulation_and_across_a_regroup(trio, option):
     results = trio.run(train_with, args=[option]).wait(PATIENCE)

@@ -49,6 +49,7 @@ def assert_undisturbed(session, job, results):
     assert messages(session, "rank_stuck", job) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_fifty_kills_and_freezes_leave_the_reference_weights(trio, seed):
     faults = seeded_faults(seed, 50, [*PLACES, "kernel", "kernel"])
@@ -66,12 +67,14 @@ def test_only_the_vote_keeps_partial_sums_out_of_the_weights(trio, vote):
     assert error < 1e-9 if vote else error > 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("vote", [False, True])
 def test_only_the_vote_keeps_partial_sums_from_an_every_function(trio, vote):
     results = lose_the_first_of_the_ring(trio, "every", vote)
     assert all(result["means"] == {1.0} for result in results) == vote
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("operation", ["subgroup", "receive"])
 @pytest.mark.parametrize("notice", [False, True])
 def test_only_the_notice_keeps_partial_results_from_code_between_steps(trio, operation, notice):
@@ -88,6 +91,7 @@ def test_torchs_own_operations_are_checked_once_and_only_outside_a_step(trio):
     assert counts == {"outside": expected, "inside": {name: [] for name in expected}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("signal", [KILL, FREEZE])
 def test_a_rank_can_be_lost_while_the_others_regroup(trio, signal):
     faults = []

@@ -54,6 +54,7 @@ def test_a_line_of_100_mb_is_cut_with_a_notice(light):
     assert len(first) < 2 << 20
 
 
+@pytest.mark.slow
 def test_training_goes_on_while_the_disks_are_full():
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # short, for the sockets' sake
         mounting = " ".join([*OWN_MOUNTS, "mount", "-t", "tmpfs", "tmpfs", folder])

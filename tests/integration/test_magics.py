@@ -9,6 +9,16 @@ from tests.integration.helpers import write
 from tests.integration.kernel import Kernel
 
 UP = "%cluster up --name warm --nodes 3 --gpus 0"
+LOOP = """
+from clustersession import elastic
+net = torch.nn.Linear(2, 1)
+loop = elastic.Loop(net, torch.optim.SGD(net.parameters(), lr=0.1))
+for step in loop.steps(10**6):
+    with step:
+        loop.model(torch.ones(2)).sum().backward()
+        step.update()
+    time.sleep(0.02)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +64,10 @@ def test_up_again_attaches_and_python_gets_the_session_and_the_job(nb, trio):
         ("%cluster scale many", "not a valid integer"),
         ("%cluster run 'open", "No closing quotation"),
         ("%cluster push nothing", "no variable 'nothing'"),
+        ("%cluster pull net.weight", "as in `pull x=net.weight`"),
+        ("%cluster pull x=(1 +", "is not a Python expression"),
+        ("%cluster pull x --rnak 1", "no option --rnak"),
+        ("%cluster kill node-99  # it's slow", "has no node 'node-99'"),
         ("%cluster shell node-0", "in a terminal"),
         ("%%cluster --ranks two\n1", "such as 0,2-3"),
         ("%%cluster --ranks 9\n1", "no rank 9"),
@@ -145,6 +159,62 @@ def test_push_and_pull(nb, trio):
     assert "NameError" in nb.run("%cluster pull nothing", "error").text
 
 
+def test_pull_reads_python_as_python(nb):
+    nb.run("%%cluster\nd = {'1': 'text', 1: 'number', 'a #b': rank}; n = 4")
+    nb.run("""%cluster pull v=d["1"]  # it's the text""")
+    nb.run(
+        """k = 1\n%cluster pull n, w = d['a #b'] + 10 --rank 2 f=f"{n}!" e={k: 1 for k in 'a'}"""
+    )
+    nb.run("%cluster pull a=d[$k] b=d[{k}] -r {k}")
+    shown = "('text', 4, 12, '4!', {'a': 1}, 'number', 'number')\n"
+    assert nb.run("v, n, w, f, e, a, b").text == shown
+
+
+def test_a_loops_model_is_pulled_while_it_runs_or_pauses_and_afterwards(nb):
+    nb.run(f"%%cluster --background\n{LOOP}")
+    nb.run("job = _\njob.wait_for(step=1)\n%cluster pull running=loop.model\n%cluster pause")
+    nb.run("%cluster pull paused=loop.model ranks=loop.rank --ranks 1-2")
+    code = """{"1": "a b", 1: 2}["1"] + f"{rank}"  # why"""
+    assert "[1] 'a b1'\n" in nb.run(f"%cluster eval {code}").text
+    number = int(nb.run("len(In)").text)
+    assert f'"<cell {number}>", line 2' in nb.run("%%cluster --live\n1 / 0", "error").text
+    assert "[2] 3" in nb.run('more = 1\n%cluster eval "rank + {more}" --timeout 5m').text
+    nb.run("%cluster eval loop.stop()\n%cluster resume\njob.wait()\n%cluster pull last=loop.model")
+    nb.run("import torch\nassert ranks == [1, 2] and not running.weight.equal(torch.zeros(1, 2))")
+    nb.run("assert paused[0](torch.ones(2)).equal(last(torch.ones(2)))")
+
+
+def test_attach_passes_over_pushes_and_pulls(nb):
+    nb.run("%%cluster\nprint('the work')")
+    nb.run("%cluster pull nothing", "error")
+    for line in ("%cluster attach", "%cluster attach --follow"):
+        text = nb.run(line).text
+        assert "the work" in text
+        assert "NameError" not in text
+    nb.run("%cluster run --no-python echo a job\n%cluster pull rank")
+    assert "a job" in nb.run("%cluster attach").text
+
+
+def test_to_stop_following_cancels_nothing_and_leaves_nothing_behind(nb, trio):
+    job = trio.run(["sh", "-c", "echo here; sleep 600"])
+    cell = nb.begin("%cluster attach --follow")
+    nb.read_until(cell, "here")
+    nb.manager.interrupt_kernel()
+    assert nb.finish(cell).text.endswith("Stopped following. Nothing was cancelled.\n")
+    assert "attempt 1" in cell.text
+    assert {output.get("name") for output in cell.outputs} == {"stdout", None}  # none on red
+    assert job.state == "running"
+    assert nb.run("%cluster logs -n 1").shown("text/html") == []
+
+
+def test_tracebacks_have_the_notebooks_cell_numbers(nb):
+    number = int(nb.run("len(In)").text)
+    nb.run("%%cluster\ndef fail():\n    1 / 0")
+    text = nb.run("%%cluster\nfail()", "error").text
+    assert f'"<cell {number + 1}>", line 2' in text
+    assert f'"<cell {number}>", line 3, in fail\n    1 / 0' in text
+
+
 def test_a_breakpoint_prompts_in_the_notebook(nb):
     code = "%%cluster\nx = rank * 11\nif rank == 2: breakpoint()\ndist.barrier()\nx"
     cell = nb.run(code, answers=["p x + 1", "x = 5", "c"])
@@ -165,3 +235,13 @@ def test_a_restart_of_the_kernel_leaves_a_cell_running(nb, tmp_path, trio):
     Path("go").touch()
     assert trio.execute("x") == [1] * 3
     assert trio.ranks().job.tolist() == [0] * 3
+
+
+def test_a_sweep_its_table_and_a_breakpoint_reach_the_notebook(nb):
+    write("fit.py", "import sys, clustersession as cs\ncs.report(0, loss=float(sys.argv[2]))")
+    nb.run("runs = %cluster sweep --grid --lr=3,4 fit.py\ntable = %cluster history")
+    assert "[3.0, 4.0]" in nb.run("table[table.job >= runs[0].id].loss.tolist()").text
+    write("stops.py", "x = 6\nbreakpoint()\nprint('x is', x)")
+    ran = nb.run("%cluster run --nodes 1 stops.py", answers=["p x * 7", "x = 5", "c"])
+    assert ran.prompts == ["(Pdb) "] * 3
+    assert ("42\n" in ran.text, "x is 5" in ran.text) == (True, True)

@@ -32,6 +32,7 @@ def trains_at(job, world_size):
     until(reported)
 
 
+@pytest.mark.slow
 def test_ddp_goes_on_through_every_kind_of_change(trio):
     job = trio.run(PROGRAMS / "ddp_script.py", resume_args=["--resume"], max_restarts=0)
     trains_at(job, 3)
@@ -150,6 +151,7 @@ def test_a_node_whose_agent_alone_is_hit_takes_its_ranks_along_and_is_replaced(l
     until(lambda: not is_running(old))
 
 
+@pytest.mark.slow
 def test_a_node_that_is_frozen_whole_is_evicted_on_its_peers_word(light):
     agent = psutil.Process(int(light.nodes().pid[0]))
     keeper = agent.parent()

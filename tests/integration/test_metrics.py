@@ -119,3 +119,11 @@ def test_a_hung_nvml_call_stops_nothing_else(up):
     until(lambda: session.ranks().gpu_percent.isna().all())
     assert session.ranks().rss_bytes.notna().all()
     assert messages(session, "node_silent") == []
+
+
+def test_jobs_side_by_side_share_the_cpus(light):
+    light.run(["sleep", "600"], nodes=1)
+    job = light.run(["sh", "-c", "echo $OMP_NUM_THREADS"], nodes=1)
+    job.wait(PATIENCE)
+    share = max(1, light.nodes().cpus[0] // 3)
+    assert list(job.logs().text) == [os.environ.get("OMP_NUM_THREADS", str(share))]

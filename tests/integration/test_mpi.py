@@ -92,6 +92,7 @@ def test_why_names_a_killed_rank_and_the_job_starts_again(pair, env):
     assert "SIGKILL" in why.summary
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mishap", "kind", "words"),
     [
@@ -178,3 +179,12 @@ def test_a_program_that_loads_another_mpi_is_refused(pair):
     )
     with pytest.raises(cs.JobFailed, match=r"libmpi\.so\.12, of MPICH"):
         pair.run(script, runtime="mpi", env=open_mpi(4)).wait(PATIENCE)
+
+
+def test_ranks_at_a_breakpoint_are_resumed_beside_another_job(pair):
+    script = write("stops.py", "from mpi4py import MPI\nbreakpoint()\nMPI.COMM_WORLD.barrier()")
+    jobs = [pair.run(script, runtime="mpi", nodes=1, env=open_mpi(4)) for _ in range(2)]
+    until(lambda: (pair.ranks().state == "breakpoint").sum() == 4)
+    for job in jobs:
+        job.resume(PATIENCE)
+        assert job.wait(PATIENCE) == [None, None]

@@ -25,16 +25,16 @@ import clustersession as cs
 from click.testing import CliRunner
 from clustersession.client.background_loop import run_blocking
 from clustersession.frontends.cli.main import verbs
-from clustersession.frontends.jupyter.views import feeds, messages
+from clustersession.frontends.jupyter.views import curves, messages
 from clustersession.history.writer import Writer
 from clustersession.model.metrics import Load
 from clustersession.model.orders import Label
 from clustersession.model.records import Sample
 
 def charts(session):
-    sent, window = [], messages.TrendsSubscription(None, 100, (0, 2 * time.time()), None)
-    run_blocking(feeds.feed_trends(session._async._connection, "", window, sent.append))
-    return [m.title for m in sent[0].metrics if any(m.name in p.spreads for p in sent[0].points)]
+    sent, window = [], messages.CurvesSubscription((1,), 100, (0, 2 * time.time()), None, None)
+    run_blocking(curves.feed_curves(session._async._connection, "", window, sent.append))
+    return [m.title for m in sent[0].metrics if any(m.name == c.name for c in sent[0].curves)]
 
 with cs.start(cs.Local(gpus=0), warm=False) as session:
     session.run(["sleep", "600"])

@@ -6,6 +6,7 @@ import clustersession as cs
 from tests.integration.kernel import Kernel
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("other_name", ["theirs", "ours"])
 def test_after_its_session_has_ended_a_notebook_says_so(tmp_path, other_name):
     cs.start(cs.Local(gpus=0), name="ours", warm=False)

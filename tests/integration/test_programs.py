@@ -41,6 +41,7 @@ def test_ranks_get_every_variable_that_torchrun_gives(trio):
     assert {env["TORCHELASTIC_USE_AGENT_STORE"] for env in ours} == {"False"}
 
 
+@pytest.mark.slow
 def test_a_forked_rank_matches_a_fresh_one(trio):
     script = write(
         "sub/look.py",
@@ -182,6 +183,7 @@ def test_a_jobs_code_is_fixed_when_it_starts(light):
     assert printed(job) == ["two 22"]
 
 
+@pytest.mark.slow
 def test_accelerate_and_lightning_see_the_right_ranks(trio):
     script = write(
         "frameworks.py",
@@ -214,6 +216,7 @@ def test_accelerate_and_lightning_see_the_right_ranks(trio):
     ]
 
 
+@pytest.mark.slow
 def test_a_hugging_face_trainer_with_elastic_off_resumes_from_its_own_checkpoint(trio):
     job = trio.run(PROGRAMS / "trainer_script.py", nodes=2, resume_args=["--resume"], elastic=False)
     job.wait_for(log="step 12 on 0 of 2", timeout=PATIENCE)

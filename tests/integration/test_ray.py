@@ -93,6 +93,7 @@ def test_a_killed_nodes_work_runs_again_without_a_new_driver(s):
     assert job.attempt == 1
 
 
+@pytest.mark.slow
 def test_a_lost_head_starts_ray_and_the_driver_again_and_says_what_was_lost(s):
     job = spread(s)
     hit_node(s, ray_of(s).head)
@@ -102,6 +103,7 @@ def test_a_lost_head_starts_ray_and_the_driver_again_and_says_what_was_lost(s):
     assert "objects, actors and running tasks are gone" in messages(s, "ray_head_lost", job)[0]
 
 
+@pytest.mark.slow
 def test_shrinking_lets_running_tasks_end_and_spares_the_head(s):
     job, head = spread(s), ray_of(s).head
     s.scale(1, wait=False)
@@ -115,6 +117,7 @@ def test_shrinking_lets_running_tasks_end_and_spares_the_head(s):
     assert ray_of(s).nodes == 2
 
 
+@pytest.mark.slow
 def test_a_function_is_the_driver_and_a_tasks_error_fails_the_job(s):
     def drive(n):
         import ray
@@ -126,6 +129,7 @@ def test_a_function_is_the_driver_and_a_tasks_error_fails_the_job(s):
         s.run(drive, args=[0], runtime="ray").wait(PATIENCE)
 
 
+@pytest.mark.slow
 def test_tasks_get_the_jobs_variables_and_count_as_progress(s):
     def drive():
         import os
@@ -160,6 +164,7 @@ def test_a_demand_that_no_node_can_meet_is_shown_and_a_ddp_job_can_follow(s):
     assert sorted(printed(ddp)) == ["0 of 3", "1 of 3", "2 of 3"]
 
 
+@pytest.mark.slow
 def test_a_process_connects_to_each_of_two_sessions_and_one_outlives_the_other(s):
     program = """
         import clustersession as cs, ray
@@ -176,6 +181,7 @@ def test_a_process_connects_to_each_of_two_sessions_and_one_outlives_the_other(s
     assert re.findall(r"\w+ has \d", said) == ["other has 1", "ray has 3"]
 
 
+@pytest.mark.slow
 def test_rays_dashboard_answers_and_stopping_ray_keeps_the_nodes(s):
     verb = [sys.executable, "-m", "clustersession", "ray", "--session", "ray"]
     subprocess.run(verb, check=True)

@@ -32,6 +32,7 @@ SAVING = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "change"), [("one file", "restart"), ("many files", "scale")])
 def test_a_planned_change_says_its_cost_and_does_not_cut_a_save_short(kind, change, caplog):
     with cs.start(cs.Local(gpus=0), nodes=2, warm=False) as s:

@@ -78,6 +78,7 @@ def test_a_dropped_link_is_opened_again(light):
     assert counted_without_a_gap(job, range(3))
 
 
+@pytest.mark.slow
 def test_a_name_can_be_used_again_at_once_and_beside_another_session(light):
     other = light.run(FOREVER)
     for turn in range(4):
@@ -100,6 +101,7 @@ def test_starting_a_live_name_attaches_even_in_a_race():
     assert "one" in [session.name for session in cs.sessions()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["stop", "kill", "cancel", "crash"])
 def test_children_daemons_and_shared_memory_go_with_their_rank(ending):
     script = write(

@@ -95,6 +95,7 @@ def test_blocking_properties_are_exact_inside_a_loop():
     assert asyncio.run(main()) == "cancelled"
 
 
+@pytest.mark.slow
 def test_a_hung_job_counts_as_idle():
     with cs.start(cs.Local(gpus=0), warm=False, idle_timeout=3, wait=False) as s:
 

@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from tests.notebooks import run_all
 
 
@@ -13,6 +15,7 @@ def test_first_steps():
     assert pictures == 1
 
 
+@pytest.mark.slow
 def test_kill_and_rescale():
     text, pictures = run_all("2-kill-and-rescale")
     assert "s after node-0 was killed" in text
@@ -21,6 +24,15 @@ def test_kill_and_rescale():
     assert pictures == 1
 
 
+@pytest.mark.slow
+def test_compare_and_profile():
+    text, _ = run_all("6-compare-and-profile")
+    assert re.search(r"The best is lr=0.05, with 9\d% right", text)
+    assert "self_ms" in text
+    assert "Conv2d(1, 16" in text
+
+
+@pytest.mark.slow
 def test_tune_under_failures():
     text, _ = run_all("4-tune-under-failures")
     assert "node-1 was killed by chaos" in text

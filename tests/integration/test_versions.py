@@ -38,7 +38,10 @@ def test_a_stored_session_opens_whole(stored):
     assert (killed.why().kind, killed.why().rank) == ("killed", 1)
     assert session.metrics().query("job == 3").rss_bytes.min() > 0
     assert list(session.events().kind)[-1] == "stopped"
-    assert killed.why().summary in report_on(session, killed)
+    report = report_on(session, killed)
+    assert killed.why().summary in report
+    assert "<td>node-1</td><td>now released</td>" in report
+    assert session.history().groupby("job").size()[1] == 6
 
 
 def report_on(session, job):

@@ -42,7 +42,7 @@ def test_a_holder_that_cannot_save_is_called_back_for_a_new_node():
     world.settle(5000)
     assert "node-0 stays" in world.job.reason
     world.command(Scale(1))
-    assert world.state.workers[1].leaving is None
+    assert world.state.worker(1).leaving is None
 
 
 def test_a_cancelled_job_fails_if_its_last_checkpoint_does():

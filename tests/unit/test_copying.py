@@ -359,3 +359,14 @@ def test_credentials_travel_only_when_named_and_an_env_file_only_for_its_owner()
     assert files("up/home") == {**harmless, ".aws/credentials": "secret", "deploy": KEY}
     asyncio.run(synchroniser().remove_env_files("node-0", local("node-0")))
     assert not os.path.exists("node-0/.env")
+
+
+@pytest.mark.parametrize("node", ["node-0", "node-1"])
+def test_a_job_does_not_replace_the_result_of_one_that_runs_beside_it(node):
+    stage("node-0")
+    write("node-0/model.txt", "first")
+    collect("node-0")
+    stage(node)
+    write(f"{node}/model.txt", "second")
+    collect(node, job="s-2", beside=frozenset({"s-1"}))
+    assert files("home") == {"model.txt": "second", "model.txt.from-node-0": "first"}

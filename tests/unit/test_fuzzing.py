@@ -20,7 +20,7 @@ from clustersession.model.sizes import size_in_bytes
 from clustersession.model.specs import JobSpec, Program
 from clustersession.protocol import codec, frames
 from clustersession.protocol.agent import Batch, FromAgent, JobCode, ToAgent
-from clustersession.protocol.requests import ReadTrends, Request, Submit
+from clustersession.protocol.requests import ReadCurves, Request, Submit
 from clustersession.providers.hostlists import expand, read_hosts
 from clustersession.providers.slurm import Slurm, commands
 from clustersession.providers.slurm.commands import HostResources
@@ -31,7 +31,7 @@ MESSAGES = st.sampled_from(
     [
         (Request, Submit("id", Run(JobSpec("job", PROGRAM, size=(1, 2))), b"s3cr3t")),
         (Request, Submit("id", Chaos(1.5, 2))),
-        (Request, ReadTrends(10, 1, (0.5, 1.5))),
+        (Request, ReadCurves((1,), 10, (0.5, 1.5))),
         (ToAgent, NodeOrders((ORDER,), (1, 2), (Peer("peer", ("a", "b"), 1),))),
         (FromAgent, Batch(1, (Output(1.5, 2, Label(1, 1, 0), "stdout", b"s3cr3t\n", b"\r"),))),
     ]

@@ -18,6 +18,12 @@ def through(*pieces):
         (b"10%\r20%\r", b"20%\n"),
         (b"\router\n\rinner\x1b[A\router again\n", b"outer again\n"),
         (b"\xff\xfe\n", b"\xff\xfe\n"),
+        (
+            b"a\n[W1231 03:49:21.381484468 socket.cpp:207] [c10d] The hostname of the client "
+            b"socket cannot be retrieved. err=-3\n"
+            b"[W1231 03:49:22.1 socket.cpp:9] [c10d] timed out\n",
+            b"a\n[W1231 03:49:22.1 socket.cpp:9] [c10d] timed out\n",
+        ),
     ],
 )
 def test_lines_are_as_a_terminal_leaves_them(written, kept):

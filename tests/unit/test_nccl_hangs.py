@@ -6,7 +6,8 @@ import subprocess
 import sys
 from dataclasses import replace
 
-from clustersession.model.stacks import Collective, Frame, GroupProgress, Stack
+from clustersession.model.frames import Collective, Frame, GroupProgress
+from clustersession.model.stacks import Stack
 from clustersession.rank.flight_recorder import summarize
 from tests.unit.test_watches import first_alarm
 

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -9,10 +10,11 @@ from clustersession.diagnosis.hangs import HangWatch
 from clustersession.diagnosis.secrets import Redactor
 from clustersession.diagnosis.stragglers import StragglerWatch
 from clustersession.frontends.jupyter.views.folding import LineFolder
+from clustersession.model.frames import Frame
 from clustersession.model.metrics import Load
 from clustersession.model.records import Report
 from clustersession.model.snapshot import RankView
-from clustersession.model.stacks import Frame, Stack
+from clustersession.model.stacks import Stack
 from clustersession.model.status import Split
 
 REDUCING = Frame("/env/site-packages/torch/distributed/distributed_c10d.py", 9, "all_reduce")
@@ -73,6 +75,21 @@ def test_a_thread_that_prints_hides_no_hang():
 
 def test_a_rank_that_computes_while_the_others_wait_gets_more_time():
     assert first_alarm(lambda _: [waiting(0), at(1, 1)], busy=[1])[0] == 60
+
+
+def test_a_rank_that_moves_about_in_its_evaluation_gets_ten_minutes():
+    assert first_alarm(lambda now: [waiting(0), at(1, now // 5 % 2)], busy=[1]) is None
+
+
+def test_a_rank_that_reads_much_is_not_hung():
+    assert first_alarm(lambda now: [waiting(0), replace(at(1, 1), bytes_moved=now << 20)]) is None
+
+
+def test_the_first_rank_with_a_nan_is_named_though_it_is_heard_last():
+    concerns = Concerns()
+    for rank, step in ((0, 6), (1, 5), (2, 6)):
+        concerns.reported(Report(0, 1, step, rank, 3, {"grad_norm": math.nan}))
+    assert "Rank 1 reports a grad_norm of nan at step 5" in concerns.current["not_finite"]
 
 
 def test_of_two_ranks_under_mpi_the_one_that_does_not_spin_is_named():

@@ -24,6 +24,7 @@ from clustersession.protocol.operations import (
 from clustersession.transport.remote.scanning import OWN_PREFIX, entry_at, is_marked, join
 
 _OWNER_ACCESS = 0o600  # a draft keeps it, so that a later try can open it again
+_BLOCK_BYTES = 1 << 20
 
 
 def open_drafts(operation: OpenDrafts) -> Manifest:
@@ -125,8 +126,30 @@ def put_in_place(draft: str, entry: Entry, target: str) -> Entry | None:
         os.symlink(entry.target, draft)
     elif entry.mode & _OWNER_ACCESS != _OWNER_ACCESS:
         os.chmod(draft, entry.mode)
-    move(draft, target)
+    if not ("tfevents" in os.path.basename(target) and _append_news(draft, entry, target)):
+        move(draft, target)
     return entry_at(target, False)
+
+
+def _append_news(draft: str, entry: Entry, target: str) -> bool:
+    """TensorBoard keeps an event file open, and would never see one that took its place."""
+    present = entry_at(target, False)
+    if not (present and present.kind == entry.kind == "file" and os.access(target, os.W_OK)):
+        return False
+    with open(draft, "rb") as new, open(target, "rb") as old:
+        while block := old.read(_BLOCK_BYTES):
+            if new.read(len(block)) != block:
+                return False
+        try:
+            with open(target, "ab") as end:
+                shutil.copyfileobj(new, end)
+        except OSError:  # as on a full disk. It must not look as if the user had changed it
+            os.truncate(target, present.size)
+            os.utime(target, ns=(present.mtime, present.mtime))
+            raise
+    os.utime(target, ns=(entry.mtime, entry.mtime))
+    os.unlink(draft)
+    return True
 
 
 def move(source: str, target: str) -> None:

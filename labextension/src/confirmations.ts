@@ -1,5 +1,5 @@
 import { counted } from "./format";
-import type { Action, Overview } from "./protocol";
+import type { Action, NodeRow, Overview } from "./protocol";
 import type { Store } from "./store";
 import type { Confirmation, Host } from "./context";
 
@@ -9,9 +9,9 @@ export const hasEnded = (state: string) => ["succeeded", "failed", "cancelled"].
 
 /** Returns the error, or null if the action was done or the user went back. */
 export async function perform(store: Store, host: Host, verb: Action["verb"], subject: string) {
-  const [{ session }, { overview }] = [store.subscription, store.session];
+  const [{ session }, { overview, nodes }] = [store.subscription, store.session];
   if (!session || !overview) return null;
-  const question = confirmationFor({ verb, subject, session }, overview);
+  const question = confirmationFor({ verb, subject, session }, overview, nodes);
   if (question && !(await host.confirm(question))) return null;
   return (await store.request({ "@": "Action", verb, subject, session })).error;
 }
@@ -20,9 +20,12 @@ export async function perform(store: Store, host: Host, verb: Action["verb"], su
 export function confirmationFor(
   { verb, subject, session }: Pick<Action, "verb" | "subject" | "session">,
   overview: Overview,
+  nodes: NodeRow[],
 ): Confirmation | null {
-  const job = overview.running;
-  const jobName = job ? `Job ${job.id} (${job.name})` : "";
+  const { running } = overview;
+  const node = nodes.find((each) => each.node === subject);
+  const job = node ? running.find(({ id }) => id === node.job) : running.length === 1 && running[0];
+  const jobName = job ? nameOf(job) : "";
   const onKill = overview.services.find((service) => service.on_kill)?.on_kill;
   const effect = !job
     ? ""
@@ -31,10 +34,8 @@ export function confirmationFor(
       : onKill
         ? ` ${onKill}`
         : ` ${jobName} is stopped, and starts again if it is a script.`;
-  const ranks = overview.ranks.filter((rank) => rank[1] === subject && rank[2] !== "failed");
-  const named = ranks.length > 4 ? counted(ranks.length, "rank") : ranksInWords(ranks);
-  const withRanks = ranks.length ? `, with ${named} and any variables there` : "";
-  const last = job && overview.wanted_nodes === 1 ? ` It is the last node of ${jobName}.` : effect;
+  const withRanks = node?.ranks ? `, with ${node.ranks} and any variables there` : "";
+  const last = job && job.nodes.length === 1 ? ` It is the last node of ${jobName}.` : effect;
   switch (verb) {
     case "kill": {
       const left = counted(overview.wanted_nodes - 1, "node");
@@ -57,19 +58,25 @@ export function confirmationFor(
       }
       const fewer = overview.wanted_nodes - Number(subject);
       const then =
-        job && subject === "0" ? ` ${jobName} waits until there are nodes again.` : effect;
+        running.length > 1
+          ? " The jobs on them lose those nodes."
+          : job && subject === "0"
+            ? ` ${jobName} waits until there are nodes again.`
+            : effect;
       const body = `Session ${session.name} releases ${counted(fewer, "node")}, the newest first.${then}`;
       const title = `Scale session ${session.name} down to ${counted(Number(subject), "node")}?`;
       return fewer > 0 ? { title, body, verb: "Scale down" } : null;
     }
-    case "cancel":
-      return {
-        title: `Cancel job ${subject} of session ${session.name}?`,
-        body: `${jobName} ends on ${counted(overview.live_ranks, "rank")}. The nodes stay.`,
-        verb: "Cancel job",
-      };
+    case "cancel": {
+      const own = running.find(({ id }) => String(id) === subject);
+      const body = own
+        ? `${nameOf(own)} ends on ${counted(own.nodes.length, "node")}. The nodes stay.`
+        : "It leaves the queue.";
+      const title = `Cancel job ${subject} of session ${session.name}?`;
+      return { title, body, verb: "Cancel job" };
+    }
     case "stop": {
-      const cancelled = job ? ` ${jobName} is cancelled.` : "";
+      const cancelled = running.map((each) => ` ${nameOf(each)} is cancelled.`).join("");
       const body = `It releases ${counted(overview.wanted_nodes, "node")}.${cancelled} Its history stays.`;
       return { title: `Stop session ${session.name}?`, body, verb: "Stop" };
     }
@@ -78,7 +85,4 @@ export function confirmationFor(
   }
 }
 
-function ranksInWords(ranks: Overview["ranks"]): string {
-  const names = ranks.map((rank) => rank[7] || rank[0]).join(", ");
-  return ranks.some((r) => r[7]) ? names : `${ranks.length === 1 ? "rank" : "ranks"} ${names}`;
-}
+const nameOf = ({ id, name }: { id: number; name: string }) => `Job ${id} (${name})`;

@@ -9,11 +9,21 @@ export interface Confirmation {
   verb: string;
 }
 
+/** What a dashboard is to show. With a job, its profile is recorded at once. */
+export interface DashboardRequest {
+  view?: "Training" | "Compare" | "Profile";
+  job?: number;
+  node?: string;
+}
+
 /** What components need from the application that shows them. JupyterLab offers all of it. */
 export interface Host {
   confirm(question: Confirmation): Promise<boolean>;
   ask(prompt: string): Promise<string | null>;
-  openDashboard?(session: Target, node?: string): void;
+  openDashboard?(session: Target, request?: DashboardRequest): void;
+  /** The path is from the server's root. */
+  openFile?(path: string, line: number): void;
+  traceAddress?(key: string): string;
   openTerminal?(command: string, title: string): void;
   insertCell?(source: string): void;
 }

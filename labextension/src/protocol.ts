@@ -5,11 +5,12 @@ export interface Target {
   id: string;
 }
 
-export interface TrendsSubscription {
-  job: number | null;
+export interface CurvesSubscription {
+  jobs: number[];
   points: number;
   window: [number, number] | null;
   last: number | null;
+  only: string | null;
 }
 
 export interface LogsSubscription {
@@ -24,7 +25,7 @@ export interface Subscription {
   listing: boolean;
   session: Target | null;
   job: number | null;
-  trends: TrendsSubscription | null;
+  curves: CurvesSubscription | null;
   logs: LogsSubscription | null;
 }
 
@@ -53,6 +54,43 @@ export interface AskOffers {
   fields: Record<string, string>;
 }
 
+export interface AskRunForm {
+  "@": "AskRunForm";
+  id: number;
+  clicked: number;
+  session: Target;
+  like: number | null;
+}
+
+export interface RunScript {
+  "@": "RunScript";
+  id: number;
+  clicked: number;
+  session: Target;
+  like: number | null;
+  fields: Record<string, string>;
+}
+
+export interface RecordProfile {
+  "@": "RecordProfile";
+  id: number;
+  clicked: number;
+  session: Target;
+  job: number;
+  steps: string;
+}
+
+export interface Debug {
+  "@": "Debug";
+  id: number;
+  clicked: number;
+  session: Target;
+  job: number;
+  rank: number;
+  number: number;
+  line: string;
+}
+
 export interface Reply {
   "@": "Reply";
   id: number;
@@ -62,6 +100,7 @@ export interface Reply {
 export interface ServerTime {
   "@": "ServerTime";
   time: number;
+  roots: string[];
 }
 
 export interface ListedSession {
@@ -74,10 +113,12 @@ export interface Field {
   name: string;
   label: string;
   hint: string;
-  kind: "text" | "number" | "switch";
+  kind: "text" | "number" | "switch" | "choice";
   main: boolean;
   help: string;
   checked: boolean;
+  value: string;
+  suggestions: string[];
 }
 
 export interface Choice {
@@ -97,11 +138,13 @@ export interface Listing {
 
 export interface NodeRow {
   node: string;
-  state: "requested" | "booting" | "ready" | "unreachable" | "draining" | "releasing";
+  state: "requested" | "booting" | "ready" | "spare" | "unreachable" | "draining" | "releasing";
   host: string | null;
   detail: string;
   hardware: string;
   blamed: boolean;
+  job: number | null;
+  ranks: string;
 }
 
 export interface Nodes {
@@ -110,20 +153,56 @@ export interface Nodes {
   rows: NodeRow[];
 }
 
+export interface JobRow {
+  id: number;
+  name: string;
+  args: string;
+  state: "pending" | "running" | "recovering" | "waiting" | "paused" | "succeeded" | "failed" | "cancelled";
+  queue_position: number | null;
+  step: number | null;
+  values: [string, string][];
+  began: number | null;
+  ended: number | null;
+}
+
+export interface Jobs {
+  "@": "Jobs";
+  session: string;
+  rows: JobRow[];
+}
+
 export interface Trouble {
   level: "error" | "warning";
   sentence: string;
 }
 
+export interface StoppedRank {
+  rank: number;
+  node: string;
+  number: number;
+  file: string;
+  line: number;
+  function: string;
+  prompt: string;
+  output: string;
+}
+
 export interface JobSummary {
   id: number;
   name: string;
+  args: string;
   state: "pending" | "running" | "recovering" | "waiting" | "paused" | "succeeded" | "failed" | "cancelled";
+  queue_position: number | null;
+  step: number | null;
+  values: [string, string][];
+  began: number | null;
+  ended: number | null;
   attempt: number;
   elastic: boolean;
   pause_wanted: boolean;
   reason: string;
-  step: number | null;
+  nodes: string[];
+  breakpoints: StoppedRank[];
   total_steps: number | null;
   seconds_left: number | null;
   checkpoint_step: number | null;
@@ -154,7 +233,8 @@ export interface Overview {
   seconds_left: number | null;
   trouble: Trouble | null;
   job: JobSummary | null;
-  running: JobSummary | null;
+  running: JobSummary[];
+  has_cells: boolean;
   ranks: [number, string, string, number | null, number | null, number | null, number | null, string][];
   cost: string;
   services: ServiceView[];
@@ -186,10 +266,22 @@ export interface Spread {
 
 export interface Point {
   time: number;
-  job: number;
   step: number | null;
-  spreads: Record<string, Spread>;
-  not_finite: string[];
+  readings: number;
+  mean: number | null;
+  least: number | null;
+  most: number | null;
+  not_finite: boolean;
+  spread: Spread | null;
+}
+
+export interface Curve {
+  job: number;
+  name: string;
+  points: Point[];
+  level: number;
+  settled: number;
+  kept: number;
 }
 
 export interface Metric {
@@ -202,12 +294,19 @@ export interface Metric {
   scope: string | null;
 }
 
-export interface Points {
-  "@": "Points";
+export interface Mark {
+  job: number;
+  time: number;
+  kind: "kill" | "rescale" | "pause" | "resume" | "breakpoint" | "checkpoint";
+}
+
+export interface Curves {
+  "@": "Curves";
   session: string;
-  fresh: boolean;
-  points: Point[];
+  curves: Curve[];
+  names: string[];
   metrics: Metric[];
+  marks: Mark[] | null;
 }
 
 export interface LogRow {
@@ -218,6 +317,7 @@ export interface LogRow {
   node: string;
   repeats: number;
   text: string;
+  lines: number;
 }
 
 export interface Logs {
@@ -227,6 +327,8 @@ export interface Logs {
   rows: LogRow[];
   unfinished: LogRow[];
   problem: string | null;
+  lines: number;
+  has_more: boolean;
 }
 
 export interface Summary {
@@ -254,6 +356,23 @@ export interface Offer {
   nodes: number | null;
 }
 
+export interface ProfileRow {
+  rank: number;
+  name: string;
+  device: string;
+  calls: number;
+  self_ms: number;
+  total_ms: number;
+  percent: number;
+}
+
+export interface ProfileResult {
+  steps: number;
+  rows: ProfileRow[];
+  trace: string;
+  key: string;
+}
+
 export interface Outcome {
   "@": "Outcome";
   id: number;
@@ -261,6 +380,9 @@ export interface Outcome {
   field: string | null;
   started: Target | null;
   offers: Offer[];
+  fields: Field[];
+  job: number | null;
+  profile: ProfileResult | null;
 }
 
 export interface LoginPrompt {
@@ -269,5 +391,5 @@ export interface LoginPrompt {
   prompt: string;
 }
 
-export type FromPage = Subscription | Action | Start | AskOffers | Reply;
-export type ToPage = ServerTime | Listing | Nodes | Overview | Events | Points | Logs | Summary | Unavailable | Outcome | LoginPrompt;
+export type FromPage = Subscription | Action | Start | AskOffers | AskRunForm | RunScript | RecordProfile | Debug | Reply;
+export type ToPage = ServerTime | Listing | Nodes | Jobs | Overview | Events | Curves | Logs | Summary | Unavailable | Outcome | LoginPrompt;

@@ -7,15 +7,15 @@ const KEPT_LOG_ROWS = 1000;
 export interface SessionState {
   overview?: p.Overview;
   nodes: p.NodeRow[];
+  jobs: p.JobRow[];
   events: p.EventRow[];
-  points?: p.Point[];
-  metrics?: p.Metric[];
+  curves?: p.Curves & { marks: p.Mark[] };
   logs?: p.Logs;
   summary?: p.Summary;
   unavailable?: p.Unavailable;
 }
 
-export const NOTHING_YET: SessionState = { nodes: [], events: [] };
+export const NOTHING_YET: SessionState = { nodes: [], jobs: [], events: [] };
 
 export type SessionMessage = Extract<p.ToPage, { session: string }>;
 
@@ -25,16 +25,17 @@ export function apply(state: SessionState, message: SessionMessage): SessionStat
       return { ...state, overview: message, unavailable: undefined };
     case "Nodes":
       return { ...state, nodes: message.rows };
+    case "Jobs":
+      return { ...state, jobs: message.rows };
     case "Events": {
       const events = [...(message.fresh ? [] : state.events), ...message.rows];
       return { ...state, events: events.slice(-KEPT_EVENTS) };
     }
-    case "Points":
-      return {
-        ...state,
-        metrics: message.fresh ? message.metrics : state.metrics,
-        points: [...(message.fresh ? [] : (state.points ?? [])), ...message.points],
-      };
+    case "Curves": {
+      const curves = message.curves.map((curve) => continued(state.curves?.curves ?? [], curve));
+      const marks = message.marks ?? state.curves?.marks ?? [];
+      return { ...state, curves: { ...message, curves, marks } };
+    }
     case "Logs": {
       const known = message.fresh ? [] : (state.logs?.rows ?? []);
       return { ...state, logs: { ...message, rows: withRows(known, message.rows) } };
@@ -44,6 +45,11 @@ export function apply(state: SessionState, message: SessionMessage): SessionStat
     case "Unavailable":
       return { ...state, unavailable: message };
   }
+}
+
+function continued(known: p.Curve[], news: p.Curve): p.Curve {
+  const before = known.find(({ job, name }) => job === news.job && name === news.name);
+  return { ...news, points: [...(before?.points.slice(0, news.kept) ?? []), ...news.points] };
 }
 
 function withRows(known: p.LogRow[], news: p.LogRow[]): p.LogRow[] {

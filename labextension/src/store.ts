@@ -5,8 +5,10 @@ import type { Connect, Transport } from "./transports";
 const STALE_SECONDS = 4;
 const RENEW_SECONDS = 15;
 
-type Unsent<Message> = Omit<Message, "id" | "clicked">;
-type Request = Unsent<p.Action> | Unsent<p.Start> | Unsent<p.AskOffers>;
+type Unsent<Message> = Message extends { clicked: number }
+  ? Omit<Message, "id" | "clicked">
+  : never;
+type Request = Unsent<p.FromPage>;
 
 const seconds = () => Date.now() / 1000;
 
@@ -19,10 +21,12 @@ export class Store {
     listing: false,
     session: null,
     job: null,
-    trends: null,
+    curves: null,
     logs: null,
   };
   connected = false;
+  /** The ways to spell the folder that Jupyter serves. */
+  roots: string[] = [];
   ask: (prompt: string) => Promise<string | null> = async () => null;
 
   private readonly listeners = new Set<() => void>();
@@ -82,6 +86,15 @@ export class Store {
     });
   }
 
+  /** For a view that has only just been opened, and is to act at once. */
+  whenConnected(): Promise<void> {
+    return new Promise((resolve) => {
+      const look = () => this.session.overview && (unsubscribe(), resolve());
+      const unsubscribe = this.subscribe(look);
+      look();
+    });
+  }
+
   switchTo(connect: Connect): void {
     this.transport.close();
     this.session = NOTHING_YET;
@@ -114,6 +127,7 @@ export class Store {
     switch (message["@"]) {
       case "ServerTime":
         this.clockAhead = message.time - seconds();
+        this.roots = message.roots;
         return;
       case "Listing":
         this.listing = message;
@@ -153,5 +167,6 @@ export class Store {
 }
 
 function failed(error: string): p.Outcome {
-  return { "@": "Outcome", id: 0, error, field: null, started: null, offers: [] };
+  const nothing = { field: null, started: null, offers: [], fields: [], job: null, profile: null };
+  return { "@": "Outcome", id: 0, error, ...nothing };
 }

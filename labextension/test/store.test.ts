@@ -8,9 +8,18 @@ const kill = { "@": "Action", verb: "kill", subject: "node-0", session } as cons
 let sent: FromPage[], line: Listener, store: Store, open: boolean;
 
 function logs(fresh: boolean, ids: number[], text = "old", of = "a"): Logs {
-  const row = { time: 0, stream: "stdout", ranks: "0", node: "", repeats: 1, text };
+  const row = { time: 0, stream: "stdout", ranks: "0", node: "", repeats: 1, text, lines: 1 };
   const rows = ids.map((id): LogRow => ({ ...row, id }));
-  return { "@": "Logs", session: of, fresh, rows, unfinished: [], problem: null };
+  return {
+    "@": "Logs",
+    session: of,
+    fresh,
+    rows,
+    unfinished: [],
+    problem: null,
+    lines: 0,
+    has_more: false,
+  };
 }
 
 beforeEach(() => {
@@ -25,7 +34,7 @@ beforeEach(() => {
 afterEach(() => store.close());
 
 test("a click is dated by the other end's clock", () => {
-  line.received({ "@": "ServerTime", time: 50 });
+  line.received({ "@": "ServerTime", time: 50, roots: [] });
   vi.advanceTimersByTime(2000);
   void store.request(kill);
   expect(sent.at(-1)).toMatchObject({ clicked: 52 });
@@ -42,7 +51,7 @@ test("a click without a connection is not sent later", async () => {
 test("silence makes it stale, and a word fresh again", () => {
   vi.advanceTimersByTime(9000);
   expect(store.staleFor).toBe(9);
-  line.received({ "@": "ServerTime", time: 0 });
+  line.received({ "@": "ServerTime", time: 0, roots: [] });
   expect(store.staleFor).toBe(0);
 });
 
@@ -53,4 +62,19 @@ test("log rows are replaced by id, bounded, and of this session only", () => {
   const rows = store.session.logs?.rows ?? [];
   expect(rows).toHaveLength(1000);
   expect(rows.slice(-3).map(({ text }) => text)).toEqual(["new", "old", "new"]);
+});
+
+test("a curve goes on from the points that the page has kept", () => {
+  const figures = { step: 0, readings: 1, mean: 1, least: 1, most: 1, not_finite: false };
+  for (const [kept, times] of [
+    [0, [1, 2, 3]],
+    [2, [4, 5]],
+  ] as const) {
+    const points = times.map((time) => ({ ...figures, time, spread: null }));
+    const curves = [{ job: 1, name: "loss", points, level: 0, settled: 0, kept }];
+    const marks = kept ? null : [{ job: 1, time: 1, kind: "kill" as const }];
+    line.received({ "@": "Curves", session: "a", curves, names: [], metrics: [], marks });
+  }
+  expect(store.session.curves?.curves[0]?.points.map(({ time }) => time)).toEqual([1, 2, 4, 5]);
+  expect(store.session.curves?.marks).toHaveLength(1);
 });

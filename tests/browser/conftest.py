@@ -18,9 +18,7 @@ def server(tmp_path):
     started.stop()
     for session in cs.sessions():
         session.stop(timeout=120)
-    assert "clustersession/" not in "".join(
-        line for line in (tmp_path / ".lab.log").open() if line.lstrip().startswith("File")
-    )
+    started.check_log()
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -16,6 +17,7 @@ from tests.integration.helpers import PATIENCE
 from tests.isolation import until
 
 TOKEN = "test-token"
+VIEWPORT = {"width": 1400, "height": 900}
 # jsonschema does without this optional package, whose import is half of the server's start.
 _LAUNCH = """
 import runpy, sys
@@ -23,6 +25,14 @@ sys.modules["rfc3987_syntax"] = None
 runpy.run_module("jupyterlab", run_name="__main__", alter_sys=True)
 """
 expect.set_options(timeout=1000 * int(os.environ.get("PATIENCE", PATIENCE)))
+
+
+def button(place, name):
+    return place.get_by_role("button", name=name, exact=True)
+
+
+def tab(dashboard, name):
+    return dashboard.get_by_role("tab", name=name)
 
 
 class Server:
@@ -82,6 +92,11 @@ class Server:
         self.process.terminate()
         self.process.wait(PATIENCE)
 
+    def check_log(self):
+        """It holds no traceback of ours."""
+        lines = (self.folder / ".lab.log").read_text().splitlines()
+        assert [x for x in lines if x.lstrip().startswith("File") and "clustersession/" in x] == []
+
     def _answers(self):
         assert self.process.poll() is None, (self.folder / ".lab.log").read_text()
         with socket.socket() as probe:
@@ -102,7 +117,7 @@ def chromium():
 class Lab:
     def __init__(self, browser, server):
         self.server = server
-        self.page = browser.new_context(viewport={"width": 1400, "height": 900}).new_page()
+        self.page = browser.new_context(viewport=VIEWPORT).new_page()
         self.page.set_default_timeout(1000 * int(os.environ.get("PATIENCE", PATIENCE)))
         self.errors = []
         self.page.on("pageerror", lambda error: self.errors.append(error.stack))
@@ -115,12 +130,43 @@ class Lab:
         self.page.context.close()
         assert [error for error in self.errors if "clustersession" in error] == []
 
+    def clear(self):
+        """Ready for another test."""
+        self.page.evaluate("""() => {
+            for (const widget of [...jupyterapp.shell.widgets("main")]) widget.dispose();
+            return jupyterapp.serviceManager.sessions.shutdownAll();
+        }""")
+        self.page.set_viewport_size(VIEWPORT)
+        assert [error for error in self.errors if "clustersession" in error] == []
+
+    def set_theme(self, name):
+        self.command("apputils:change-theme", theme=f"JupyterLab {name}")
+        body = self.page.locator("body")
+        expect(body).to_have_attribute("data-jp-theme-name", f"JupyterLab {name}")
+        self._settle()
+
+    def is_dark(self, place):
+        """Light text on a dark ground. It fails where the two are alike."""
+        style = place.evaluate("e => ['color', 'backgroundColor'].map(n => getComputedStyle(e)[n])")
+        text, ground = (int(re.findall(r"\d+", colour)[0]) for colour in style)
+        assert abs(text - ground) > 150
+        return text > ground
+
+    def picture(self, name):
+        """PICTURES names a folder for them, to look at after a change."""
+        if folder := os.environ.get("PICTURES"):
+            self.page.screenshot(path=Path(folder, f"{name}.png"))
+
     def reload(self):
         self.page.goto(f"{self.server.url}lab")
         self._settle()
 
     def command(self, name, /, **args):
         self.page.evaluate("([n, a]) => void jupyterapp.commands.execute(n, a)", [name, args])
+
+    def in_front(self):
+        front = self.page.evaluate("jupyterapp.shell.currentWidget.id")
+        return self.page.locator(f'[id="{front}"]')
 
     def open_panel(self):
         self.page.locator('[data-id="clustersession-panel"]').click()
@@ -133,7 +179,10 @@ class Lab:
         return said
 
     def new_notebook(self):
-        self.command("notebook:create-new", kernelName="python3")
+        self.page.evaluate(
+            "jupyterapp.commands.execute('notebook:create-new', {kernelName: 'python3', cwd: '/'})"
+            ".then((made) => made.revealed).then(() => {})"
+        )
         self.page.wait_for_function(
             "jupyterapp.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
         )

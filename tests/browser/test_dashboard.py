@@ -6,8 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 import clustersession as cs
-from tests.browser.lab import Lab, Server
-from tests.browser.test_panel import button
+from tests.browser.lab import Lab, Server, button, tab
 from tests.integration.helpers import FOREVER, write
 from tests.isolation import until
 
@@ -34,9 +33,9 @@ def session(server):
 def test_logs_fold_filter_and_search_and_charts_share_a_cursor_and_zoom(lab, session):
     job = session.run(write("chatter.py", CHATTER), ranks_per_node=4)
     button(lab.open_panel(), "Open the dashboard").click()
-    tab = lab.page.locator(".cs-tab")
-    log = tab.get_by_role("log")
-    tab.get_by_label("Ranks to show").fill("5")
+    dashboard = lab.page.locator(".cs-tab")
+    log = dashboard.get_by_role("log")
+    dashboard.get_by_label("Ranks to show").fill("5")
     red = "red <script>alert(1)</script>"
     expect(log.locator("div > span")).to_have_text([red, "again×5", "I am number 5."])  # noqa: RUF001
     colours = [
@@ -44,32 +43,35 @@ def test_logs_fold_filter_and_search_and_charts_share_a_cursor_and_zoom(lab, ses
         for t in (re.compile("^red$"), "I am")
     ]
     assert colours[0] != colours[1]
-    tab.get_by_label("Ranks to show").fill("")
-    tab.get_by_label("Search the logs").fill("NUMBER 1")
+    dashboard.get_by_label("Ranks to show").fill("")
+    dashboard.get_by_label("Search the logs").fill("NUMBER 1")
     expect(log.locator("div > span")).to_have_count(3)
-    tab.get_by_label("Ranks to show").fill("five")
-    expect(tab).to_contain_text("such as 0,2-3")
+    dashboard.get_by_label("Ranks to show").fill("five")
+    expect(dashboard).to_contain_text("such as 0,2-3")
 
-    loss = tab.locator('[data-chart="loss"]')
+    loss = dashboard.locator('[data-chart="loss"]')
     expect(loss.locator("figcaption > span")).to_have_text(
         [re.compile(w) for w in ("90%", "median", r"^\[7\] 1")]
     )
     until(lambda: int(loss.get_attribute("data-points")) >= 8)
     job.cancel()  # so that the chart holds still, however long the rest takes
-    expect(tab).to_contain_text("cancelled")
+    expect(dashboard).to_contain_text("cancelled")
     area = loss.locator(".u-over").bounding_box()
     # Near the end, since ranks that start slowly have no step in the first part.
     lab.page.mouse.move(area["x"] + area["width"] * 0.9, area["y"] + 20)
-    expect(tab.locator(".cs-at")).to_contain_text("step")
-    expect(tab.locator('[data-chart="CPU"] .u-cursor-x')).not_to_have_class(re.compile("u-off"))
+    expect(dashboard.locator(".cs-at")).to_contain_text("step")
+    expect(dashboard.locator('[data-chart="CPU"] .u-cursor-x')).not_to_have_class(
+        re.compile("u-off")
+    )
     whole = int(loss.get_attribute("data-points"))
     lab.page.mouse.down()
     lab.page.mouse.move(area["x"] + area["width"] * 0.6, area["y"] + 20, steps=4)
     lab.page.mouse.up()
-    expect(tab.get_by_label("Time to show")).to_have_value("zoomed")
+    expect(dashboard.get_by_label("Time to show")).to_have_value("zoomed")
     until(lambda: 0 < int(loss.get_attribute("data-points")) < whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shown", ["s", "ipywidgets.VBox([s.dashboard()])"])
 def test_buttons_work_while_a_cell_is_busy(lab, session, shown):
     session.run(FOREVER)
@@ -77,6 +79,7 @@ def test_buttons_work_while_a_cell_is_busy(lab, session, shown):
     lab.run_cell(f"{ATTACH}display({shown})\n{BUSY}")
     dashboard = lab.page.locator(".jp-OutputArea .cs-dashboard")
     until(Path("busy").exists)
+    tab(dashboard, "Nodes").click()
     button(dashboard, "Kill node-1").click()
     button(lab.page.get_by_role("dialog"), "Kill").click()
     expect(dashboard).to_contain_text("2 of 2 ranks live")
@@ -84,6 +87,7 @@ def test_buttons_work_while_a_cell_is_busy(lab, session, shown):
     Path("go").touch()
 
 
+@pytest.mark.slow
 def test_a_displayed_job_outlasts_its_kernel_and_is_saved_as_a_summary(lab, session):
     job = session.run(FOREVER)
     lab.new_notebook()
@@ -104,8 +108,10 @@ def test_a_displayed_job_outlasts_its_kernel_and_is_saved_as_a_summary(lab, sess
     Path("foreign.ipynb").write_text(foreign.replace(f'"name": "{session.name}"', '"name": "gone"'))
     lab.command("docmanager:open", path="foreign.ipynb")
     expect(lab.page.locator(".jp-RenderedHTML:visible")).to_contain_text("job 1 (sleep): cancelled")
+    expect(lab.page.locator(".jp-RenderedHTML:visible")).to_contain_text("As of 20")
 
 
+@pytest.mark.slow
 def test_without_the_server_extension_it_goes_through_the_kernel(browser, tmp_path):
     server = Server(tmp_path, "--ServerApp.jpserver_extensions=clustersession=False")
     try:
@@ -115,6 +121,7 @@ def test_without_the_server_extension_it_goes_through_the_kernel(browser, tmp_pa
             lab.new_notebook()
             lab.run_cell("%load_ext clustersession\n%cluster dashboard")
             dashboard = lab.page.locator(".jp-OutputArea .cs-dashboard")
+            tab(dashboard, "Nodes").click()
             button(dashboard, "Kill node-2").click()
             button(lab.page.get_by_role("dialog"), "Kill").click()
             expect(dashboard.locator("[data-node]")).to_have_count(2)
@@ -147,6 +154,8 @@ def test_two_jobs_side_by_side(lab, session):
     chart = new.locator('[data-chart="CPU"]')
     points = int(chart.get_attribute("data-points"))
     until(lambda: int(chart.get_attribute("data-points")) > points + 1)
+    tab(new, "Nodes").click()
+    tab(old, "Nodes").click()
     new.get_by_label("Colour ranks by").press("m")
     expect(new.get_by_label("Colour ranks by")).to_have_value("Memory")
     button(old, f"Stop session {session.name}").click()

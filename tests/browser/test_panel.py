@@ -1,27 +1,27 @@
 import re
 from pathlib import Path
 
+import pytest
 from playwright.sync_api import expect
 
 import clustersession as cs
+from tests.browser.lab import button
 from tests.integration.helpers import FOREVER, PATIENCE, ray_of, write
 from tests.isolation import until
-
-
-def button(place, name):
-    return place.get_by_role("button", name=name, exact=True)
 
 
 def test_start_watch_kill_rescale_and_reload(lab):
     panel = lab.open_panel()
     expect(panel).to_contain_text("There is none yet")
-    panel.get_by_label("Name").fill("a/b")
+    panel.get_by_label("Name", exact=True).fill("a/b")
     panel.get_by_label("Nodes", exact=True).fill("3")
     panel.get_by_label("GPUs a node").fill("0")
     button(panel, "Start").click()
-    expect(panel.get_by_label("Name")).to_have_accessible_description(re.compile("cannot be a"))
-    panel.get_by_label("Name").fill("demo")
-    panel.get_by_label("Name").press("Enter")
+    expect(panel.get_by_label("Name", exact=True)).to_have_accessible_description(
+        re.compile("cannot be a")
+    )
+    panel.get_by_label("Name", exact=True).fill("demo")
+    panel.get_by_label("Name", exact=True).press("Enter")
     expect(panel.locator("[data-node]")).to_have_count(3)
 
     session = cs.attach("demo")
@@ -65,6 +65,7 @@ def test_start_watch_kill_rescale_and_reload(lab):
     expect(chart).to_be_visible()
 
 
+@pytest.mark.slow
 def test_ray_has_a_section_and_its_workers_have_tiles(lab):
     code = """
         import ray, time
@@ -98,6 +99,7 @@ def test_a_failure_is_shown_in_words_and_as_text(lab):
     assert panel.locator(".cs-panel").evaluate("p => p.scrollWidth <= p.clientWidth <= 250")
 
 
+@pytest.mark.slow
 def test_it_looks_stale_without_its_server_and_comes_back_with_it(lab):
     session = cs.start(cs.Local(gpus=0), nodes=2, warm=False)
     session.run(FOREVER)
@@ -112,6 +114,7 @@ def test_it_looks_stale_without_its_server_and_comes_back_with_it(lab):
     expect(panel.locator(".cs-stale")).to_have_count(0)
 
 
+@pytest.mark.slow
 def test_a_profile_the_keyboard_a_terminal_and_the_cell_that_attaches(lab):
     write("clustersession.toml", "[pair]\nprovider = 'local'\ngpus = 0\nnodes = 2\nwarm = false")
     lab.command("clustersession:start")
@@ -140,7 +143,7 @@ def test_a_profile_the_keyboard_a_terminal_and_the_cell_that_attaches(lab):
     button(panel, "Insert a cell that attaches").click()
     expect(lab.page.locator(".jp-Cell.jp-mod-active")).to_contain_text("%cluster attach default")
     lab.command("notebook:run-cell")
-    expect(lab.page.locator(".jp-OutputArea .cs-dashboard")).to_contain_text("node-1")
+    expect(lab.page.locator(".jp-OutputArea .cs-dashboard")).to_contain_text("2 nodes")
 
 
 def test_the_palette_acts_on_the_dashboard_in_front_and_names_its_session(lab):
@@ -151,7 +154,7 @@ def test_the_palette_acts_on_the_dashboard_in_front_and_names_its_session(lab):
         name="front",
         id=front._async._connection.folder.record().id,
     )
-    expect(lab.page.locator(".cs-tab")).to_contain_text("node-0")
+    expect(lab.page.locator(".cs-tab")).to_contain_text("1 node")
     lab.command("clustersession:restart")
     assert "of session front" in lab.confirm("Ok")
     expect(lab.dialog).to_contain_text("Restart node-0 of session front?")

@@ -14,7 +14,7 @@ SUBSCRIPTION = {
     "listing": True,
     "session": None,
     "job": None,
-    "trends": None,
+    "curves": None,
     "logs": None,
 }
 READERS = """

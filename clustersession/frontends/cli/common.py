@@ -24,7 +24,7 @@ session_option = click.option(
     help="Default: the only live session, or else the last one.",
 )
 job_option = click.option(
-    "--job", "-j", "job_id", type=int, help="Default: the job that runs, or else the latest."
+    "--job", "-j", "job_id", type=int, help="Default: the one job that runs, or else the latest."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 timeout_option = click.option(

@@ -1,9 +1,8 @@
 """What differs between the places where the verbs are used: a terminal, and a notebook."""
 
 import contextvars
+import sys
 
-from clustersession.api.session import AsyncSession
-from clustersession.client.job import AsyncJob
 from clustersession.frontends.cli.follow import Printer
 
 
@@ -12,10 +11,14 @@ class Frontend:
 
     command, has_terminal = "clustersession", True
 
+    @property
+    def can_prompt(self) -> bool:
+        return sys.stdin.isatty() and sys.stdout.isatty()
+
     def printer(self, as_json: bool) -> Printer:
         return Printer(as_json)
 
-    def set_result(self, result: AsyncSession | AsyncJob) -> None:
+    def set_result(self, result: object) -> None:
         """Takes what the verb has started or found. A terminal has no use for it."""
 
 

@@ -13,7 +13,7 @@ from clustersession.client.logs import Line
 from clustersession.model.checkup import NodeReport
 from clustersession.model.metrics import LOAD_METRICS, Load, Metric
 from clustersession.model.sizes import size_in_words
-from clustersession.model.snapshot import JobView, NodeView, RankView, ServiceView, Snapshot
+from clustersession.model.snapshot import ENDED, JobView, NodeView, RankView, ServiceView, Snapshot
 from clustersession.model.words import counted, length_in_words
 
 _COLOURS = {
@@ -22,6 +22,7 @@ _COLOURS = {
     **dict.fromkeys(("job_failed", "rank_failed", "join_failed", "hang"), "red"),
     **dict.fromkeys(("stopped", "cancelled", "idle"), "dim"),
 }
+_JOBS_SHOWN = 5
 _BARS = "▁▂▃▄▅▆▇█"
 
 
@@ -45,7 +46,7 @@ def status(snapshot: Snapshot) -> RenderableType:
     for each in snapshot.services:
         parts += ["", service(each)]
     if snapshot.jobs:
-        parts += ["", *map(job_line, snapshot.jobs[-5:])]
+        parts += ["", *_job_lines(snapshot)]
     if snapshot.ranks:
         parts += ["", ranks(snapshot.at_work)]
     return Group(*parts)
@@ -56,6 +57,10 @@ def nodes(views: Sequence[NodeView]) -> Table:
     rows: list[list[object]] = [
         [n.node, state(n.state), n.host, n.cpus, n.gpus, n.pid] for n in views
     ]
+    if len({view.job for view in views}) > 1:
+        headings.append("job")
+        for row, view in zip(rows, views, strict=True):
+            row.append(view.job)
     if any(view.ends_at for view in views):
         headings.append("time left")
         for row, view in zip(rows, views, strict=True):
@@ -117,6 +122,24 @@ def job_line(job: JobView) -> Text:
     return text.append(f". {job.reason}" if job.reason else "")
 
 
+def jobs(views: Sequence[JobView]) -> Table:
+    rows = (
+        (
+            job.id,
+            job.name,
+            state(job.state),
+            ", ".join(job.nodes) if len(job.nodes) <= 2 else counted(len(job.nodes), "node"),
+            job.step,
+            job.args,
+            job.why.summary
+            if job.state == "failed" and job.why
+            else job.reason or _values(job.values),
+        )
+        for job in views
+    )
+    return table(("job", "name", "state", "nodes", "step", "arguments", ""), rows)
+
+
 def ranks(views: Sequence[RankView]) -> Table:
     shown = [
         metric
@@ -126,6 +149,8 @@ def ranks(views: Sequence[RankView]) -> Table:
     # Headings are in lower case, except for acronyms.
     titles = (m.title.lower() if m.title[1:].islower() else m.title for m in shown)
     headings = ("rank", "node", "state", "step", *titles, "")
+    if len({view.job for view in views}) > 1:
+        return table(("job", *headings), ([view.job, *_rank_row(view, shown)] for view in views))
     return table(headings, (_rank_row(view, shown) for view in views))
 
 
@@ -135,8 +160,9 @@ def event(row: dict[str, Any], since: float | None = None) -> Text:
     return Text.assemble((f"{when}  ", "dim"), (row["message"], _COLOURS.get(row["kind"], "")))
 
 
-def label(line: Line) -> str:
-    return f"[{line.author} {line.node}] "
+def label(line: Line, with_job: bool = False) -> str:
+    job = f"job {line.job}: " if with_job and line.job else ""
+    return f"[{job}{line.author} {line.node}] "
 
 
 def sparkline(values: Sequence[float], width: int) -> str:
@@ -150,6 +176,20 @@ def sparkline(values: Sequence[float], width: int) -> str:
     heights = list(map(math.log, means)) if min(means) > 0 else means
     low, span = min(heights), (max(heights) - min(heights)) or 1
     return "".join(_BARS[round((height - low) / span * (len(_BARS) - 1))] for height in heights)
+
+
+def _job_lines(snapshot: Snapshot) -> list[Text]:
+    """All that run, the head of the queue, and the latest that have ended."""
+    running, queue = snapshot.running_jobs, [job for job in snapshot.jobs if job.queue_position]
+    ended = [job for job in snapshot.jobs if job.state in ENDED]
+    room = max(2, _JOBS_SHOWN - len(running) - len(queue))
+    shown = sorted([*ended[-room:], *running, *queue[:_JOBS_SHOWN]], key=lambda job: job.id)
+    more = [Text(f"and {len(queue) - _JOBS_SHOWN} more in the queue", "dim")]
+    return [*map(job_line, shown), *(more if len(queue) > _JOBS_SHOWN else ())]
+
+
+def _values(values: dict[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4g}" for name, value in values.items())
 
 
 def _facts(report: NodeReport) -> dict[str, str]:
@@ -173,14 +213,13 @@ def _facts(report: NodeReport) -> dict[str, str]:
 
 
 def _rank_row(view: RankView, metrics: Sequence[Metric]) -> list[object]:
-    values = "  ".join(f"{name} {value:.4g}" for name, value in view.values.items())
     return [
         view.role or view.rank,
         view.node,
         state(view.state),
         view.step,
         *(_reading(metric, view.load) for metric in metrics),
-        Text(values, no_wrap=True, overflow="ellipsis"),
+        Text(_values(view.values), no_wrap=True, overflow="ellipsis"),
     ]
 
 

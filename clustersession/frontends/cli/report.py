@@ -14,19 +14,20 @@ from rich.text import Text
 from clustersession.client import floods
 from clustersession.client.connection import Connection
 from clustersession.client.logs import LogReader
-from clustersession.client.tables import RowReader
+from clustersession.client.tables import Row, RowReader
 from clustersession.diagnosis.secrets import Redactor
 from clustersession.frontends.cli import render
 from clustersession.model import registry
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import ClusterError
 from clustersession.model.metrics import LOAD_METRICS, STEP_TIME
+from clustersession.model.orders import NO_JOB
 from clustersession.model.snapshot import JobView, Snapshot
 from clustersession.model.specs import JobSpec
-from clustersession.model.trends import REPORTED, Point
-from clustersession.protocol.requests import Doctor, ReadJobSpecs, ReadTable, ReadTrends
+from clustersession.model.trends import REPORTED, Curve
+from clustersession.protocol.requests import Doctor, ReadCurves, ReadJobSpecs, ReadTable
 
-_EVENTS, _POINTS, _CHARTS = 500, 200, 12
+_EVENTS, _POINTS = 500, 400
 _READ_LINES, _TAIL_LINES, _TAILS = 5000, 40, 16
 _LINE = 2000
 _DOCTOR_SECONDS = 30.0
@@ -58,18 +59,26 @@ class HtmlReport:
         named = {f"{n} {i}": v for i, env in enumerate(given) for n, v in env.items()}
         self._redact = Redactor(named, os.environ)
         events = await RowReader(connection, ReadTable("events")).read()
-        points = (await connection.read(ReadTrends(_POINTS, job.id if job else None))).points
+        nodes = [vars(node) for node in self._snapshot.nodes]
+        if job:
+            events = [event for event in events if _is_about(job, event)]
+            nodes = await RowReader(connection, ReadTable("job_nodes", job.id)).read()
+        charted = ReadCurves((job.id if job else NO_JOB,), _POINTS)
+        curves = (await connection.read(charted)).curves
         marks = [event["time"] for event in events if event["kind"] in _MARKED]
         rows = ((_clock(event["time"]), event["message"]) for event in events[-_EVENTS:])
         title = self._text(f"Session {self._snapshot.name}" + (f", job {job.id}" if job else ""))
         parts = [
             f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>',
             f"<style>{_STYLE}</style><h1>{title}</h1>",
-            self._table(self._facts(specs)),
+            self._table(self._facts(specs, nodes)),
             *("<h2>Diagnosis</h2>", *self._diagnosis()),
-            *("<h2>Charts</h2>", *self._charts(points, marks)),
+            *("<h2>Charts</h2>", *self._charts(curves, marks)),
             *("<h2>Timeline</h2>", self._table(rows)),
-            *("<h2>Versions</h2>", self._table(await self._versions())),
+            *(
+                "<h2>Versions</h2>",
+                self._table(await self._versions({node["node"] for node in nodes})),
+            ),
             *("<h2>The logs' last lines</h2>", *await self._tails()),
         ]
         return "\n".join([*parts, "</html>\n"])
@@ -81,15 +90,18 @@ class HtmlReport:
         cells = ("".join(f"<td>{self._text(cell)}</td>" for cell in row) for row in rows)
         return "<table>{}</table>".format("\n".join(f"<tr>{row}</tr>" for row in cells))
 
-    def _facts(self, specs: dict[int, JobSpec]) -> Iterator[tuple[str, object]]:
+    def _facts(self, specs: dict[int, JobSpec], nodes: list[Row]) -> Iterator[tuple[str, object]]:
         yield "Written", _clock(time.time())
         yield "Session", render.headline(self._snapshot).plain
         if self._job:
             spec = specs[self._job.id]
+            yield "Name", self._job.name
             yield "Job", f"{self._job.state}, in attempt {self._job.attempt}, on {spec.runtime}"
             yield "Program", " ".join([spec.program.target, *spec.program.args])
-        for node in self._snapshot.nodes:
-            yield node.node, f"{node.state} on {node.host}; CPUs: {node.cpus}, GPUs: {node.gpus}"
+        states = {node.node: node.state for node in self._snapshot.nodes}
+        for node in nodes:
+            where = "on {host}; CPUs: {cpus}, GPUs: {gpus}; ".format(**node) if node["host"] else ""
+            yield node["node"], f"{where}now {states.get(node['node'], 'released')}"
 
     def _diagnosis(self) -> Iterator[str]:
         found = self._job.why if self._job else None
@@ -100,14 +112,15 @@ class HtmlReport:
         yield f"{self._text(found.advice)}<br><small>Kind: {self._text(found.kind)}</small></p>"
         yield f"<pre>{self._text(found.evidence)}</pre>" if found.evidence else ""
 
-    def _charts(self, points: Sequence[Point], marks: list[float]) -> Iterator[str]:
-        names = dict.fromkeys(name for point in points for name in point.spreads)
-        for name in sorted(names, key=lambda name: name in _TITLES)[:_CHARTS]:
-            title = self._text(_TITLES.get(name, name.removeprefix(REPORTED)))
-            yield f"<figure><figcaption>{title}</figcaption>{_chart(name, points, marks)}</figure>"
-        yield "<p>Dashes mark failures.</p>" if names else "<p>Nothing ran for a whole second.</p>"
+    def _charts(self, curves: Sequence[Curve], marks: list[float]) -> Iterator[str]:
+        drawn = [curve for curve in curves if any(point.spread for point in curve.points)]
+        for curve in drawn:
+            title = self._text(_TITLES.get(curve.name, curve.name.removeprefix(REPORTED)))
+            yield f"<figure><figcaption>{title}</figcaption>{_chart(curve, marks)}</figure>"
+        legend = "Dashes mark failures, grey bars the extremes, and dots a NaN or infinity."
+        yield f"<p>{legend if drawn else 'Nothing ran for a whole second.'}</p>"
 
-    async def _versions(self) -> list[tuple[str, str]]:
+    async def _versions(self, own_nodes: set[str]) -> list[tuple[str, str]]:
         own = [f"Python {platform.python_version()} on {sys.platform}"]
         for package in _packages():
             with log_and_ignore(metadata.PackageNotFoundError):
@@ -119,7 +132,7 @@ class HtmlReport:
         except (ClusterError, asyncio.TimeoutError) as error:
             return [client, ("The nodes", f"Unknown. {str(error) or 'They did not answer.'}")]
         for report in checkup.reports:
-            if seen := report.environment:
+            if report.node in own_nodes and (seen := report.environment):
                 facts = {"Python": seen.python, **seen.packages}
                 text = ", ".join(f"{name} {version}" for name, version in facts.items())
                 nodes.setdefault(text, []).append(report.node)
@@ -149,21 +162,30 @@ class HtmlReport:
         return "\n".join(whole.splitlines()[-_TAIL_LINES:])
 
 
+def _is_about(job: JobView, event: Row) -> bool:
+    """Its own events, and the session's until it ended."""
+    return event["job"] == job.id or (
+        event["job"] is None and (job.ended is None or event["time"] <= job.ended)
+    )
+
+
 def _packages() -> list[str]:
     """Those whose versions on the client matter."""
     runtimes = map(registry.find_runtime, registry.names("runtimes"))
     return ["clustersession", "torch", *(name for each in runtimes for name in each.libraries)]
 
 
-def _chart(name: str, points: Sequence[Point], marks: list[float]) -> str:
+def _chart(whole: Curve, marks: list[float]) -> str:
+    points = sorted(whole.points, key=lambda point: point.time)
     curves: dict[str, list[tuple[float, float]]] = {}
     for point in points:
-        if spread := point.spreads.get(name):
-            few = len(spread.ranks) == spread.count
+        if spread := point.spread:
+            few = len(spread.ranks) >= spread.count
             for who, value in spread.ranks.items() if few else [("median", spread.median)]:
                 curves.setdefault(str(who), []).append((point.time, value))
-    values = [value for curve in curves.values() for _, value in curve]
-    start, end, low, high = points[0].time, points[-1].time, min(0, *values), max(values)
+    bars = [(p.time, p.least, p.most) for p in points if p.least is not None and p.most is not None]
+    low, high = min(0, *(bar[1] for bar in bars)), max(bar[2] for bar in bars)
+    start, end = points[0].time, points[-1].time
 
     def x(when: float) -> float:
         return round(50 + 400 * (when - start) / (end - start or 1), 1)
@@ -183,6 +205,9 @@ def _chart(name: str, points: Sequence[Point], marks: list[float]) -> str:
         for mark in marks
         if start <= mark <= end
     )
+    extremes = "".join(f"M{x(when)} {y(least)}V{y(most)}" for when, least, most in bars)
+    parts.append(f'<path d="{extremes}" stroke="#8888"/>')
+    parts += (f'<circle cx="{x(p.time)}" cy="20" r="2"/>' for p in points if p.not_finite)
     for place, (colour, (who, curve)) in enumerate(zip(_COLOURS, curves.items(), strict=False)):
         corners = " ".join(f"{x(when)},{y(value)}" for when, value in [curve[0], *curve])
         parts += (

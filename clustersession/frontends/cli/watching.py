@@ -29,10 +29,11 @@ async def watch_job(
         await print_so_far(reader, printer)
         await show_job(job, as_json)
         return
+    prompts = frontend.get().can_prompt and not as_json
     try:
-        await follow(connection, job.id, reader, printer, events=True)
+        await follow(connection, job.id, reader, printer, events=True, prompts=prompts)
     except asyncio.CancelledError:
-        click.echo(f"\n{how_to_go_on(session, job)}", err=True)
+        _notice(f"\n{how_to_go_on(session, job)}")
         raise
     view = await job._view()
     if as_json:
@@ -42,7 +43,11 @@ async def watch_job(
 
 async def watch_cell(cell: client.CellRun, follows: bool) -> None:
     if follows:
-        await cell.follow()
+        try:
+            await cell.follow()
+        except asyncio.CancelledError:
+            _notice(f"\nCell {cell.view.number} is left running.")
+            raise
         await cell.check()
         return
     await cell.catch_up()
@@ -50,11 +55,16 @@ async def watch_cell(cell: client.CellRun, follows: bool) -> None:
     if view.job:
         await show_job(cell.job(), as_json=False)
     elif view.errors:
-        click.echo(f"Cell {view.number} failed. {CellFailed(view.errors)}", err=True)
+        _notice(f"Cell {view.number} failed. {CellFailed(view.errors)}")
+    elif view.ended:
+        _notice(f"Cell {view.number} {'was interrupted' if view.interrupted else 'has finished'}.")
     if not view.ended:
-        click.echo(
-            f"`{frontend.get().command} attach --follow` follows cell {view.number}.", err=True
-        )
+        _notice(f"`{frontend.get().command} attach --follow` follows cell {view.number}.")
+
+
+def _notice(message: str) -> None:
+    """A notebook has stderr on red, as if something had gone wrong."""
+    click.echo(message, err=frontend.get().has_terminal)
 
 
 def how_to_go_on(session: AsyncSession, job: AsyncJob) -> str:

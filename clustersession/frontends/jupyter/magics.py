@@ -8,16 +8,19 @@ from typing import Any
 import click
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
+from IPython.core.magic import needs_local_scope, no_var_expand
 
 from clustersession.frontends.cli.frontend import frontend
+from clustersession.frontends.jupyter.arguments import python_words, shell_words
 from clustersession.frontends.jupyter.completion import matcher
 from clustersession.frontends.jupyter.notebook import Notebook
 from clustersession.frontends.verbs import VerbGroup, verbs_in
 from clustersession.model.errors import BadInput, ClusterError
 from clustersession.model.words import suggestion
-from clustersession.providers.options import split_words
 
 _HELP: dict[str, Any] = {"help_option_names": ["-h", "--help"]}
+_TAKE_PYTHON = ("pull", "eval")
+_STOPPED_FOLLOWING = "Stopped following. Nothing was cancelled."
 
 
 @click.group(cls=VerbGroup, place="notebook")
@@ -35,9 +38,11 @@ def load(shell: InteractiveShell) -> None:
         is_named = click.get_current_context().params.get("named")
         return None if isinstance(is_named, str) else notebook.own_name()
 
-    def line_magic(line: str) -> object:
+    @needs_local_scope
+    @no_var_expand
+    def line_magic(line: str, local_ns: dict[str, object]) -> object:
         with _plain_errors():
-            arguments = split_words(line)
+            arguments = _arguments(line, {**shell.user_ns, **local_ns})
             if arguments[:1] in ([], ["help"]):
                 arguments = [*arguments[1:2], "--help"]
             if arguments[0] not in names and not arguments[0].startswith("-"):
@@ -48,7 +53,7 @@ def load(shell: InteractiveShell) -> None:
 
     def cell_magic(line: str, source: str) -> object:
         with _plain_errors():
-            return _invoke(notebook, cell, "%%cluster", split_words(line), obj=source)
+            return _invoke(notebook, cell, "%%cluster", shell_words(line, {}), obj=source)
 
     magics: dict[Any, tuple[Any, click.Command, str]] = {
         "line": (line_magic, verbs, "%cluster"),
@@ -58,6 +63,13 @@ def load(shell: InteractiveShell) -> None:
         magic.__doc__ = command.get_help(click.Context(command, info_name=name))
         shell.register_magic_function(magic, kind, "cluster")
     shell.Completer.custom_matchers.append(matcher(notebook, verbs, cell))
+
+
+def _arguments(line: str, variables: dict[str, object]) -> list[str]:
+    verb, rest, *_ = *line.split(maxsplit=1), "", ""
+    if verb in _TAKE_PYTHON and (command := verbs.get_command(None, verb)):
+        return [verb, *python_words(rest, command, variables)]
+    return shell_words(line, variables)
 
 
 def _invoke(
@@ -72,8 +84,15 @@ def _invoke(
             if ending.exit_code:
                 raise ClusterError(f"The command exited with status {ending.exit_code}.") from None
 
-    contextvars.copy_context().run(call)
-    result, notebook.result = notebook.result, None
+    try:
+        contextvars.copy_context().run(call)
+    except KeyboardInterrupt as interrupt:
+        # A verb that has its result only goes on watching. The interrupt still ends a Run All.
+        if notebook.result is not None and arguments[:1] in (["attach"], ["run"], ["sweep"]):
+            vars(interrupt)["_render_traceback_"] = _STOPPED_FOLLOWING.splitlines
+        raise
+    finally:
+        result, notebook.result = notebook.result, None
     return result
 
 
@@ -89,5 +108,5 @@ def _plain_errors() -> Iterator[None]:
         raise UsageError(str(error)) from None
     except (ClusterError, KeyboardInterrupt) as error:
         text = f"\x1b[31m{type(error).__name__}\x1b[0m{': ' if str(error) else ''}{error}"
-        vars(error)["_render_traceback_"] = text.splitlines
+        vars(error).setdefault("_render_traceback_", text.splitlines)
         raise

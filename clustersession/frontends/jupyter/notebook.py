@@ -24,14 +24,20 @@ class Notebook(Frontend):
         self.result: object = None  # what the running magic will return
         self._session: AsyncSession | None = None
 
+    @property
+    def can_prompt(self) -> bool:
+        return True
+
     def printer(self, as_json: bool) -> Printer:
         return Printer(as_json) if as_json else _NotebookPrinter()
 
-    def set_result(self, result: AsyncSession | AsyncJob) -> None:
+    def set_result(self, result: object) -> None:
         if isinstance(result, AsyncSession):
             self._session, self.result = result, blocking.Session(result)
+        elif isinstance(result, list):
+            self.result = [blocking.Job(job) for job in result]
         else:
-            self.result = blocking.Job(result)
+            self.result = blocking.Job(result) if isinstance(result, AsyncJob) else result
 
     def own_name(self) -> str | None:
         """The session that the notebook last started or attached to. Once that has ended, a

@@ -33,7 +33,7 @@ class Verb(click.Command):
         *args: Any,
         only: Offered | None = None,
         more_options: Callable[["Verb"], Sequence[click.Parameter]] | None = None,
-        extensible: bool = False,
+        extensible: bool | str = False,
         **settings: Any,
     ) -> None:
         super().__init__(*args, **settings)
@@ -45,7 +45,8 @@ class Verb(click.Command):
         # Plug-ins take time to load, so they are loaded only for the verb that is used.
         if self._extensions is None:
             declared = _declared(Extension, _runtime_modules()) if self._extensible else ()
-            self._extensions = [each for each in declared if each.verb == self.name]
+            extended = self.name if self._extensible is True else self._extensible
+            self._extensions = [each for each in declared if each.verb == extended]
             for extension in self._extensions:
                 self.params += extension.options
             if self._more_options:
@@ -78,7 +79,8 @@ def verb(name: str | None = None, **settings: Any) -> Callable[[Callable[..., An
 
     `only` names the one place where it is offered. `more_options` returns further options when
     the verb is first used. An `extensible` verb gets the argument `extensions`: the functions
-    that runtimes have declared with `extends`, which it must await.
+    that runtimes have declared with `extends`, which it must await. With another verb's name
+    for `extensible`, it gets that one's.
     """
     return click.command(name, cls=Verb, **settings)
 

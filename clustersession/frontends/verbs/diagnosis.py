@@ -30,6 +30,11 @@ async def why(name: str | None, job_id: int | None, as_json: bool) -> None:
     if job_id is None and (taken := await _of_running_cell(name)):
         show(None, Text(f"A cell is running: {in_words(taken)}."), as_json)
         return
+    running = (await (await starting.attach(name))._connection.snapshot()).running_jobs
+    if job_id is None and len(running) > 1:
+        texts = (render.job_line(v).append(f"\n{v.why or v.warning}".rstrip()) for v in running)
+        show({view.id: view.why for view in running}, Text("\n").join(texts), as_json)
+        return
     view = await (await chosen_job(name, job_id))._view()
     healthy = render.job_line(view).append(f"\n{view.warning}" if view.warning else "")
     show(view.why, healthy if view.why is None else Text(str(view.why)), as_json)

@@ -70,7 +70,7 @@ def gc(
     """
     limit = seconds(timeout, "--timeout")
     cleaners = _chosen_cleaners(providers, _flags(gc).take_given(flags))
-    findings, failures = run_blocking(_search(cleaners, everyone))
+    findings, failures = run_blocking(_search(cleaners, everyone, providers))
     _show(findings, as_json)
     if not (findings or failures or as_json):
         click.echo("Nothing with our tags was found.")
@@ -106,7 +106,7 @@ def _sessions() -> list[stored.SessionFolder]:
 
 
 async def _search(
-    cleaners: Mapping[str, Cleaner], everyone: bool
+    cleaners: Mapping[str, Cleaner], everyone: bool, named: tuple[str, ...]
 ) -> tuple[list[_Finding], list[str]]:
     """What was found, and what could not be searched. One failure does not hide the rest."""
     known = {folder.record().id: folder for folder in _sessions()}
@@ -132,7 +132,7 @@ async def _search(
         message = f"{name} was not searched. {reason}"
         if any(spec.provider == name for spec, _ in specs):  # It may have left something.
             failures.append(message)
-        else:
+        elif name in named:  # Otherwise this user has never had to do with it.
             click.echo(message, err=True)
     findings.sort(key=lambda each: (each.provider, each.resource.region, each.resource.session))
     return findings, sorted(failures)

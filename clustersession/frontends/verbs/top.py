@@ -53,7 +53,7 @@ class TopScreen:
         if job:
             await self._catch_up(job)
             parts += [
-                render.job_line(job),
+                *map(render.job_line, snapshot.running_jobs or [job]),
                 "",
                 render.ranks(snapshot.at_work),
                 "",

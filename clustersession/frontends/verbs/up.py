@@ -34,6 +34,7 @@ def _flags(command: Verb) -> ProviderFlags:
 @click.argument("provider", metavar="[PROFILE|PROVIDER]", required=False)
 @click.option("--name", "-s", "--session", default="default", show_default=True)
 @click.option("--nodes", "-n", "--nnodes", type=int, help="Default: 1.")
+@click.option("--spares", type=int, help="More nodes, held ready to take over. Default: 0.")
 @click.option("--ranks-per-node", "--nproc-per-node", type=int, help="Default: one a GPU, else 1.")
 @click.option("--network", help="The interface or subnet for the ranks' traffic.")
 @click.option("--sync-limit", metavar="SIZE", help="The most of the workdir to copy to nodes.")

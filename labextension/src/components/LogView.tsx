@@ -1,20 +1,26 @@
 import Anser from "anser";
 import { Component } from "preact";
-import { useLayoutEffect, useRef, useState } from "preact/hooks";
-import { clock } from "../format";
+import { useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
+import { useStore } from "../context";
+import { clock, whole } from "../format";
 import type { LogRow, Logs, LogsSubscription } from "../protocol";
 import { Hint, Note, Section } from "./basics";
+import { WithLinks } from "./Traceback";
+
+const TYPING_MS = 200;
 
 export type LogFilter = Omit<LogsSubscription, "job">;
 
 interface Props {
-  logs?: Logs;
-  nodes: string[];
+  job: number;
   filter: LogFilter;
   onFilter: (filter: LogFilter) => void;
 }
 
-export function LogView({ logs, nodes, filter, onFilter }: Props) {
+export function LogView({ job, filter, onFilter }: Props) {
+  const store = useStore();
+  const { logs, events } = store.session;
+  const nodes = [...store.session.nodes, ...events].flatMap(({ node }) => node ?? []);
   const scroller = useRef<HTMLDivElement>(null);
   // While the user reads further up, the rows stay as they were.
   const [frozen, freeze] = useState<Logs | null>(null);
@@ -22,6 +28,13 @@ export function LogView({ logs, nodes, filter, onFilter }: Props) {
 
   const lastTop = useRef(0);
 
+  useEffect(() => {
+    const subscribe = () => store.updateSubscription({ logs: { job, ...filter } });
+    const wait = setTimeout(subscribe, store.subscription.logs?.job === job ? TYPING_MS : 0);
+    return () => clearTimeout(wait);
+  }, [job, filter]);
+  useEffect(() => freeze(null), [job]);
+  useEffect(() => () => store.updateSubscription({ logs: null }), []);
   useLayoutEffect(() => {
     const box = scroller.current;
     if (frozen || !box) return;
@@ -49,8 +62,10 @@ export function LogView({ logs, nodes, filter, onFilter }: Props) {
       onFilter({ ...filter, [name]: event.currentTarget.value });
     },
   });
+  const filtered = Object.values(filter).some(Boolean);
   const tools = (
     <div class="cs-filters">
+      {shown && <span class="cs-dim cs-count">{countOf(shown, filtered)}</span>}
       <input {...bound("search")} type="search" aria-label="Search the logs" placeholder="Search" />
       <input {...bound("ranks")} aria-label="Ranks to show" placeholder="Ranks: 0,2-3" size={11} />
       <select {...bound("node")} aria-label="Node to show">
@@ -69,7 +84,6 @@ export function LogView({ logs, nodes, filter, onFilter }: Props) {
       </label>
     </div>
   );
-  const filtered = Object.values(filter).some(Boolean);
   return (
     <Section title="Logs" tools={tools}>
       {shown?.problem && <Note level="warning">{shown.problem}</Note>}
@@ -96,6 +110,13 @@ export function LogView({ logs, nodes, filter, onFilter }: Props) {
   );
 }
 
+function countOf({ rows, lines, has_more }: Logs, filtered: boolean): string {
+  const inView = rows.reduce((sum, row) => sum + row.lines, 0);
+  const what = `${filtered ? "matching " : ""}line${lines === 1 ? "" : "s"}`;
+  if (inView >= lines && !has_more) return filtered && lines ? `${whole(lines)} ${what}` : "";
+  return `The last ${whole(inView)} of ${has_more ? "at least " : ""}${whole(lines)} ${what}`;
+}
+
 class Row extends Component<{ row: LogRow }> {
   shouldComponentUpdate({ row }: { row: LogRow }) {
     return row !== this.props.row;
@@ -117,7 +138,7 @@ class Row extends Component<{ row: LogRow }> {
 }
 
 function coloured(text: string) {
-  if (!text.includes("\x1b")) return text;
+  if (!text.includes("\x1b")) return <WithLinks text={text} />;
   return Anser.ansiToJson(text, { remove_empty: true }).map(({ content, fg, bg, decorations }) => (
     <span
       style={{

@@ -9,7 +9,7 @@ interface Props {
   controls: Controls;
   /** How many are listed until the user asks for all. */
   first: number;
-  showLogs: (node: string) => void;
+  showLogs: (node: string, job?: number) => void;
   openTerminal?: (node: string) => void;
 }
 
@@ -28,7 +28,7 @@ export function Nodes({ nodes, wanted, controls, first, showLogs, openTerminal }
       <ul ref={list} class="cs-nodes" tabIndex={-1}>
         {nodes
           .slice(0, all ? undefined : first)
-          .map(({ node, state, host, hardware, detail, blamed }) => {
+          .map(({ node, state, host, hardware, detail, blamed, job }) => {
             const going = controls.disabled || state === "releasing";
             return (
               <li key={node} data-node={node}>
@@ -37,7 +37,7 @@ export function Nodes({ nodes, wanted, controls, first, showLogs, openTerminal }
                   <IconButton
                     icon="logs"
                     label={`Logs of ${node}`}
-                    onClick={() => showLogs(node)}
+                    onClick={() => showLogs(node, job ?? undefined)}
                   />
                   {openTerminal && (
                     <IconButton
@@ -64,6 +64,7 @@ export function Nodes({ nodes, wanted, controls, first, showLogs, openTerminal }
                 <p class="cs-facts cs-dim">
                   <StateWord state={state} />
                   {blamed && <span class="cs-blamed">the failure began here</span>}
+                  {job && <span>job {job}</span>}
                   {host && <span>{host}</span>}
                   {hardware && <span>{hardware}</span>}
                 </p>

@@ -25,6 +25,8 @@ const MARKS: Record<string, string> = {
   regrouping: "↻",
   starting: "…",
   paused: "‖",
+  hung: "!",
+  breakpoint: "●",
 };
 const NUMBERED = 32; // with more ranks, tiles are small
 const STEPS: Record<string, number> = { ArrowRight: 1, ArrowDown: 1, ArrowLeft: -1, ArrowUp: -1 };
@@ -133,5 +135,6 @@ function legend({ title, format }: Scale, values: number[]): string {
 
 function tally(ranks: Rank[]): string {
   const states = [...new Set(ranks.map((rank) => rank[2]))];
-  return states.map((s) => `${ranks.filter((rank) => rank[2] === s).length} ${s}`).join(", ");
+  const count = (state: string) => ranks.filter((rank) => rank[2] === state).length;
+  return states.map((s) => `${count(s)} ${s === "breakpoint" ? "at a breakpoint" : s}`).join(", ");
 }

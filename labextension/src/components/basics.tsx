@@ -12,6 +12,8 @@ const ICONS = {
   stop: "M4 4h8v8H4z",
   power: "M8 2v6M4.8 4.3a5 5 0 1 0 6.4 0",
   charts: "M2.5 2.5v11h11M5 10l2.5-3.5 2 2L13 4",
+  compare: "M2 4c4 0 3 8 12 8M2 9c5 0 5-5 12-5",
+  profile: "M8 14a5 5 0 1 0 0-10 5 5 0 0 0 0 10zM8 9l2-2M6.5 1.8h3",
   cell: "M5.5 4.5L2 8l3.5 3.5M10.5 4.5L14 8l-3.5 3.5",
 };
 
@@ -58,7 +60,7 @@ export type Tone = "good" | "busy" | "bad" | "quiet";
 
 const TONES: Record<string, Tone> = {
   ...Object.fromEntries(["ready", "running", "succeeded"].map((state) => [state, "good"])),
-  ...Object.fromEntries(["failed", "unreachable", "silent"].map((state) => [state, "bad"])),
+  ...Object.fromEntries(["failed", "unreachable", "silent", "hung"].map((state) => [state, "bad"])),
   ...Object.fromEntries(["stopped", "cancelled", "idle", "paused"].map((s) => [s, "quiet"])),
 };
 
@@ -78,4 +80,17 @@ export function Note(props: { level: "error" | "warning"; children: ComponentChi
 
 export function Hint({ children }: { children: ComponentChildren }) {
   return <p class="cs-hint">{children}</p>;
+}
+
+export function Check(props: { label: string; checked: boolean; onChange(on: boolean): void }) {
+  return (
+    <label class="cs-check">
+      <input
+        type="checkbox"
+        checked={props.checked}
+        onChange={(event) => props.onChange(event.currentTarget.checked)}
+      />
+      {props.label}
+    </label>
+  );
 }

@@ -65,7 +65,7 @@ export function addPanelCommands(
     () => true,
     () => {
       show();
-      formRequests.dispatchEvent(new Event("open"));
+      formRequests.dispatchEvent(new Event("start"));
     },
   );
   add("attach", "Insert Cell That Attaches to Cluster Session", session, () => {
@@ -78,9 +78,28 @@ export function addPanelCommands(
   add(
     "pause",
     "Pause or Resume Cluster Job",
-    () => job()?.elastic,
-    () => act(job()?.pause_wanted ? "resume" : "pause", () => job()?.id),
+    () => job()?.elastic || job()?.breakpoints.length,
+    () =>
+      act(job()?.pause_wanted || job()?.breakpoints.length ? "resume" : "pause", () => job()?.id),
   );
+  add(
+    "run-again",
+    "Run Cluster Job Again…",
+    () => live() && panel.store.session.overview?.job,
+    () => {
+      const detail = { like: panel.store.session.overview?.job?.id };
+      show();
+      formRequests.dispatchEvent(new CustomEvent("run", { detail }));
+    },
+  );
+  add("compare", "Compare Cluster Jobs", session, () => {
+    const target = session();
+    if (target) host.openDashboard(target, { view: "Compare" });
+  });
+  add("profile", "Profile Cluster Job", job, () => {
+    const target = session();
+    if (target) host.openDashboard(target, { view: "Profile", job: job()?.id });
+  });
   add("cancel", "Cancel Cluster Job…", job, () => act("cancel", () => job()?.id));
   add("stop", "Stop Cluster Session…", live, () => act("stop", () => ""));
 }

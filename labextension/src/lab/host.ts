@@ -1,5 +1,6 @@
 import type { JupyterFrontEnd } from "@jupyterlab/application";
 import { Dialog, InputDialog, showDialog, type MainAreaWidget } from "@jupyterlab/apputils";
+import { PageConfig, URLExt } from "@jupyterlab/coreutils";
 import { NotebookActions, type INotebookTracker, type NotebookPanel } from "@jupyterlab/notebook";
 import type { Terminal } from "@jupyterlab/services";
 import type { Widget } from "@lumino/widgets";
@@ -7,6 +8,8 @@ import type { Host } from "../context";
 
 export const OPEN_DASHBOARD = "clustersession:open-dashboard";
 
+type Editor = NonNullable<NonNullable<NotebookPanel["content"]["activeCell"]>["editor"]>;
+type EditorTab = MainAreaWidget<Widget & { editor: Editor }>;
 type TerminalTab = MainAreaWidget<Widget & { session: Terminal.ITerminalConnection }>;
 
 export function labHost(app: JupyterFrontEnd, notebooks: INotebookTracker | null): Required<Host> {
@@ -26,9 +29,22 @@ export function labHost(app: JupyterFrontEnd, notebooks: INotebookTracker | null
         .value;
     },
 
-    openDashboard(session, node) {
-      void app.commands.execute(OPEN_DASHBOARD, { ...session, ...(node && { node }) });
+    openDashboard(session, request) {
+      void app.commands.execute(OPEN_DASHBOARD, { ...session, request: { ...request } });
     },
+
+    async openFile(path, line) {
+      const tab: EditorTab = await app.commands.execute("docmanager:open", {
+        path,
+        factory: "Editor",
+      });
+      await tab.revealed;
+      const { editor } = tab.content;
+      editor.setCursorPosition({ line: Math.min(line, editor.lineCount) - 1, column: 0 });
+      editor.focus();
+    },
+
+    traceAddress: (key) => URLExt.join(PageConfig.getBaseUrl(), "clustersession/trace", key),
 
     async openTerminal(command, title) {
       if (!app.commands.hasCommand("terminal:create-new")) {

@@ -4,6 +4,7 @@ import {
   type JupyterFrontEndPlugin,
 } from "@jupyterlab/application";
 import { ICommandPalette } from "@jupyterlab/apputils";
+import { IFileBrowserFactory } from "@jupyterlab/filebrowser";
 import { INotebookTracker } from "@jupyterlab/notebook";
 import { IRenderMimeRegistry } from "@jupyterlab/rendermime";
 import { Widget } from "@lumino/widgets";
@@ -11,8 +12,9 @@ import { Panel } from "../components/Panel";
 import { socketAddress } from "../transports";
 import { addPanelCommands } from "./commands";
 import { icon } from "./icon";
-import { MIME_TYPE, Output } from "./output";
+import { MIME_TYPE, Output, summariseOnSave } from "./output";
 import { labHost } from "./host";
+import { addScriptCommands } from "./scripts";
 import { addDashboardTabs, dashboardInFront } from "./tabs";
 import { View } from "./view";
 
@@ -24,6 +26,7 @@ function activate(
   restorer: ILayoutRestorer | null,
   notebooks: INotebookTracker | null,
   rendermime: IRenderMimeRegistry | null,
+  browsers: IFileBrowserFactory | null,
 ): void {
   const address = socketAddress();
   const host = labHost(app, notebooks);
@@ -44,8 +47,14 @@ function activate(
     () => panel.store.subscription.session,
   );
   addPanelCommands(app, palette, panel, () => dashboardInFront(app), host, formRequests);
-  const createRenderer = () => new Output(address, host);
-  rendermime?.addFactory({ safe: false, mimeTypes: [MIME_TYPE], createRenderer }, BEFORE_WIDGETS);
+  addScriptCommands(app, palette, browsers, (script) => {
+    app.shell.activateById(panel.id);
+    formRequests.dispatchEvent(new CustomEvent("run", { detail: { script } }));
+  });
+  if (!rendermime) return;
+  const createRenderer = () => new Output(address, host, rendermime);
+  rendermime.addFactory({ safe: false, mimeTypes: [MIME_TYPE], createRenderer }, BEFORE_WIDGETS);
+  notebooks?.widgetAdded.connect((_, notebook) => summariseOnSave(notebook));
 }
 
 function withoutServer(): Widget {
@@ -63,7 +72,13 @@ const plugin: JupyterFrontEndPlugin<void> = {
   id: "clustersession:plugin",
   description: "Start, watch and steer cluster sessions.",
   autoStart: true,
-  optional: [ICommandPalette, ILayoutRestorer, INotebookTracker, IRenderMimeRegistry],
+  optional: [
+    ICommandPalette,
+    ILayoutRestorer,
+    INotebookTracker,
+    IRenderMimeRegistry,
+    IFileBrowserFactory,
+  ],
   activate,
 };
 

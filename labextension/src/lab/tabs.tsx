@@ -2,7 +2,7 @@ import type { ILayoutRestorer, JupyterFrontEnd } from "@jupyterlab/application";
 import { MainAreaWidget, WidgetTracker, type ICommandPalette } from "@jupyterlab/apputils";
 import { Dashboard } from "../components/Dashboard";
 import type { Target } from "../protocol";
-import type { Host } from "../context";
+import type { DashboardRequest, Host } from "../context";
 import { CATEGORY } from "./commands";
 import { icon } from "./icon";
 import { OPEN_DASHBOARD } from "./host";
@@ -47,17 +47,20 @@ export function addDashboardTabs(
     execute(args) {
       const session = args.id ? { name: String(args.name), id: String(args.id) } : inPanel();
       if (!session) return;
-      const node = args.node as string | undefined;
+      const request = args.request as DashboardRequest | undefined;
       let tab = tabs.find((each) => each.session.id === session.id);
-      if (!tab) {
+      if (tab) {
+        if (request) tab.requests.dispatchEvent(new CustomEvent("show", { detail: request }));
+      } else {
         const requests = new EventTarget();
-        const view = <Dashboard subject={{ session, job: null }} {...{ node, requests }} />;
+        const view = (
+          <Dashboard subject={{ session, job: null }} first={request} requests={requests} />
+        );
         tab = new Tab(session, requests, new View(address, host, view));
         void tabs.add(tab);
         app.shell.add(tab, "main");
       }
       app.shell.activateById(tab.id);
-      if (node) tab.requests.dispatchEvent(new CustomEvent("logs", { detail: node }));
     },
   });
   palette?.addItem({ command: OPEN_DASHBOARD, category: CATEGORY });

@@ -1,63 +1,57 @@
 """Each feed sends a page one kind of update about a session, at a bounded rate."""
 
 import asyncio
-import math
 import re
 import time
-from collections.abc import Callable
-from dataclasses import replace
 
 from clustersession.client.connection import Connection
 from clustersession.client.logs import LogReader
 from clustersession.client.tables import Row, RowReader
-from clustersession.diagnosis.health import job_in_focus
 from clustersession.frontends.jupyter.views import overview
 from clustersession.frontends.jupyter.views.folding import LineFolder
 from clustersession.frontends.jupyter.views.messages import (
     EventRow,
     Events,
+    Jobs,
     LogRow,
     Logs,
     LogsSubscription,
     Nodes,
-    Points,
+    Send,
     Summary,
-    ToPage,
-    TrendsSubscription,
 )
 from clustersession.model import checks
 from clustersession.model.errors import BadInput
-from clustersession.model.metrics import LOAD_METRICS, STEP_TIME
 from clustersession.model.snapshot import ROUTINE
-from clustersession.protocol.requests import ReadTable, ReadTrends, TrendPage, Watch
-
-Send = Callable[[ToPage], None]
+from clustersession.protocol.requests import ReadTable, Watch
 
 _RANKS_A_SECOND = 1000  # The most rank rows that a page is sent, however fast they change.
 _SHORTEST_PAUSE = 0.1
 _SUMMARY_SECONDS = 30
 _EVENTS = 1000
-_MOST_POINTS = 1000
 _LOG_POLL_SECONDS = 0.05
 _LOG_FLOOD_SECONDS = 0.5
 _LOG_TAIL = 2000
+_COUNTED_LINES = 20_000  # that pass a filter
 _LOG_BURST_BYTES = 150_000
 _LOG_BYTES_A_SECOND = 30_000
 _ROW_BYTES = 120  # besides its text
-# A metric that not every rank has, such as the GPU's load, says more where it exists.
-_CHARTS = (STEP_TIME, *sorted(LOAD_METRICS, key=lambda metric: metric.always_shown))
 _TOOK = re.compile(r", ([\d.]+) s after ")
 
 
 async def feed_overview(connection: Connection, id: str, job: int | None, send: Send) -> None:
     timeline = RowReader(connection, ReadTable("events"))
-    watch, sent_nodes, summarised = Watch(seconds=1), None, None
+    watch, sent_nodes, sent_jobs, summarised = Watch(seconds=1), None, None, None
     while True:
         snapshot = await connection.snapshot(watch)
-        chosen = next((view for view in snapshot.jobs if view.id == job), job_in_focus(snapshot))
+        chosen = overview.shown_job(snapshot, job)
         nodes = Nodes(id, overview.node_rows(snapshot, chosen))
         if nodes != sent_nodes:
             send(sent_nodes := nodes)
+        if snapshot.version != watch.version:
+            jobs = Jobs(id, overview.job_rows(snapshot))
+            if jobs != sent_jobs:
+                send(sent_jobs := jobs)
         send(overview.overview(id, snapshot, chosen, time.time()))
         if snapshot.version != watch.version:
             rows = tuple(map(_event_row, (await timeline.read())[-_EVENTS:]))
@@ -80,31 +74,6 @@ async def feed_overview(connection: Connection, id: str, job: int | None, send: 
         watch = Watch(snapshot.version, seconds=1 - pause)
 
 
-async def feed_trends(
-    connection: Connection, id: str, subscription: TrendsSubscription, send: Send
-) -> None:
-    """New points are added as they come, and the whole is thinned again when they are many."""
-    whole = ReadTrends(
-        min(max(2, subscription.points), _MOST_POINTS), subscription.job, subscription.window
-    )
-    while True:
-        if subscription.last:
-            newest: TrendPage = await connection.read(ReadTrends(2, subscription.job))
-            end = newest.points[-1].time if newest.points else 0.0
-            whole = replace(whole, window=(end - subscription.last, math.inf))
-        page: TrendPage = await connection.read(whole)
-        send(Points(id, True, page.points, _CHARTS))
-        latest, added = page.points[-1].time if page.points else 0.0, 0
-        while added < whole.points // 2:
-            if subscription.window or connection.folder.has_ended:
-                return
-            await asyncio.sleep(0.5)
-            page = await connection.read(replace(whole, window=(latest + 0.001, math.inf)))
-            if page.points:
-                send(Points(id, False, page.points))
-                latest, added = page.points[-1].time, added + len(page.points)
-
-
 async def feed_logs(
     connection: Connection, id: str, subscription: LogsSubscription, send: Send
 ) -> None:
@@ -122,16 +91,21 @@ async def feed_logs(
         send(Logs(id, True, (), (), str(error)))
         return
     folder, limit = LineFolder(), _LogRateLimit()
-    rows, unfinished, fresh = folder.add(await reader.read_last(_LOG_TAIL)), None, True
+    is_filtered = ranks is not None or search is not None or bool(subscription.node)
+    lines = await reader.read_last(most := _COUNTED_LINES if is_filtered else _LOG_TAIL)
+    count, has_more = len(lines), len(lines) == most
+    rows, unfinished, fresh = folder.add(lines[-_LOG_TAIL:]), None, True
     while True:
         bars = tuple(LineFolder().add(reader.unfinished)[:4])
         if (fitting := limit.fit(rows, quietly=fresh)) or bars != unfinished:
-            send(Logs(id, fresh, fitting, bars))
+            send(Logs(id, fresh, fitting, bars, None, count, has_more))
         if connection.folder.has_ended and not rows:
             return
         # Nobody reads a flood line by line, and drawing it often would keep the page busy.
         await asyncio.sleep(min(_LOG_FLOOD_SECONDS, _LOG_POLL_SECONDS * max(1, len(rows) / 10)))
-        rows, unfinished, fresh = folder.add(await reader.read_recent()), bars, False
+        lines = await reader.read_recent()
+        rows, unfinished, fresh = folder.add(lines), bars, False
+        count, has_more = count + len(lines), has_more or reader.skipped
         limit.skipped |= reader.skipped
 
 

@@ -37,6 +37,7 @@ class _Fold:
             self.line.node if len(self.nodes) == 1 else "",
             max(self.ranks.values(), default=1),
             text if len(text) <= _TEXT_CHARACTERS else f"{text[:_TEXT_CHARACTERS]} …",
+            self.ranks.total(),
         )
 
 

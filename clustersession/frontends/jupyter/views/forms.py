@@ -1,7 +1,8 @@
 """The panel's form for a new session: its fields, and which of them an error is about."""
 
+import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from clustersession.providers.options import Option, options_of
 _FIRST = (Field("name", "Name", "default", main=True), Field("nodes", "Nodes", "1", "number", True))
 _LAST = (
     Field("ranks_per_node", "Ranks a node", "one a GPU", "number"),
+    Field("spares", "Spare nodes", "0", "number"),
     Field("setup", "Set-up commands", "conda activate ml"),
     Field("python", "Python", "the server's own"),
     Field("idle_timeout", "Stop when idle for", "such as 30m"),
@@ -41,7 +43,7 @@ def choices(folder: Path) -> tuple[tuple[Choice, ...], str | None]:
         Choice(
             name,
             getattr(spec, "title", name),
-            (*_FIRST, *_fields(spec), *_LAST),
+            _fields_of(name),
             issubclass(spec, HasOffers),
         )
         for name, spec in all_providers().items()
@@ -59,13 +61,48 @@ def read(
     try:
         return _read(choice, given, folder)
     except BadInput as error:
-        raise FieldError(str(error), _at_fault(str(error), choice, given, folder)) from None
+        field = _at_fault(str(error), choice, given, folder)
+        raise FieldError(in_session_words(str(error), choice), field) from None
+
+
+def failure(message: str, choice: str, typed: Mapping[str, str]) -> FieldError:
+    """Why a session did not start, beside the field that it quotes or names."""
+    worded, words = in_session_words(message, choice), set(re.split(r"[\s,:;'\"()]+", message))
+    fields = [each for each in _fields_of(choice) if each.kind == "text" and each.name != "name"]
+    named = (each.name for each in fields if f"“{each.label}”" in worded)
+    quoted = (
+        each.name
+        for each in fields
+        if words & set(typed.get(each.name, "").replace(",", " ").split())
+    )
+    return FieldError(worded, next(itertools.chain(named, quoted), None))
+
+
+def in_session_words(message: str, provider: str) -> str:
+    return in_form_words(message, _fields_of(provider))
+
+
+def in_form_words(message: str, fields: Iterable[Field]) -> str:
+    """Errors name Python's arguments, and a form has labels for them."""
+    for field in fields:
+        name = re.escape(field.name)
+        # A name that is also a plain word counts only where it is used as a name.
+        forms = [rf"`{name}=`", rf"{name}=(?:\[\.\.\.\])?(?![^\s,.])", rf"^{name}(?= must)"]
+        forms += [rf"(?<=provider needs ){name}\b", *([rf"{name}\b"] if "_" in name else [])]
+        pattern = rf"(?<![\w'\"/.-])(?:{'|'.join(forms)})"
+        message = re.sub(pattern, f"“{field.label}”".replace("\\", r"\\"), message)
+    return re.sub(r"\bPass (?=“)", "Set ", message)
 
 
 def provider_of(choice: str, typed: Mapping[str, str], folder: Path) -> ProviderSpec:
     """Of a form that may not be finished yet."""
     given = {name: text.strip() for name, text in typed.items() if name not in _OF_SESSION}
     return profiles.resolve(choice, {name: text for name, text in given.items() if text}, folder)[0]
+
+
+def _fields_of(choice: str) -> tuple[Field, ...]:
+    provider = all_providers().get(choice)
+    return (*_FIRST, *(_fields(provider) if provider else ()), *_LAST)
 
 
 def _fields(provider: type[ProviderSpec]) -> list[Field]:

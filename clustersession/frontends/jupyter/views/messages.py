@@ -1,13 +1,20 @@
 """The messages of a page. `labextension/src/protocol.ts` is generated from these."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 from clustersession.diagnosis.health import Trouble
 from clustersession.model.metrics import Metric
 from clustersession.model.offers import Offer
-from clustersession.model.snapshot import JobState, NodeState, ServiceView, SessionState
-from clustersession.model.trends import Point
+from clustersession.model.snapshot import (
+    JobState,
+    NodeState,
+    ServiceView,
+    SessionState,
+    StoppedRank,
+)
+from clustersession.model.trends import Curve
 
 
 @dataclass(frozen=True)
@@ -17,11 +24,12 @@ class Target:
 
 
 @dataclass(frozen=True)
-class TrendsSubscription:
-    job: int | None
+class CurvesSubscription:
+    jobs: tuple[int, ...]
     points: int
     window: tuple[float, float] | None  # None is the whole run, with live updates.
     last: float | None  # If given, only this many of the latest seconds.
+    only: str | None  # One value, without its ranks. If no job has it, their first.
 
 
 @dataclass(frozen=True)
@@ -38,8 +46,8 @@ class Subscription:
 
     listing: bool
     session: Target | None
-    job: int | None  # None is the one that runs, or else the latest
-    trends: TrendsSubscription | None
+    job: int | None  # None is the one at work, or else the latest. 0 is the cells.
+    curves: CurvesSubscription | None
     logs: LogsSubscription | None
 
 
@@ -69,17 +77,58 @@ class AskOffers:
 
 
 @dataclass(frozen=True)
+class AskRunForm:
+    id: int
+    clicked: float
+    session: Target
+    like: int | None  # the job to run again
+
+
+@dataclass(frozen=True)
+class RunScript:
+    id: int
+    clicked: float
+    session: Target
+    like: int | None
+    fields: dict[str, str]
+
+
+@dataclass(frozen=True)
+class RecordProfile:
+    id: int
+    clicked: float
+    session: Target
+    job: int
+    steps: str
+
+
+@dataclass(frozen=True)
+class Debug:
+    """A line for the prompt of this number."""
+
+    id: int
+    clicked: float
+    session: Target
+    job: int
+    rank: int
+    number: int
+    line: str
+
+
+@dataclass(frozen=True)
 class Reply:
     id: int
     text: str | None
 
 
-FromPage = Subscription | Action | Start | AskOffers | Reply
+Request = Action | Start | AskOffers | AskRunForm | RunScript | RecordProfile | Debug
+FromPage = Subscription | Request | Reply
 
 
 @dataclass(frozen=True)
 class ServerTime:
     time: float
+    roots: tuple[str, ...]  # the ways to spell the folder that Jupyter serves, each with its "/"
 
 
 @dataclass(frozen=True)
@@ -94,10 +143,12 @@ class Field:
     name: str
     label: str
     hint: str
-    kind: Literal["text", "number", "switch"] = "text"
+    kind: Literal["text", "number", "switch", "choice"] = "text"
     main: bool = False  # shown before the form is unfolded
     help: str = ""
     checked: bool = False  # a switch's default
+    value: str = ""  # what it holds at first
+    suggestions: tuple[str, ...] = ()  # of a choice, all that it can be
 
 
 @dataclass(frozen=True)
@@ -124,6 +175,8 @@ class NodeRow:
     detail: str
     hardware: str
     blamed: bool
+    job: int | None
+    ranks: str  # in words, for the question before a kill
 
 
 @dataclass(frozen=True)
@@ -135,15 +188,34 @@ class Nodes:
 
 
 @dataclass(frozen=True)
-class JobSummary:
+class JobRow:
     id: int
     name: str
+    args: str
     state: JobState
+    queue_position: int | None
+    step: int | None
+    values: tuple[tuple[str, str], ...]  # the latest that it reported, as text
+    began: float | None
+    ended: float | None
+
+
+@dataclass(frozen=True)
+class Jobs:
+    """All of them, oldest first. Only those that have ended have their step and values."""
+
+    session: str
+    rows: tuple[JobRow, ...]
+
+
+@dataclass(frozen=True)
+class JobSummary(JobRow):
     attempt: int
     elastic: bool
     pause_wanted: bool
     reason: str
-    step: int | None
+    nodes: tuple[str, ...]
+    breakpoints: tuple[StoppedRank, ...]
     total_steps: int | None
     seconds_left: float | None
     checkpoint_step: int | None
@@ -167,8 +239,9 @@ class Overview:
     seconds_left: float | None
     trouble: Trouble | None
     job: JobSummary | None
-    running: JobSummary | None  # which the buttons affect, whichever job is shown
-    ranks: tuple[RankRow, ...]
+    running: tuple[JobSummary, ...]  # whichever job is shown
+    has_cells: bool
+    ranks: tuple[RankRow, ...]  # of the job that is shown
     cost: str
     services: tuple[ServiceView, ...]
 
@@ -191,11 +264,19 @@ class Events:
 
 
 @dataclass(frozen=True)
-class Points:
+class Mark:
+    job: int
+    time: float
+    kind: Literal["kill", "rescale", "pause", "resume", "breakpoint", "checkpoint"]
+
+
+@dataclass(frozen=True)
+class Curves:
     session: str
-    fresh: bool
-    points: tuple[Point, ...]
-    metrics: tuple[Metric, ...] = ()  # the charts to draw; sent only with fresh points
+    curves: tuple[Curve, ...]  # Each goes on from the points that it says the page has kept.
+    names: tuple[str, ...]  # of all the jobs' curves
+    metrics: tuple[Metric, ...]
+    marks: tuple[Mark, ...] | None  # None if they have not changed
 
 
 @dataclass(frozen=True)
@@ -209,6 +290,7 @@ class LogRow:
     node: str  # empty where there are several
     repeats: int  # the most on any one rank
     text: str
+    lines: int = 0  # how many it stands for
 
 
 @dataclass(frozen=True)
@@ -218,6 +300,8 @@ class Logs:
     rows: tuple[LogRow, ...]
     unfinished: tuple[LogRow, ...]
     problem: str | None = None  # an error in the filter
+    lines: int = 0  # how many pass the filter
+    has_more: bool = False  # Not all of them were counted.
 
 
 @dataclass(frozen=True)
@@ -237,12 +321,34 @@ class Unavailable:
 
 
 @dataclass(frozen=True)
+class ProfileRow:
+    rank: int
+    name: str
+    device: str
+    calls: int
+    self_ms: float
+    total_ms: float
+    percent: float
+
+
+@dataclass(frozen=True)
+class ProfileResult:
+    steps: int
+    rows: tuple[ProfileRow, ...]
+    trace: str  # its path
+    key: str  # to download it
+
+
+@dataclass(frozen=True)
 class Outcome:
     id: int
     error: str | None = None
     field: str | None = None  # the form's field that the error is about
     started: Target | None = None
     offers: tuple[Offer, ...] = ()
+    fields: tuple[Field, ...] = ()
+    job: int | None = None  # that was submitted
+    profile: ProfileResult | None = None
 
 
 @dataclass(frozen=True)
@@ -255,12 +361,14 @@ ToPage = (
     ServerTime
     | Listing
     | Nodes
+    | Jobs
     | Overview
     | Events
-    | Points
+    | Curves
     | Logs
     | Summary
     | Unavailable
     | Outcome
     | LoginPrompt
 )
+Send = Callable[[ToPage], None]

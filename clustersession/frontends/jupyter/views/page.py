@@ -4,6 +4,7 @@ import asyncio
 import functools
 import itertools
 import logging
+import os
 import shlex
 import sys
 import time
@@ -14,16 +15,22 @@ from typing import Any
 from clustersession.client import background_loop, prompts
 from clustersession.client.connection import Connection
 from clustersession.client.offers import offers_of
-from clustersession.frontends.jupyter.views import actions, feeds, forms
+from clustersession.frontends.jupyter.views import actions, curves, feeds, forms, job_actions
 from clustersession.frontends.jupyter.views.messages import (
     Action,
     AskOffers,
+    AskRunForm,
+    Debug,
     FromPage,
     ListedSession,
     Listing,
     LoginPrompt,
     Outcome,
+    RecordProfile,
     Reply,
+    Request,
+    RunScript,
+    Send,
     ServerTime,
     Start,
     Subscription,
@@ -36,7 +43,7 @@ from clustersession.host.tasks import TaskOwner
 from clustersession.model.errors import ClusterError
 from clustersession.protocol import codec
 
-_Feed = Callable[[Connection, str, Any, feeds.Send], Awaitable[None]]
+_Feed = Callable[[Connection, str, Any, Send], Awaitable[None]]
 _Work = Callable[[], Coroutine[Any, Any, None]]
 _ENDED_SESSIONS = 20
 _RETRY_SECONDS = 2.0
@@ -70,7 +77,7 @@ class PageConnection:
                 self._set_feeds(self._feeds_for(message))
             case Reply(id, text) if id in self._questions:
                 self._questions.pop(id).set_result(text)
-            case Action() | Start() | AskOffers():
+            case _ if isinstance(message, Request):
                 self._tasks.start(self._perform(message))
 
     def _close(self) -> None:
@@ -84,7 +91,7 @@ class PageConnection:
         if subscription.listing:
             wanted["listing"] = self._list
         parts: list[tuple[_Feed, object]] = [(feeds.feed_overview, subscription.job)]
-        parts += [(feeds.feed_trends, subscription.trends)] if subscription.trends else []
+        parts += [(curves.feed_curves, subscription.curves)] if subscription.curves else []
         parts += [(feeds.feed_logs, subscription.logs)] if subscription.logs else []
         for feed, detail in parts if subscription.session else ():
             wanted[subscription.session, feed, detail] = functools.partial(
@@ -100,8 +107,9 @@ class PageConnection:
                 self._feeds[key] = self._tasks.start(work())
 
     async def _heartbeat(self) -> None:
+        roots = tuple({os.path.join(each, "") for each in (self._folder, self._folder.resolve())})
         while True:
-            self._send(ServerTime(time.time()))
+            self._send(ServerTime(time.time(), roots))
             await asyncio.sleep(1)
 
     async def _list(self) -> None:
@@ -122,16 +130,9 @@ class PageConnection:
                 self._send(Unavailable(session.id, _error_message(error), unknown=False))
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _perform(self, request: Action | Start | AskOffers) -> None:
+    async def _perform(self, request: Request) -> None:
         try:
-            if isinstance(request, Start):
-                outcome = Outcome(request.id, started=await actions.start(request, self._folder))
-            elif isinstance(request, AskOffers):
-                provider = forms.provider_of(request.choice, request.fields, self._folder)
-                outcome = Outcome(request.id, offers=tuple(await offers_of(provider)))
-            else:
-                await actions.act(request)
-                outcome = Outcome(request.id)
+            outcome = await _outcome_of(request, self._folder)
         except Exception as error:
             outcome = Outcome(request.id, _error_message(error), getattr(error, "field", None))
         self._send(outcome)
@@ -144,6 +145,26 @@ class PageConnection:
             return await self._questions[number]
         finally:
             self._questions.pop(number, None)
+
+
+async def _outcome_of(request: Request, folder: Path) -> Outcome:
+    match request:
+        case Start():
+            return Outcome(request.id, started=await actions.start(request, folder))
+        case AskOffers():
+            provider = forms.provider_of(request.choice, request.fields, folder)
+            return Outcome(request.id, offers=tuple(await offers_of(provider)))
+        case AskRunForm():
+            return Outcome(request.id, fields=await job_actions.form(request, folder))
+        case RunScript():
+            return Outcome(request.id, job=await job_actions.run(request, folder))
+        case RecordProfile():
+            return Outcome(request.id, profile=await job_actions.profile(request))
+        case Debug():
+            await job_actions.debug(request)
+        case Action():
+            await actions.act(request)
+    return Outcome(request.id)
 
 
 def _listing(folder: Path) -> Listing:

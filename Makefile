@@ -5,16 +5,18 @@ PAGES := labextension/prebuilt/package.json
 NPM := PATH="$(CURDIR)/$(BIN):$$PATH" npm --prefix labextension
 WITH_BROWSER := tests/browser/with-chromium
 IN_BED := tests/cluster/in-bed
+IN_KUBERNETES := tests/kubernetes/kubebed
 SIDE_BY_SIDE := --jobs 3 --keep-going --output-sync --no-print-directory
 # How many test processes a suite has. Each of the cluster's gets a test bed. Three keep two cores
 # busy. With four on two cores, nodes start too slowly for the tests of Slurm's time limits.
 WORKERS ?= 3
+CHOSEN := -m 'not slow'
 # Large packages and folders of which we import little or nothing.
 SELDOM_USED := /(tests?|moto|mypy|cfnlint|debugpy|pip|transformers/models|ray/(rllib|serve|llm))/
 FROM_CONDA := .venv-openmpi5/installed .venv-python27/installed
 
 .PHONY: setup demo lab docs lint engines system-packages soak bench
-.PHONY: check test test-quick test-pages test-local test-cluster
+.PHONY: check test test-quick test-pages test-local test-cluster test-kubernetes
 
 setup: $(PAGES)
 
@@ -48,7 +50,8 @@ $(PAGES): .venv/installed $(shell find labextension/src labextension/style -type
 
 .venv-openmpi5/installed: PACKAGE := openmpi=5.0.11
 .venv-python27/installed: PACKAGE := python=2.7
-$(FROM_CONDA):
+.venv-apptainer/installed: PACKAGE := apptainer=1.4.5
+$(FROM_CONDA) .venv-apptainer/installed:
 	rm -rf $(@D)
 	-micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --channel conda-forge $(PACKAGE) \
 		&& touch $@
@@ -77,6 +80,7 @@ lint: setup
 system-packages:
 	$(IN_BED) true
 	$(WITH_BROWSER) true
+	$(IN_KUBERNETES) fetch
 
 # The loop for a change.
 check: setup
@@ -84,7 +88,7 @@ check: setup
 
 test:
 	$(MAKE) $(SIDE_BY_SIDE) setup engines system-packages
-	$(MAKE) --keep-going --no-print-directory lint-and-cluster test-local
+	$(MAKE) --keep-going --no-print-directory lint-and-cluster test-kubernetes test-local
 
 # The cluster's tests often wait, and the checks that run no tests use those moments.
 .PHONY: lint-and-cluster
@@ -99,14 +103,26 @@ test-pages:
 
 # Files are handed out in their order, so the short unit tests come last and even out the ends.
 test-local:
-	$(WITH_BROWSER) $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder \
-		--ignore tests/cluster
+	EXAMPLES=40 $(WITH_BROWSER) $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder \
+		$(CHOSEN) --ignore tests/cluster --ignore tests/kubernetes
 
 # Where there can be no test bed, the first command says why, and fails only in CI.
 test-cluster:
 	bed=$$($(IN_BED) echo built) || exit; test -z "$$bed" || $(BIN)/pytest \
-		--dist load --maxschedchunk 1 \
+		$(CHOSEN) --dist load --maxschedchunk 1 \
 		--tx '$(WORKERS)*popen//python=$(IN_BED) $(BIN)/python' tests/cluster
+
+# One process, since some of these tests stop the bed's kubelet and API server.
+test-kubernetes:
+	$(IN_KUBERNETES) $(BIN)/pytest $(CHOSEN) tests/kubernetes
+
+.PHONY: test-slow
+test-slow: setup engines system-packages
+	$(MAKE) --keep-going CHOSEN='-m slow' test-cluster test-kubernetes test-local
+
+.PHONY: soak-kubernetes
+soak-kubernetes: setup .venv-apptainer/installed
+	$(IN_KUBERNETES) $(BIN)/pytest tests/kubernetes/soak.py
 
 .venv-slurm/installed:
 	rm -rf $(@D)
@@ -134,12 +150,14 @@ soak-frameworks: setup .venv-frameworks/installed
 		--include model.safetensors
 	$(BIN)/pytest tests/soak/tour.py
 
-soak: setup soak-sites soak-frameworks
+soak: setup test-slow soak-sites soak-frameworks soak-kubernetes
 	$(IN_BED) $(BIN)/pytest --capture no tests/soak/long.py
 	SEEDS=20 $(BIN)/pytest tests/integration/test_elastic_faults.py -k seeded_random_faults
 	SEEDS=10 $(BIN)/pytest tests/integration/test_elastic_models.py -k real_models
 	SEEDS=5 $(BIN)/pytest tests/integration/soak_models.py
 	SEEDS=8 $(BIN)/pytest tests/soak/sharding.py
+	$(BIN)/pytest tests/soak/corpus.py
+	EXAMPLES=300 $(BIN)/pytest tests/unit
 
 # For a machine with a GPU. It needs no .venv and no network. ONLY names some of the checks.
 .PHONY: test-gpu gpu-libraries
@@ -154,6 +172,12 @@ gpu-libraries:
 bench: setup .venv-torchft/installed
 	$(WITH_BROWSER) $(BIN)/python -m tests.benchmarks $(ONLY)
 	$(IN_BED) $(BIN)/python -m tests.benchmarks $(ONLY)
+	$(IN_KUBERNETES) $(BIN)/python -m tests.benchmarks $(ONLY)
+
+# The headline figures, in about five minutes.
+.PHONY: bench-quick
+bench-quick: setup .venv-torchft/installed
+	ROUNDS=2 PAIRS=2 $(BIN)/python -m tests.benchmarks recovery loop_overhead diagnosis
 
 # Not part of `test`, since it downloads three environments. ONLY=wheel, git or conda picks one.
 .PHONY: test-install

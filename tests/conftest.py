@@ -23,7 +23,7 @@ def pytest_configure():
     os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process compiles our code anew
     os.environ["GOMP_SPINCOUNT"] = "0"  # torch's idle threads would spin on a core that others need
-    if "TESTBED_DIR" not in os.environ:  # the test bed is a closed network of its own
+    if not {"TESTBED_DIR", "KUBEBED_DIR"} & os.environ.keys():  # each bed is a closed network
         leave_the_network()
         use_own_shared_memory()
 

@@ -1,6 +1,6 @@
 """python -m tests.benchmarks [NAME ...], on a machine that is otherwise idle.
 
-Inside the test bed it runs the cluster's benchmarks, and elsewhere the local ones.
+Inside the test bed or the Kubernetes bed it runs their benchmarks, and elsewhere the local ones.
 """
 
 import os
@@ -16,9 +16,11 @@ from tests.benchmarks import (
     floods,
     local,
     pages,
+    pods,
     rays,
     scale,
     sharding,
+    spares,
     trainers,
     why,
 )
@@ -36,8 +38,13 @@ with tempfile.TemporaryDirectory() as folder:
         for benchmark in chosen((*cluster.BENCHMARKS, *files.BENCHMARKS, *rays.BENCHMARKS)):
             benchmark()
         sys.exit()
+    if "KUBEBED_DIR" in os.environ:
+        for benchmark in chosen(pods.BENCHMARKS):
+            benchmark()
+        sys.exit()
     leave_the_network()
-    for benchmark in chosen((*scale.BENCHMARKS, *trainers.BENCHMARKS, *sharding.BENCHMARKS)):
+    with_own_sessions = (scale, trainers, sharding, spares)
+    for benchmark in chosen(each for module in with_own_sessions for each in module.BENCHMARKS):
         benchmark()
     on_three_nodes = (local, checkpoints, cells, pages, why, floods)
     if wanted := chosen(each for module in on_three_nodes for each in module.BENCHMARKS):

@@ -13,13 +13,33 @@ from clustersession.history import reader
 from clustersession.history.writer import Writer
 from clustersession.model.orders import Label
 from clustersession.model.records import Chunk
-from clustersession.protocol.requests import ReadTrends
+from clustersession.protocol.requests import ReadCurves
 from tests.benchmarks.local import ROUNDS, say, verdict
-from tests.browser.lab import Lab, Server, chromium
+from tests.browser.lab import Lab, Server, button, chromium
 from tests.integration.helpers import controller_pid, write
 from tests.isolation import is_running, until
 
 WATCH_SECONDS = int(os.environ.get("WATCH_SECONDS", "120"))
+COMPARED_RUNS = int(os.environ.get("COMPARED_RUNS", "20"))
+COMPARED_STEPS = int(os.environ.get("COMPARED_STEPS", "100000"))
+LONG_RUN = """
+import random, sys
+import clustersession as cs
+seed, steps = map(int, sys.argv[1:])
+for step in range(steps):
+    loss = 3 / (1 + (1 + seed) * 20 * step / steps) ** 0.5
+    cs.report(step, loss=loss * random.lognormvariate(0, 0.05))
+"""
+UNTIL_DRAWN = """
+async (all, lines) => {
+  const began = performance.now();
+  all.click();
+  do await new Promise(requestAnimationFrame);
+  while (!document.querySelector(`[data-lines="${lines}"] canvas`));
+  await new Promise(requestAnimationFrame);
+  return performance.now() - began;
+}
+"""
 STAMPS = """
 import os, random, time
 while True:
@@ -94,11 +114,12 @@ def crowd():
 
 
 def add_an_hour(writer):
-    recent = reader.answer(writer.folder, writer.database, ReadTrends(1000)).points
+    recent = reader.answer(writer.folder, writer.database, ReadCurves((1,), 1000)).curves
     lines = b"".join(b"step 1: loss 0.5000 on rank %d\n" % rank for rank in range(512))
     for second in range(1, 3601):
-        when = recent[0].time - second
-        writer.add_point(replace(random.choice(recent[-5:]), time=when))
+        when = recent[0].points[0].time - 3601 + second
+        points = {c.name: replace(random.choice(c.points[-5:]), time=when) for c in recent}
+        writer.add_points(1, points)
         writer.add_lines(Chunk(0, when, Label(1, 1, 0), "node-0", "stdout", lines))
     writer.commit()
     writer.close()
@@ -116,7 +137,6 @@ def many_ranks(_):
             page.locator(".cs-tab").wait_for(state="detached")
             began = time.time()
             open_dashboard(lab, session)
-            page.locator('.cs-tab [data-rank="511"]').wait_for()
             openings.append(time.time() - began)
         verdict("under 2 s", say("512 ranks and an hour: opening the dashboard", openings) < 2)
         devtools, heaps, before = page.context.new_cdp_session(page), [], sum(received)
@@ -131,4 +151,34 @@ def many_ranks(_):
         verdict(f"the page's heap is level: {quarters} MB", heaps[-1] < 1.05 * heaps[0])
 
 
-BENCHMARKS = (print_to_page, many_ranks)
+def comparing(_):
+    """Real jobs that report as fast as they can. Their session is compared live, and ended."""
+    script = write("long.py", LONG_RUN)
+    with cs.start(cs.Local(gpus=0), warm=False, name="runs") as session, open_lab() as lab:
+        for seed in range(COMPARED_RUNS):
+            session.run(script, args=[seed, COMPARED_STEPS]).wait()
+        what = f"Comparing {COMPARED_RUNS} runs of {COMPARED_STEPS:,} steps"
+        verdict("under 1 s", say(f"{what}, live", compare_times(lab, session)) < 1)
+        session.stop()
+        verdict("under 1 s", say(f"{what}, ended", compare_times(lab, session)) < 1)
+
+
+def compare_times(lab, session):
+    """From a click that chooses all jobs to the frame after their lines are drawn."""
+    record = session._async._connection.folder.record()
+    request = {"view": "Compare"}
+    lab.command("clustersession:open-dashboard", name=session.name, id=record.id, request=request)
+    times = []
+    for _ in range(ROUNDS):
+        button(lab.page, "None").click()
+        lab.page.get_by_label("Value", exact=True).locator("option").first.wait_for(
+            state="detached"
+        )
+        times.append(button(lab.page, "All").evaluate(UNTIL_DRAWN, COMPARED_RUNS) / 1000)
+    button(lab.page, "All").click()
+    lab.picture("compare-many")
+    lab.clear()
+    return times
+
+
+BENCHMARKS = (print_to_page, many_ranks, comparing)

@@ -12,7 +12,7 @@ import psutil
 import clustersession as cs
 from clustersession.client.background_loop import run_blocking
 from tests.benchmarks import simulated
-from tests.benchmarks.local import verdict
+from tests.benchmarks.local import say, verdict
 from tests.integration.helpers import controller_pid
 
 LIGHT_RANK = ["perl", "-e", '$| = 1; for (;;) { print "step ", $i++, "\\n"; sleep 1 }']
@@ -96,4 +96,27 @@ def many_links():
     verdict("status and kill within 100 ms", slowest <= 100)
 
 
-BENCHMARKS = (many_agents, many_links)
+def job_times(session, count):
+    """In milliseconds, from `run` until `wait` has returned, for a program that does nothing."""
+    times = []
+    for _ in range(count):
+        began = time.perf_counter()
+        session.run(["true"]).wait()
+        times.append(1000 * (time.perf_counter() - began))
+    return times
+
+
+def many_jobs(ended=500, pairs=40):
+    """A long session and a new one take turns. Each pair has a new one, with its second job."""
+    first, late = [], []
+    with cs.start(cs.Local(gpus=0), warm=False) as long_lived:
+        job_times(long_lived, ended)
+        for _ in range(pairs):
+            with cs.start(cs.Local(gpus=0), warm=False) as fresh:
+                first += job_times(fresh, 2)[1:]  # the very first also pays for imports
+                late += job_times(long_lived, 2)[1:]
+    ratio = say(f"A job after {ended} others", late, "ms") / say("An early job", first, "ms")
+    verdict(f"{ratio:.2f} times the cost of an early job (1.25)", ratio <= 1.25)
+
+
+BENCHMARKS = (many_agents, many_links, many_jobs)

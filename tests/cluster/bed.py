@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import clustersession as cs
+from tests.kubernetes import bed as kubernetes
 
 HOSTS = ["n1", "n2", "n3", "n4"]
 FOLDER = Path(os.environ.get("TESTBED_DIR", "/nonexistent"))
@@ -26,6 +27,8 @@ def provider(kind, **settings):
         return cs.Local(gpus=0)
     if kind == "ec2":  # which needs the `cloud` fixture
         return cs.EC2(instance_type="g5.xlarge", **settings)
+    if kind == "kubernetes":  # which needs the bed of tests/kubernetes
+        return cs.Kubernetes(kubernetes.IMAGE, pod=kubernetes.WITH_VOLUME, **settings)
     if kind == "command":
         return cs.Command(["testbed", "on", "{host}"], HOSTS)
     return cs.SSH(HOSTS, **settings) if kind == "ssh" else cs.Slurm(cpus=4, **settings)

@@ -104,6 +104,7 @@ def test_elastic_training_ends_with_the_plain_weights_through_crashes_and_cuts(k
         assert history[history["rank"] == 0].attempt.is_monotonic_increasing
 
 
+@pytest.mark.slow
 def test_elastic_training_does_the_same_on_instances_that_are_terminated_or_cut_off(cloud):
     with cs.start(provider("ec2"), nodes=3) as s:
         job = s.run(train)

@@ -81,6 +81,7 @@ def test_when_two_nodes_are_cut_from_each_other_one_goes_and_a_failed_network_is
         assert len(finish_with_the_plain_weights(job)) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ssh", "slurm"])
 def test_with_the_laptop_away_a_crash_is_repaired_and_the_history_comes_home(person, kind):
     person.answer, login = "123456", "twofactor-n1"

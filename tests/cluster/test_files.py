@@ -1,5 +1,6 @@
 """Nodes that do not share the client's folder."""
 
+import io
 import os
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import clustersession as cs
+from clustersession.client.background_loop import run_blocking
 from tests.cluster.bed import PRIVATE, bed, host_of, output
 from tests.integration.helpers import PATIENCE, messages, printed, train_on, write
 from tests.isolation import until
@@ -102,6 +104,7 @@ def test_outputs_are_fetched_from_a_killed_node_and_at_the_jobs_end(login):
         ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["checkpoints", PRIVATE / "checkpoints"])
 def test_a_checkpoint_outlives_every_node(folder):
     with start(nodes=1, warm=True) as s:
@@ -129,3 +132,28 @@ def test_a_workdir_that_only_the_nodes_have_is_used_as_it_is():
         job = s.run("a.py")
         job.wait(PATIENCE)
         assert printed(job) == ["7"]
+
+
+@either_way
+def test_jobs_side_by_side_bring_their_own_results_home_and_can_be_debugged(login, monkeypatch):
+    script = """
+        import sys
+        open(f"{sys.argv[1]}.txt", "w").write(sys.argv[1])
+        open("both.txt", "w").write(sys.argv[1])
+        if sys.argv[1] == "slow":
+            breakpoint()
+    """
+    with start(login) as s:
+        slow = s.run(write("job.py", script), args=["slow"], nodes=1)
+        quick = s.run("job.py", args=["quick"], nodes=1)
+        quick.wait(PATIENCE)
+        assert Path("quick.txt").read_text() == "quick"
+        until(lambda: slow.state == "paused")
+        [stop] = run_blocking(slow._async._view()).breakpoints
+        assert stop.file == os.path.abspath("job.py")
+        monkeypatch.setattr("sys.stdin", io.StringIO("continue\n"))
+        slow.debug()
+        slow.wait(PATIENCE)
+    assert Path("slow.txt").read_text() == "slow"
+    if not login:  # with one, the nodes share its copy
+        assert sorted(path.read_text() for path in Path().glob("both.txt*")) == ["quick", "slow"]

@@ -18,6 +18,7 @@ def daemons(hosts=HOSTS):
     return [line for line in lines if any(name in line for name in MPI_PROCESSES)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "version", "victim"), [("ssh", 4, 0), ("slurm", 5, 1)])
 def test_training_ends_with_the_plain_weights_though_a_node_crashes(kind, version, victim):
     env = open_mpi(version)

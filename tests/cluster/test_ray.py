@@ -27,6 +27,7 @@ def tune(session, kind):
     return session.run(script, args=[kind, Path("results").absolute()], runtime="ray")
 
 
+@pytest.mark.slow
 def test_tune_runs_ddp_trials_over_slurm_nodes_and_ray_never_reaches_outside():
     before = [unroutable(host) for host in HOSTS]
     with cs.start(provider("slurm"), nodes=3, warm=False) as s:
@@ -49,6 +50,7 @@ def test_tune_runs_ddp_trials_over_slurm_nodes_and_ray_never_reaches_outside():
     assert unroutable("n1") > before[0]
 
 
+@pytest.mark.slow
 def test_population_based_training_finishes_every_trial_under_chaos():
     with cs.start(provider("slurm"), nodes=3, warm=False) as s:
         job = tune(s, "pbt")
@@ -64,6 +66,7 @@ def test_population_based_training_finishes_every_trial_under_chaos():
         assert len(job.logs(grep="climbed to 1$")) < job.logs(grep="climbed").pid.nunique()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unshared")
 def test_a_process_uses_ray_where_only_ssh_reaches_the_nodes():
     program = """

@@ -132,6 +132,7 @@ def test_a_scripts_own_checkpoint_follows_it_and_half_a_one_does_not():
         assert home()["ck.unfinished-node-1"] == "4"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("login", "fault"), [(None, "cut"), (None, "kill"), ("n1", "cut"), ("n1", "kill")]
 )

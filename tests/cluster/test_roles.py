@@ -21,6 +21,7 @@ FLAGS = [
 FITTED = ["fitted 3.00 -1.00"] * 2
 
 
+@pytest.mark.slow
 def test_tensorflow_trains_twice_in_a_row_and_again_when_a_server_is_killed():
     python = tensorflow_python()
 

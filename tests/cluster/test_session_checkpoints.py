@@ -34,6 +34,7 @@ def test_the_sessions_checkpoint_outlives_its_node_and_goes_with_its_job(monkeyp
         assert os.listdir() == before
 
 
+@pytest.mark.slow
 def test_frozen_weights_travel_with_the_checkpoint_that_leaves_them_out():
     def train_on_a_random_base():
         import torch

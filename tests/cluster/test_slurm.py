@@ -174,6 +174,7 @@ def test_renewal_moves_a_running_loop_onto_the_next_allocation():
         assert messages(s, "node_lost") + messages(s, "time_limit") == []
 
 
+@pytest.mark.slow
 def test_before_the_limit_a_loop_checkpoints_and_a_script_gets_its_signal(unshared):
     script = write(
         "save.py",

@@ -1,8 +1,11 @@
+from pathlib import Path
+
 import pytest
 
 import clustersession as cs
 from tests.cluster.bed import HOSTS, provider
-from tests.integration.helpers import PATIENCE, messages, printed
+from tests.corpus import samples
+from tests.integration.helpers import PATIENCE, messages, printed, write
 
 FAULTY = "[ $(hostname) != n1 ] || { echo 'uncorrectable ECC error' >&2; exit 1; }; hostname"
 
@@ -33,3 +36,30 @@ def test_without_a_spare_host_the_job_fails_in_place_of_waiting_for_ever():
         with pytest.raises(cs.JobFailed, match="has a faulty GPU"):
             s.run(["sh", "-c", FAULTY]).wait(PATIENCE)
         assert list(s.nodes().host) == ["n1"]
+
+
+@pytest.mark.usefixtures("unshared")
+def test_a_file_that_was_not_copied_is_said_to_be_just_that():
+    write(".gitignore", "*.pkl\n*_pb2.py\ndata/\n")
+    for path in ("scaler.pkl", "rpc/__init__.py", "rpc/time_pb2.py", "data/a.txt", ".netrc"):
+        write(path, "")
+    outside = Path.cwd().with_name(f"{Path.cwd().name}-vocabulary")
+    outside.touch()
+    with cs.start(cs.SSH(["n1"]), nodes=1, warm=False) as s:
+
+        def diagnosis_of(target):
+            with pytest.raises(cs.JobFailed) as failure:
+                s.run(target).wait(PATIENCE)
+            return failure.value.diagnosis
+
+        for sample in samples("failing", "held_out", needs=("copy",)):
+            sample.check(sample.diagnose(s))
+        assert "`data/`" in diagnosis_of(["cat", "data/a.txt"]).summary
+        assert "a credential" in diagnosis_of(write("a.py", "open('.netrc')")).summary
+        assert "lies outside" in diagnosis_of(write("b.py", f"open('{outside}')")).summary
+        assert diagnosis_of(write("c.py", "open('data/typo.txt')")).kind == "exception"
+        with pytest.raises(cs.CellFailed, match=r"a.txt was not copied .* the rule `data/`"):
+            s.execute("open('data/a.txt')")
+        s.upload("data")
+        s.run(["cat", "data/a.txt"]).wait(PATIENCE)
+    outside.unlink()

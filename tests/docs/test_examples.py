@@ -18,9 +18,10 @@ from tests.docs.pages import PAGES, blocks
 from tests.engines import open_mpi
 
 RUN = ("environment", "jobs", "logs", "diagnose", "files", "elastic", "roles", "mpi", "ray")
+RUN += ("sweeps", "debugging")
 RUN += ("fsdp", "notebooks", "controller", "sessions")  # the last one changes the nodes
 # These need a cluster, a cloud, a GPU or a browser. test_names.py checks their examples.
-NOT_RUN = ("ssh", "slurm", "ec2", "laptop", "gpus", "panel")
+NOT_RUN = ("ssh", "slurm", "kubernetes", "ec2", "laptop", "gpus", "panel")
 NOT_RUN += ("data", "porting")  # the first has only parts of scripts, and the second its own tests
 NOT_RUN += ("frameworks",)  # its script is the reader's
 

@@ -76,6 +76,7 @@ def test_the_overview_has_every_verb():
         ("ssh", cs.SSH),
         ("ssh", cs.Command),
         ("slurm", cs.Slurm),
+        ("kubernetes", cs.Kubernetes),
         ("ec2", cs.EC2),
     ],
 )

@@ -8,8 +8,10 @@ import socket
 import sys
 import threading
 import traceback
+from dataclasses import replace
 
 from clustersession.agent.debug_log import DebugForwarder
+from clustersession.agent.job_code import JobCodeFile
 from clustersession.agent.launching import Launcher
 from clustersession.agent.network import Ports, Prober, answer_probes
 from clustersession.agent.notice import Notice
@@ -27,7 +29,6 @@ from clustersession.host.processes import Process, keep_buffers_on_the_heap
 from clustersession.host.tasks import TaskOwner
 from clustersession.host.temp_files import FolderTaken, TempFiles, listen_at
 from clustersession.model import debug, registry
-from clustersession.model.debug import log_and_ignore
 from clustersession.model.orders import AgentConfig, NodeOrders, WorkerOrder
 from clustersession.model.records import StackReply
 from clustersession.model.status import Facts, NodeStatus
@@ -73,7 +74,8 @@ class Agent:
         self._reserve = Reserve(facts.folder)
         self._prober = Prober(self._uplink.status_changed)
         self._newest_worker = 0
-        self._code_path: str | None = None
+        self._code = JobCodeFile(self._launcher.code_path, self._files, self._reserve)
+        self._orders = NodeOrders()
         self._tasks = TaskOwner(_exit_after_crash)
         self._debug_log = DebugForwarder(self._uplink.spool)
 
@@ -144,8 +146,8 @@ class Agent:
 
     def _obey(self, instruction: Instruction) -> None:
         match instruction:
-            case JobCode(job, code):
-                self._keep_code(job, code)
+            case JobCode():
+                self._add_code(instruction)
             case NodeOrders():
                 self._follow(instruction)
             case ToWorker():
@@ -156,28 +158,23 @@ class Agent:
             case Shutdown():
                 self._tasks.start(self._shut_down())
 
-    def _keep_code(self, job: int, code: bytes) -> None:
-        path = self._launcher.code_path(job)
-        if path == self._code_path:
-            return
-        self._restore()
-        self._reserve.make_room(size=len(code))
-        if self._code_path:
-            self._files.drop(self._code_path)
-            with log_and_ignore(OSError):
-                os.unlink(self._code_path)
-        with log_and_ignore(OSError):  # the worker that misses the file will say so
-            with open(path, "wb") as file:
-                file.write(code)
-            self._files.keep_file(path)
-            self._code_path = path
+    def _add_code(self, piece: JobCode) -> None:
+        if piece.offset == 0:
+            self._restore()
+        was_awaited = self._code.awaited
+        if question := self._code.add(piece):
+            self._uplink.ask(question)
+        elif was_awaited == piece.job:
+            self._follow(self._orders)
 
     def _follow(self, orders: NodeOrders) -> None:
+        self._orders = orders
         if orders.debug:
             self._start_debug_log()
         if new := sum(order.id > self._newest_worker for order in orders.workers):
             self._reserve.make_room(ranks=new)
-        for order in orders.workers:
+        for given in orders.workers:
+            order = replace(given, staging=True) if given.label.job == self._code.awaited else given
             if order.id > self._newest_worker:  # a stale order must not start a worker twice
                 self._newest_worker = order.id
                 self._workers[order.id] = self._new_worker(order)

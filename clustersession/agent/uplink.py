@@ -13,6 +13,7 @@ from clustersession.model.status import NodeStatus
 from clustersession.protocol import frames
 from clustersession.protocol.agent import (
     Ack,
+    AskCode,
     AskStacks,
     DamagedMessage,
     Heartbeat,
@@ -55,6 +56,10 @@ class Uplink:
         self._flush_due = True  # so that no other is scheduled
         self.spool.add(record)
         self._flush()
+
+    def ask(self, question: AskCode) -> None:
+        if self._sink:
+            self._sink.write(frames.pack(question))
 
     def heartbeat(self) -> None:
         if self._sink and not self._spoke and self._backlog is None:

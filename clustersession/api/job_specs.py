@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from clustersession.client import programs
+from clustersession.client.packed_code import PackedCode
 from clustersession.client.runtimes import ConfiguredRuntime, choose_runtime
 from clustersession.model import checks
 from clustersession.model.durations import Duration, seconds
 from clustersession.model.errors import BadInput
-from clustersession.model.specs import ELASTIC_VARIABLE, Code, JobSpec, Program, SessionSpec
+from clustersession.model.specs import ELASTIC_VARIABLE, JobSpec, Program, SessionSpec
 from clustersession.model.words import printable
 
 LONGEST_NAME = 200
@@ -50,7 +51,7 @@ def prepare(
     target: programs.Target,
     given: RunOptions,
     keywords: Mapping[str, Any],
-) -> tuple[JobSpec, Code]:
+) -> tuple[JobSpec, PackedCode]:
     """`keywords` are further arguments of a function."""
     args, python, warm = given.args, given.python, given.warm
     if not isinstance(given.elastic, bool):
@@ -105,10 +106,10 @@ def shortened(text: str, most: int) -> str:
     return line if len(line) <= most else f"{line[: most - 3]}..."
 
 
-def _has_breakpoint(code: Code) -> bool:
+def _has_breakpoint(packed: PackedCode) -> bool:
     """A function that was typed at a prompt has no source, but its code names what it calls."""
-    texts = [source.text for source in code.sources.values()]
-    function = code.function or b""
+    texts = [source.text for source in packed.code.sources.values()]
+    function = packed.without_data
     names = (b"breakpoint", b"set_trace")
     suspects = (text for text in texts if any(name in text for name in names))
     return any(map(_BREAKPOINT.search, suspects)) or any(name in function for name in names)

@@ -25,7 +25,6 @@ from clustersession.model.durations import Duration, seconds
 from clustersession.model.errors import BadInput, ClusterError, Overtaken
 from clustersession.model.snapshot import SessionState, Snapshot
 from clustersession.model.words import counted
-from clustersession.protocol import frames
 from clustersession.protocol.requests import Checkup, Doctor, Done, Download, ReadTable, Upload
 from clustersession.runtimes.cells.client import packed_for_push, run_cell
 from clustersession.runtimes.cells.messages import Cell, CellKind, ResetCells
@@ -438,7 +437,11 @@ class AsyncSession:
     ) -> AsyncJob:
         session = self._connection.spec
         spec, code = job_specs.prepare(session, self._folder(), target, options, keywords)
-        accepted = await self._connection.submit(Run(spec), frames.pack(code))
+        if code.is_large:
+            with code.in_file(self._connection.folder.path) as file:
+                accepted = await self._connection.submit(Run(spec), code_file=file)
+        else:
+            accepted = await self._connection.submit(Run(spec), code.to_bytes())
         return AsyncJob(self._connection, accepted.answer, spec.name)
 
     def _cell(self, source: str, kind: CellKind, ranks: Ranks, shows: bool) -> Cell:

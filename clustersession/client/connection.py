@@ -63,8 +63,10 @@ class Connection:
         newest = sessions.newest(self.name)
         return newest is not None and newest.record().id == self._record.id
 
-    async def submit(self, command: Command, code: bytes | None = None) -> Accepted:
-        accepted: Accepted = await self._ask(Submit(secrets.token_hex(8), command, code))
+    async def submit(
+        self, command: Command, code: bytes | None = None, code_file: str = ""
+    ) -> Accepted:
+        accepted: Accepted = await self._ask(Submit(secrets.token_hex(8), command, code, code_file))
         if accepted.warning:
             _log.warning(accepted.warning)
         if self.is_followed:  # so that they show the command's effect at once

@@ -2,11 +2,11 @@
 
 import contextlib
 import inspect
-import io
 import linecache
 import marshal
 import math
 import os
+import pickle
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -15,6 +15,7 @@ from typing import Any
 import cloudpickle
 
 from clustersession.client import sources
+from clustersession.client.packed_code import PackedCode
 from clustersession.host import by_value
 from clustersession.host.imports import is_library
 from clustersession.model.errors import BadInput
@@ -27,23 +28,23 @@ class _TooLarge(Exception):
     pass
 
 
-class _Buffer(io.BytesIO):
-    """Gives up as soon as the pickle would pass the limit, before it copies the data."""
+class _Pieces(list[memoryview]):
+    """A file that copies nothing, and gives up as soon as the pickle would pass the limit."""
 
     def __init__(self, limit: float) -> None:
-        super().__init__()
-        self._limit = limit
+        self._room = limit
 
-    def write(self, data: Any) -> int:
-        if self.tell() + memoryview(data).nbytes > self._limit:
+    def write(self, data: Any) -> None:
+        self.append(pickle.PickleBuffer(data).raw())
+        self._room -= len(self[-1])
+        if self._room < 0:
             raise _TooLarge
-        return super().write(data)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Keeps the file names that cloudpickle blanks, and their text, so that tracebacks read."""
 
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: _Pieces) -> None:
         super().__init__(file)
         self.listings: dict[str, str] = {}
         self.definitions: list[by_value.Definition] = []  # what goes by value
@@ -64,7 +65,7 @@ def pack(
     parts: dict[str, object],
     whole: object = None,
     limit: float = math.inf,
-) -> Code:
+) -> PackedCode:
     """`parts` describe what the value holds, to name the one at fault. The module of `whole`
     travels by value, so that the ranks need not import it.
     """
@@ -84,9 +85,10 @@ def pack(
     except Exception as error:
         raise BadInput(f"{name} cannot be sent to the ranks{_culprit(parts)}: {error}.") from None
     path = tuple(os.path.abspath(entry) for entry in sys.path if not is_library(entry))
-    own = [m for m in list(sys.modules) if _is_own(m) and m.encode() in pickled]
+    names = PackedCode(Code(), pickled).without_data
+    own = [m for m in list(sys.modules) if _is_own(m) and m.encode() in names]
     found = {n: s for folder in path[::-1] for n, s in sources.collect(folder, own).items()}
-    return Code(found, pickled, sys.version_info[:2], path, listings)
+    return PackedCode(Code(found, sys.version_info[:2], path, listings), pickled)
 
 
 def variables(function: Callable[..., Any]) -> dict[str, object]:
@@ -97,11 +99,11 @@ def variables(function: Callable[..., Any]) -> dict[str, object]:
     return {f"its variable `{n}`": value for n, value in {**used.globals, **used.nonlocals}.items()}
 
 
-def _dump(value: object, limit: float = math.inf) -> tuple[bytes, dict[str, str]]:
-    file = _Buffer(limit)
+def _dump(value: object, limit: float = math.inf) -> tuple[_Pieces, dict[str, str]]:
+    file = _Pieces(limit)
     pickler = _Pickler(file)
     pickler.dump(by_value.Publishing(value, pickler.definitions))
-    return file.getvalue(), pickler.listings
+    return file, pickler.listings
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from typing import Any
 
 from clustersession.client import sources
 from clustersession.client.forkability import is_forkable, is_function_forkable
+from clustersession.client.packed_code import PackedCode
 from clustersession.host.imports import imported_by
 from clustersession.model import checks
 from clustersession.model.errors import BadInput
@@ -32,13 +33,23 @@ def prepare(
     base: Program,
     session: SessionSpec,
     keywords: Mapping[str, Any],
-) -> tuple[Program, Code]:
+) -> tuple[Program, PackedCode]:
     """`base` has the settings that do not depend on the target. In the result, `warm` says
     whether a fork would make no difference.
     """
     if callable(target):
         return _function(target, args, keywords, base)
-    args = checks.words(args, "args")
+    program, code = _program(target, checks.words(args, "args"), module, base, session)
+    return program, PackedCode(code)
+
+
+def _program(
+    target: checks.PathLike | Sequence[checks.PathLike],
+    args: tuple[str, ...],
+    module: bool,
+    base: Program,
+    session: SessionSpec,
+) -> tuple[Program, Code]:
     # Under another environment, only the node can tell what is there.
     ours = session.python == sys.executable and not (base.python or session.setup or session.remote)
     if module:
@@ -100,7 +111,7 @@ def _is_installed(name: str, folder: str) -> bool:
 
 def _function(
     function: Callable[..., Any], args: Any, keywords: Mapping[str, Any], base: Program
-) -> tuple[Program, Code]:
+) -> tuple[Program, PackedCode]:
     from clustersession.client import pickling
 
     name = getattr(function, "__name__", type(function).__name__)
@@ -111,5 +122,5 @@ def _function(
     parts.update(pickling.variables(function))
     called = functools.partial(function, **keywords) if keywords else function
     code = pickling.pack((called, tuple(args)), name, parts, function, limit=frames.MAX_BYTES)
-    warm = is_function_forkable(function) and not _IMPORT_SETTINGS.search(code.function or b"")
+    warm = is_function_forkable(function) and not _IMPORT_SETTINGS.search(code.without_data)
     return replace(base, kind="function", target=name, warm=warm), code

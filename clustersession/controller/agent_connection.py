@@ -12,6 +12,7 @@ from clustersession.model.specs import Allocation
 from clustersession.protocol import frames
 from clustersession.protocol.agent import (
     Ack,
+    AskCode,
     AskStacks,
     Batch,
     DamagedMessage,
@@ -44,7 +45,7 @@ class ConnectionContext:
     dialer: Dialer
     recorder: Recorder
     post: Callable[[Event], None]
-    code_of: Callable[[int], bytes]
+    code_of: Callable[[int, int], JobCode]  # by job and offset
     step_down: Callable[[], None]
     doubt: Callable[[], asyncio.Future[None] | None]
 
@@ -178,6 +179,8 @@ class AgentConnection:
             case Update(status, after):
                 self._announced = after
                 context.post(Observed(self._node, self._boot, status))
+            case AskCode(job, offset) if job in self._code_sent:
+                self._send(context.code_of(job, offset))
             case Superseded():
                 context.step_down()
             case DamagedMessage():
@@ -190,7 +193,7 @@ class AgentConnection:
         self._code_sent &= jobs  # the agent keeps one job's code, and a job can come back
         for job in jobs - self._code_sent - {NO_JOB}:
             self._code_sent.add(job)
-            self._send(JobCode(job, self._context.code_of(job)))
+            self._send(self._context.code_of(job, 0))
         self._send(self._orders)
 
     def _send(self, message: ToAgent) -> None:

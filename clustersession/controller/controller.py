@@ -15,6 +15,7 @@ from clustersession.controller.agent_connection import ConnectionContext
 from clustersession.controller.file_tasks import FileTasks
 from clustersession.controller.fleet import Fleet
 from clustersession.controller.folders import Folders
+from clustersession.controller.job_code import JobCodeStore
 from clustersession.controller.job_monitor import JobMonitor
 from clustersession.controller.pacer import Pacer
 from clustersession.controller.recorder import Recorder
@@ -28,7 +29,7 @@ from clustersession.model import debug
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import ClusterError
 from clustersession.model.orders import NO_JOB
-from clustersession.model.records import Progress, code_blob
+from clustersession.model.records import Progress
 from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.snapshot import ENDED, JobView, Snapshot, TimelineEvent
 from clustersession.model.specs import Term
@@ -95,12 +96,13 @@ class Controller:
         provider = find_provider(spec.provider)(**spec.settings).connect(spec, desk)
         self.dialer = Dialer(spec, provider, desk, state.strays, state.files.left_behind)
         self.folders = Folders(state, self.dialer, folder.path)
+        self._code = JobCodeStore(self.writer, state)
         context = ConnectionContext(
             owner.epoch,
             self.dialer,
             self.recorder,
             self.post,
-            self._code_of,
+            self._code.piece,
             self.step_down,
             provider.doubt,
         )
@@ -177,8 +179,8 @@ class Controller:
         answer = self.writer.answer_to(request.id)
         if answer is not None:
             return Accepted(answer)
-        if request.code is not None:
-            self._keep_code(self.state.jobs_made + 1, request.code)
+        if request.code is not None or request.code_file:
+            self._code.keep(self.state.jobs_made + 1, request)
         turn = scheduler.on_command(self.state, request.command, time.time())
         _log.debug("Obeyed %s.", type(request.command).__name__)
         if isinstance(request.command, RuntimeData):
@@ -187,6 +189,8 @@ class Controller:
         with self.recorder.tolerating_full_disk():
             self.writer.save_answer(request.id, turn.answer)
         self._store()
+        if request.code_file:
+            Path(request.code_file).unlink(missing_ok=True)
         return Accepted(turn.answer, turn.warning)
 
     def carry_out(self) -> None:
@@ -382,18 +386,6 @@ class Controller:
     def _announce(self) -> None:
         self._changed.set()
         self._changed.clear()
-
-    def _code_path(self, job: int) -> Path:
-        return self.writer.blob_path(code_blob(job))
-
-    def _keep_code(self, job: int, code: bytes) -> None:
-        try:
-            self._code_path(job).write_bytes(code)
-        except OSError as error:
-            raise ClusterError(f"Cannot store the job in {self.writer.folder}: {error}.") from None
-
-    def _code_of(self, job: int) -> bytes:
-        return self._code_path(job).read_bytes()
 
     def _die(self, error: BaseException) -> None:
         if not self.ended.done():

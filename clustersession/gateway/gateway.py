@@ -101,7 +101,9 @@ class Gateway:
         files = self._files
         match request:
             case Submit(command=Run(spec)):
-                return replace(request, command=Run(await files.send_job(spec, request.id)))
+                command = Run(await files.send_job(spec, request.id))
+                code_file = request.code_file and await files.send(request.code_file)
+                return replace(request, command=command, code_file=code_file)
             case RunCell():
                 return replace(request, cell=await files.send_cell(request.cell))
             case Upload():

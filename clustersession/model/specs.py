@@ -130,10 +130,12 @@ class Source:
 
 @dataclass(frozen=True)
 class Code:
-    """A job's code as it was at `run`. Only clients and ranks look inside."""
+    """A job's code as it was at `run`. Only clients and ranks look inside.
+
+    A function's pickle follows this in its file.
+    """
 
     sources: dict[str, Source] = field(default_factory=dict)  # by module name
-    function: bytes | None = None
     python_version: tuple[int, int] | None = None  # of the Python that pickled the function
     path: tuple[str, ...] = ()  # where the function's own imports are
     listings: dict[str, str] = field(default_factory=dict)  # its files and cells, for tracebacks

@@ -15,8 +15,20 @@ class Hello:
 
 @dataclass(frozen=True)
 class JobCode:
+    """One piece of it. The first comes unasked, ahead of the job's orders."""
+
     job: int
     code: bytes
+    offset: int = 0
+    rest: int = 0  # the bytes that follow this piece
+
+
+@dataclass(frozen=True)
+class AskCode:
+    """Each piece is asked for, so that the controller holds little, and orders can overtake."""
+
+    job: int
+    offset: int
 
 
 @dataclass(frozen=True)
@@ -78,4 +90,4 @@ class DamagedMessage:
 
 
 ToAgent = Hello | JobCode | NodeOrders | ToWorker | AskStacks | Ack | Shutdown
-FromAgent = Batch | Update | Heartbeat | Superseded | DamagedMessage
+FromAgent = Batch | Update | Heartbeat | AskCode | Superseded | DamagedMessage

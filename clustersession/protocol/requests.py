@@ -18,6 +18,7 @@ class Submit:
     id: str  # a repeat of the same id does nothing twice
     command: Command
     code: bytes | None = None
+    code_file: str = ""  # in place of large code; it lies in the session's folder
 
 
 @dataclass(frozen=True)

@@ -47,10 +47,7 @@ def run() -> None:
             launch: rank.Launch = frames.read(rank.Launch, file)
         if launch.signal != "SIGTERM":
             preemption.outlive_notice()
-        code = (
-            frames.unpack(Code, Path(launch.code_path).read_bytes()) if launch.code_path else Code()
-        )
-        facts.tell_at_exit(None, has_result=_execute(launch, code))
+        facts.tell_at_exit(None, has_result=_execute(launch))
     except SystemExit as ending:
         working_copy.record_exit(ending)
         facts.tell_at_exit(ending.__context__)
@@ -71,9 +68,12 @@ def run() -> None:
         sys.exit(1)
 
 
-def _execute(launch: rank.Launch, code: Code) -> bool:
+def _execute(launch: rank.Launch) -> bool:
     """Returns whether the program has returned a result."""
-    program = launch.program
+    program, code, pickle_at = launch.program, Code(), 0
+    if launch.code_path:
+        with open(launch.code_path, "rb") as file:
+            code, pickle_at = frames.read(Code, file), file.tell()
     if not os.path.isdir(program.folder):
         sys.exit(
             f"This node has no folder {program.folder} to run in; check the session's workdir."
@@ -106,12 +106,12 @@ def _execute(launch: rank.Launch, code: Code) -> bool:
         sys.argv = [program.target]
         own = (*map(program.locate, code.path), program.folder)
         sys.path[:0] = [path for path in own if path not in sys.path]
-        return _call(launch, code)
+        return _call(launch, code, pickle_at)
     return False
 
 
-def _call(launch: rank.Launch, code: Code) -> bool:
-    assert code.function is not None
+def _call(launch: rank.Launch, code: Code, pickle_at: int) -> bool:
+    assert launch.code_path is not None
     assert code.python_version is not None
     if code.python_version != sys.version_info[:2]:
         theirs, ours = ("{}.{}".format(*v[:2]) for v in (code.python_version, sys.version_info))
@@ -122,7 +122,9 @@ def _call(launch: rank.Launch, code: Code) -> bool:
     import_cloudpickle()
     for path, text in code.listings.items():
         pinned_imports.list_in_tracebacks(path, text)
-    function, args = pickle.loads(code.function)
+    with open(launch.code_path, "rb") as file:
+        file.seek(pickle_at)
+        function, args = pickle.load(file)
     result = function(*args, *launch.program.args)
     if result is not None:
         channel.deliver(launch.result_blob, result)

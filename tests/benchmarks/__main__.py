@@ -22,6 +22,7 @@ from tests.benchmarks import (
     sharding,
     spares,
     trainers,
+    values,
     why,
 )
 from tests.isolation import leave_the_network
@@ -43,7 +44,7 @@ with tempfile.TemporaryDirectory() as folder:
             benchmark()
         sys.exit()
     leave_the_network()
-    with_own_sessions = (scale, trainers, sharding, spares)
+    with_own_sessions = (scale, trainers, sharding, spares, values)
     for benchmark in chosen(each for module in with_own_sessions for each in module.BENCHMARKS):
         benchmark()
     on_three_nodes = (local, checkpoints, cells, pages, why, floods)

@@ -33,21 +33,7 @@ def empty_cell(session):
                     theirs.append(milliseconds(lambda: view.execute("pass", block=True)))
     session.reset_cells()
     ratio = say("An empty cell: ipyparallel", theirs, "ms") / say("An empty cell: ours", ours, "ms")
-    verdict(f"{ratio:.1f} times faster than ipyparallel (4)", ratio >= 4)
+    verdict(f"{ratio:.1f} times faster than ipyparallel (10)", ratio >= 10)
 
 
-def large_values(session):
-    import torch
-
-    session.scale(3)
-    session.execute("pass")
-    tensor, pushes, pulls = torch.rand(100_000_000), [], []
-    for _ in range(ROUNDS):
-        pushes.append(milliseconds(lambda: session.push(tensor=tensor)) / 1000)
-        pulls.append(milliseconds(lambda: session.execute("tensor", ranks=0)) / 1000)
-    session.reset_cells()
-    say("400 MB, pushed to three ranks", pushes)
-    say("400 MB, pulled from one", pulls)
-
-
-BENCHMARKS = (empty_cell, large_values)
+BENCHMARKS = (empty_cell,)

@@ -9,7 +9,7 @@ from pathlib import Path
 import clustersession as cs
 from tests.benchmarks.local import say, verdict
 from tests.cluster.bed import PRIVATE, output
-from tests.integration.helpers import controller_pid
+from tests.integration.helpers import controller_pid, peak_memory
 
 _ROUNDS = 2
 _HOST, _MADE = "n1", PRIVATE / "made"
@@ -35,9 +35,9 @@ def results():
         with cs.start(cs.SSH([_HOST]), **options) as s:
             s.run(["python3", "-c", _MAKE]).wait()
             empty = say("A job that does nothing, in an empty folder", _idle_jobs(s))
-            before = _peak_memory(s)
+            before = peak_memory(controller_pid(s))
             large = _compare(s, Path(folder), "large", "One file of 2 GB")
-            growth = _peak_memory(s) - before
+            growth = (peak_memory(controller_pid(s)) - before) / 1e6
             verdict(f"the controller's peak memory grew by {growth:.0f} MB (flat)", growth < 100)
             small = _compare(s, Path(folder), "small", "10,000 files of 2 kB")
             ratio = (large[0] + small[0]) / (large[1] + small[1])
@@ -76,11 +76,6 @@ def _timed(work, *arguments):
 def _outline(folder):
     paths = (os.path.join(above, name) for above, _, names in os.walk(folder) for name in names)
     return {os.path.relpath(path, folder): os.path.getsize(path) for path in paths}
-
-
-def _peak_memory(session):
-    status = Path(f"/proc/{controller_pid(session)}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) / 1000
 
 
 BENCHMARKS = (results,)

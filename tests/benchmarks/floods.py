@@ -17,7 +17,7 @@ from clustersession.model.metrics import Load
 from clustersession.model.orders import Label
 from clustersession.model.records import Chunk, Sample
 from tests.benchmarks.local import ROUNDS, say, verdict
-from tests.integration.helpers import controller_pid, write
+from tests.integration.helpers import controller_pid, peak_memory, write
 from tests.isolation import is_running, until
 
 LINES = int(os.environ.get("LINES_STORED", "10000000"))
@@ -142,7 +142,7 @@ def long_line(_):
 
 
 def peak(pid):
-    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+    return peak_memory(pid) / 2**20
 
 
 def week(_):

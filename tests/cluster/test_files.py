@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,12 @@ def lines_of(session, *argv):
 def _no_copy_is_left():
     yield
     assert output("ssh", "n2", f"find {PRIVATE} -name 'work-*'") == ""
+
+
+def test_a_large_argument_reaches_the_nodes_through_a_login_host():
+    data = os.urandom(20_000_000)
+    with start("n1") as s:
+        assert s.run(zlib.crc32, args=[data]).wait(PATIENCE) == [zlib.crc32(data)] * 2
 
 
 @either_way

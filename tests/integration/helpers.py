@@ -65,6 +65,11 @@ def controller_pid(session):
     return session._async._connection.folder.owner().pid
 
 
+def peak_memory(pid):
+    """In bytes."""
+    return 1024 * int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
 def kill_controller(session):
     os.kill(pid := controller_pid(session), signal.SIGKILL)
     until(lambda: not is_running(pid))

@@ -1,11 +1,14 @@
 """What runs under torchrun runs here, and a forked rank cannot be told from a fresh one."""
 
 import ast
+import os
 import subprocess
 import sys
 import threading
+import zlib
 from pathlib import Path
 
+import numpy
 import pytest
 
 import clustersession as cs
@@ -13,6 +16,7 @@ from tests.integration.helpers import (
     PATIENCE,
     PROGRAMS,
     hit_node,
+    kill_controller,
     node_of,
     printed,
     ranks_when,
@@ -158,6 +162,17 @@ def test_a_function_from_main_runs_with_its_helpers(trio):
         """,
     )
     assert subprocess.check_output([sys.executable, client], text=True) == "[[0], [2], [4]] True\n"
+
+
+def test_a_large_argument_arrives_whole_also_through_a_new_controller(light):
+    def digest(data, grid):
+        return zlib.crc32(data), grid.flags.f_contiguous, grid.sum(axis=0).tolist()
+
+    args = [os.urandom(60_000_000), numpy.asfortranarray(numpy.arange(10**6).reshape(-1, 2))]
+    job = light.run(digest, args=args)
+    kill_controller(light)
+    assert set(map(str, job.wait(PATIENCE))) == {str(digest(*args))}
+    assert list(light._async._connection.folder.path.glob("sending-*")) == []
 
 
 def test_what_cannot_be_pickled_is_named(light):

@@ -1,10 +1,10 @@
 """Sends a cell to the ranks, and follows it."""
 
 import asyncio
-import contextlib
 import secrets
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +19,6 @@ from clustersession.client.transcript import Transcript
 from clustersession.client.waiting import Wait
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import BadInput, CellFailed, ClusterError, JobFailed
-from clustersession.protocol import frames
 from clustersession.protocol.requests import Discard
 from clustersession.runtimes.cells.messages import (
     AnswerCell,
@@ -193,24 +192,14 @@ async def halt_running(connection: Connection) -> int | None:
     return page.view.number
 
 
-@contextlib.contextmanager
-def packed_for_push(connection: Connection, values: Mapping[str, object]) -> Iterator[str]:
-    """A file with the values. It is in the session's folder, where the controller takes it over."""
+def packed_for_push(
+    connection: Connection, values: Mapping[str, object]
+) -> AbstractContextManager[str]:
+    """A file with the values."""
     from clustersession.client import pickling
 
     parts = {f"`{name}`": value for name, value in values.items()}
-    code = pickling.pack(dict(values), "The values", parts)
-    path = connection.folder.path / f"pushing-{secrets.token_hex(4)}"
-    try:
-        try:
-            with path.open("wb") as file:
-                file.writelines([frames.pack(replace(code, function=None)), code.function or b""])
-        except OSError as error:
-            raise ClusterError(f"Cannot keep the values in {path}: {error.strerror}.") from None
-        del code
-        yield str(path)
-    finally:
-        path.unlink(missing_ok=True)
+    return pickling.pack(dict(values), "The values", parts).in_file(connection.folder.path)
 
 
 def _input(prompt: str) -> str | None:

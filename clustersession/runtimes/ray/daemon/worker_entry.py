@@ -36,7 +36,8 @@ def enter_job() -> None:
         listed = program.env.get("PYTHONPATH", "").split(os.pathsep)
         sys.path[:0] = [*script, program.folder, *map(os.path.abspath, filter(None, listed))]
         if launch.code_path:
-            code: Code = frames.unpack(Code, Path(launch.code_path).read_bytes())
+            with open(launch.code_path, "rb") as file:
+                code: Code = frames.read(Code, file)
             sources = code.sources.items()
             pinned_imports.freeze_imports(
                 {n: Source(program.locate(s.path), s.text) for n, s in sources}

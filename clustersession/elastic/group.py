@@ -1,5 +1,6 @@
 """One attempt's process group and store, as one rank has them."""
 
+import itertools
 import json
 import re
 import sys
@@ -77,16 +78,36 @@ class Group:
         return self._store
 
     def exchange(self, value: T) -> list[T]:
-        """Every rank's value. It goes through the store, so it needs no process group."""
+        """Every rank's value, which the caller must not change. It goes through the store, so it
+        needs no process group.
+
+        Rank 0 reads them all, and tells the others each distinct one once. So where most are equal,
+        the cost for all ranks together grows with their number, and not with its square.
+        """
         self._round, self._asked = self._round + 1, False
-        keys = [f"exchange/{self._round}/{rank}" for rank in range(self.seat.world_size)]
-        # The values are signed, since a directive can hold an edit's code.
-        attempt = f"attempt {self.seat.attempt} at port {self.seat.port}"
-        purposes = [f"{key} of {attempt}" for key in keys]
-        own: Any = signatures.signed(codec.to_line(value), purposes[self.seat.rank])
-        self.store.set(keys[self.seat.rank], own)
-        texts = map(signatures.verified, self.store.multi_get(keys), purposes)
-        return [codec.decode(type(value), json.loads(text)) for text in texts]
+        own, whole = codec.to_json(value, []), f"exchange/{self._round}"
+        if self.seat.rank == 0:
+            texts = [own, *self._read([f"{whole}/{r}" for r in range(1, self.seat.world_size)])]
+            numbers = {text: number for number, text in enumerate(dict.fromkeys(texts))}
+            runs = [(numbers[text], len(list(same))) for text, same in itertools.groupby(texts)]
+            self._write(whole, json.dumps([distinct := list(numbers), runs]))
+        else:
+            self._write(f"{whole}/{self.seat.rank}", own)
+            distinct, runs = json.loads(*self._read([whole]))
+        values = [codec.decode(type(value), json.loads(text)) for text in distinct]
+        return list(itertools.chain.from_iterable([values[n]] * count for n, count in runs))
+
+    def _write(self, key: str, text: str) -> None:
+        """It is signed, since a directive can hold an edit's code."""
+        signed: Any = signatures.signed(text.encode(), self._purpose(key))
+        self.store.set(key, signed)
+
+    def _read(self, keys: list[str]) -> list[str]:
+        found = zip(keys, self.store.multi_get(keys) if keys else (), strict=True)
+        return [str(signatures.verified(data, self._purpose(key)), "utf-8") for key, data in found]
+
+    def _purpose(self, key: str) -> str:
+        return f"{key} of attempt {self.seat.attempt} at port {self.seat.port}"
 
     def connect(self, device: torch.device) -> None:
         """Call it after an exchange. A death in gloo's own start cannot be interrupted, so that
@@ -148,28 +169,31 @@ class Group:
         place = f"meeting/{self._round}"
         if not self._asked:
             self._asked = True
-            if self.store.check(self._arrive(place, self.store)):
+            self.store.set(self._flag_of(self.seat.rank, place), "")
+            # Anybody could add to the count. It only spares all but the last rank the check.
+            is_last = self.store.add(self.flag(place), 1) >= self.seat.world_size
+            if is_last and self.store.check(self._flags(place)):
                 self.store.set(self.flag(f"{place}/at/{step + 1}"), "")
         return self.store.check([self.flag(f"{place}/at/{step}")])
 
     def all_arrive(self, place: str, seconds: float, store: dist.Store | None = None) -> bool:
         """Whether all ranks get to this place in time. Another thread brings its own `store`."""
         deadline, store = time.monotonic() + seconds, store or self.store
-        flags = self._arrive(f"{place}/{self._round}", store)
+        flags = self._flags(f"{place}/{self._round}")
+        store.set(flags[self.seat.rank], "")
         while not (arrived := store.check(flags)) and time.monotonic() < deadline:
             time.sleep(0.002)
         return arrived
 
     def flag(self, name: str) -> str:
         """A key in the store that says something by being there. No stranger can work it out."""
-        purpose = f"flag {name} of attempt {self.seat.attempt} at port {self.seat.port}"
-        return signatures.signed(b"", purpose).hex()
+        return signatures.signed(b"", self._purpose(f"flag {name}")).hex()
 
-    def _arrive(self, place: str, store: dist.Store) -> list[str]:
-        """Sets this rank's flag and returns every rank's. Anybody could add to a counter."""
-        flags = [self.flag(f"{place}/rank/{rank}") for rank in range(self.seat.world_size)]
-        store.set(flags[self.seat.rank], "")
-        return flags
+    def _flag_of(self, rank: int, place: str) -> str:
+        return self.flag(f"{place}/rank/{rank}")
+
+    def _flags(self, place: str) -> list[str]:
+        return [self._flag_of(rank, place) for rank in range(self.seat.world_size)]
 
     def barrier(self) -> None:
         """Returns once every rank is here, and has no collective in flight."""
@@ -230,7 +254,7 @@ class Group:
         if self.communicators and not self.closed.is_set():
             self.communicators.abort()
 
-    def close(self, orderly: bool = False) -> None:
+    def close(self, orderly: bool = False, in_background: bool = False) -> None:
         """An `orderly` end lets NCCL finish its sends, but waits for ever if a peer has died."""
         while self.before_closing:
             self.before_closing.pop()(orderly and not self.aborted)
@@ -238,7 +262,7 @@ class Group:
         if self.communicators and (self.aborted or not orderly):
             self.communicators.close()
         self.control = None  # first, so that `forget_groups` drops the last reference
-        torch_private.forget_groups()
+        torch_private.forget_groups(in_background and not self.uses_nccl)
         self._store, self.connected = None, False
         if getattr(sys.excepthook, "__module__", "").startswith("torch.distributed"):
             sys.excepthook = self._excepthook  # or each attempt would add another "[rank0]:"

@@ -213,7 +213,8 @@ class RecoveryManager:
 
     def recover_from(self, error: BaseException) -> None:
         self._supervisor.abort(self.group)  # so that no peer is left waiting for us
-        text = "".join(traceback.format_exception(error, limit=-8))
+        is_explained = self.group.seat.attempt in self._supervisor.loop_order.broken
+        text = "" if is_explained else "".join(traceback.format_exception(error, limit=-8))
         self._supervisor.announce(phase="broken", error=text)
         torch_private.forget_unscaling(self.state.scaler)
         self._leave_attempt(cleanly=False)
@@ -309,7 +310,7 @@ class RecoveryManager:
     def _leave_attempt(self, cleanly: bool) -> None:
         self.joined = False
         self.strategy.leave_attempt(cleanly)
-        self._supervisor.close_group()
+        self._supervisor.close_group(in_background=True)
 
     def _leave_job(self) -> None:
         """Returns only if this rank is called back, because what it holds is nowhere else."""

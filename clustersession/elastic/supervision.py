@@ -116,10 +116,10 @@ class Supervisor:
     def abort(self, group: Group) -> None:
         group.abort()
 
-    def close_group(self) -> None:
+    def close_group(self, in_background: bool = False) -> None:
         group, self.group = self.group, None
         if group:
-            group.close()
+            group.close(in_background=in_background)
 
     def _abort_on_request(self, group: Group, store: dist.Store) -> None:
         with log_and_ignore(dist.DistError):  # the launcher ends a job whose store has gone
@@ -183,11 +183,11 @@ class SessionSupervisor(Supervisor):
         # Until it is connected, a new socket may as well be one of the script's own.
         group.abort(None if group.connected else self.loop_order.addresses or None)
 
-    def close_group(self) -> None:
+    def close_group(self, in_background: bool = False) -> None:
         with self._changed:  # so that no socket of the next group is taken for one of this
             group, self.group = self.group, None
         if group:
-            group.close()
+            group.close(in_background=in_background)
 
     def abort_current_group(self) -> None:
         with self._changed:

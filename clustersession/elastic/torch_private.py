@@ -1,7 +1,10 @@
 """Every use that the elastic loop and cells make of torch's private interfaces."""
 
+import atexit
 import contextlib
 import functools
+import threading
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -16,6 +19,9 @@ from torch.nn.parallel import DistributedDataParallel
 from clustersession.model import versions
 
 versions.require("torch", torch.__version__, "cells and the elastic loop")
+
+_CLOSING_SECONDS = 2.0
+_closing = weakref.WeakSet[threading.Thread]()
 
 
 def detach_reducer(model: DistributedDataParallel) -> None:
@@ -125,15 +131,29 @@ def another_connection(store: Any) -> dist.Store:
     return connection
 
 
-def forget_groups() -> None:
-    """Group names come from a counter, which a failed start leaves ahead of a fresh process's."""
+def forget_groups(in_background: bool = False) -> None:
+    """Group names come from a counter, which a failed start leaves ahead of a fresh process's.
+
+    Gloo takes 20 ms to end its threads, which can happen `in_background`.
+    """
     if dist.is_initialized():
         # A backend's destructor joins threads that may need the interpreter's lock. It releases
         # that lock only when Python drops the last reference, so we hold one until the end.
         backends = [_backends(group) for group in c10d._world.pg_map]
         dist.destroy_process_group()
-        backends.clear()
+        if in_background:
+            _closing.add(thread := threading.Thread(target=backends.clear, daemon=True))
+            thread.start()
+        else:
+            backends.clear()
     c10d._world.group_count = 0
+
+
+@atexit.register
+def _finish_closing() -> None:
+    """A destructor must not end during Python's own. One that gloo has stuck never ends at all."""
+    for thread in list(_closing):
+        thread.join(_CLOSING_SECONDS)
 
 
 def skip_shutdown(group: dist.ProcessGroup) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from clustersession.model.debug import log_and_ignore
+from clustersession.model.errors import ClusterError
 from clustersession.protocol import frames
 from clustersession.protocol.rank import Fork, Forked, Warmed
 from clustersession.rank.stores import wait_for_store
@@ -53,6 +54,8 @@ def _import_torch() -> None:
     os.environ[check] = "1"
     for module in _MODULES:
         importlib.import_module(module)
+    with log_and_ignore(ClusterError):  # this torch is too old for it, and plain scripts still run
+        importlib.import_module("clustersession.elastic")
     del os.environ[check]
     if chosen is not None:
         os.environ[check] = chosen

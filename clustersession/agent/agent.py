@@ -73,7 +73,7 @@ class Agent:
         self._ports = Ports()
         self._reserve = Reserve(facts.folder)
         self._prober = Prober(self._uplink.status_changed)
-        self._newest_worker = 0
+        self._newest_worker = self._looks = 0
         self._code = JobCodeFile(self._launcher.code_path, self._files, self._reserve)
         self._orders = NodeOrders()
         self._tasks = TaskOwner(_exit_after_crash)
@@ -91,7 +91,6 @@ class Agent:
             if running:
                 self._sample(running)
             self._unattended.note(is_working=any(map(self._is_working, running)))
-            self._uplink.heartbeat()
             self._reserve.refill()
 
     def _keep_own_files(self) -> None:
@@ -169,6 +168,7 @@ class Agent:
 
     def _follow(self, orders: NodeOrders) -> None:
         self._orders = orders
+        self._uplink.keep_pace(orders.pace)
         if orders.debug:
             self._start_debug_log()
         if new := sum(order.id > self._newest_worker for order in orders.workers):
@@ -196,12 +196,14 @@ class Agent:
         return worker
 
     def _sample(self, running: list[Worker]) -> None:
-        census = self._tracker.census()
+        census, self._looks = self._tracker.census(), self._looks + 1
+        is_due = self._looks % max(1, round(self._uplink.pace.hold)) == 0
         for worker in running:
             if tree := census.get(worker.root):
                 worker.record_saves(tree)
                 for sample in worker.samples(tree, self._gpus):
-                    self._uplink.spool.add(sample)
+                    if is_due:
+                        self._uplink.spool.add(sample)
         self._gpus.refresh()
 
     async def _send_stacks(self, asked: AskStacks) -> None:

@@ -15,6 +15,7 @@ _HELD_PORTS = 4  # a used port stays held until rank 0 has surely bound it
 _PROBE_SECONDS = 2.0
 _PAUSE_SECONDS = 1.0
 _SLOW_SECONDS = 60.0
+_URGENT_SECONDS, _URGENT_DELAYS = 0.7, (0.0, 0.2, 0.4)
 
 
 class Ports:
@@ -58,6 +59,7 @@ class Prober:
         for peer in set(peers) - self._watches.keys():
             self._watches[peer] = asyncio.create_task(self._watch(peer))
         listed = {peer.identity for peer in peers}
+        self._slow_since = {at: since for at, since in self._slow_since.items() if at[0] in listed}
         self._publish({name: found for name, found in self.reach.items() if name in listed})
 
     async def _watch(self, peer: Peer) -> None:
@@ -73,7 +75,8 @@ class Prober:
 
     async def _answers(self, peer: Peer, address: str) -> bool:
         """An agent that is starved of CPU is slow, not dead, for a long while."""
-        answer, place = await _probe(peer, address), (peer.identity, address)
+        probing = _probe_urgently(peer, address) if peer.urgent else _probe(peer, address)
+        answer, place = await probing, (peer.identity, address)
         if answer is not None:
             self._slow_since.pop(place, None)
             return answer
@@ -99,22 +102,55 @@ async def answer_probes(address: str, identity: str) -> int:
     return port
 
 
-async def _probe(peer: Peer, address: str) -> bool | None:
+async def _probe_urgently(peer: Peer, address: str) -> bool | None:
+    """TCP would take a second to send a lost packet again, so new connections stand in for that.
+
+    A host's kernel accepts them however busy its CPUs are.
+    """
+
+    async def probe_after(delay: float) -> bool | None:
+        await asyncio.sleep(delay)
+        return await _probe(peer, address, _URGENT_SECONDS - delay)
+
+    tries = [asyncio.create_task(probe_after(delay)) for delay in _URGENT_DELAYS]
+    try:
+        for finished in asyncio.as_completed(tries):
+            if (answer := await finished) is not False:
+                return answer
+        return False
+    finally:
+        for each in tries:
+            each.cancel()
+
+
+async def _probe(peer: Peer, address: str, seconds: float = _PROBE_SECONDS) -> bool | None:
     """It must say who it is, since a bridge's address can be the same on every host.
 
     None is a host that accepts the connection, and an agent that says nothing in time.
     """
-    loop, greeting = asyncio.get_running_loop(), f"{peer.identity}\n".encode()
     with socket.socket() as line:
         line.setblocking(False)
         try:
             with contextlib.suppress(BlockingIOError):
                 line.connect((address, peer.port))
-            return await asyncio.wait_for(loop.sock_recv(line, 256), _PROBE_SECONDS) == greeting
-        except asyncio.TimeoutError:
+            await _until_readable(line, seconds)
+            return line.recv(256) == f"{peer.identity}\n".encode()
+        except BlockingIOError:
             with log_and_ignore(OSError):
                 line.getpeername()
                 return None
         except OSError:
             pass
         return False
+
+
+async def _until_readable(line: socket.socket, seconds: float) -> None:
+    """Before Python 3.12, `wait_for` swallows a cancellation that comes with its result."""
+    loop, woken = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(line, woken.set)
+    timer = loop.call_later(seconds, woken.set)
+    try:
+        await woken.wait()
+    finally:
+        timer.cancel()
+        loop.remove_reader(line)

@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import IO
 
 from clustersession.model.orders import Label
@@ -20,6 +20,7 @@ MEMORY_BYTES = 32 << 20  # a flood's worth between two acknowledgements
 DISK_BYTES = 1 << 30
 FILE_BYTES = 16 << 20  # a file's room is given back when all of it is stored
 SPARE_BYTES = 256 << 20  # of the disk, left for the ranks
+_HELD_BYTES, _RECORD_BYTES = 64 << 10, 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +59,7 @@ class Spool:
     def __init__(self, folder: str, on_record: Callable[[], None]) -> None:
         self._folder, self._on_record = folder, on_record
         self._open: list[Record] = []
+        self._room = _HELD_BYTES  # in the open batch, while it may wait
         self._batches: deque[bytes | _OnDisk | _Gap] = deque()
         self._ends: dict[IO[bytes], int] = {}  # of the files, the oldest first
         self._in_memory = self._on_disk = 0
@@ -65,14 +67,23 @@ class Spool:
 
     def add(self, record: Record) -> None:
         self._open.append(record)
+        if isinstance(record, Output | Reports):
+            self._room -= len(record.lines) + _RECORD_BYTES
+        elif not isinstance(record, Sample):
+            self._room = 0
         self._on_record()
 
-    def close_batch(self) -> None:
+    @property
+    def can_wait(self) -> bool:
+        """Whether the open batch is small, and nobody waits for any of its records."""
+        return self._room > 0
+
+    def close_batch(self, join: bool = False) -> None:
         """Make a batch of the records so far."""
-        records, self._open = self._open, []
+        records, self._open, self._room = self._open, [], _HELD_BYTES
         if not records:
             return
-        frame = frames.pack(Batch(self.last + 1, tuple(records)))
+        frame = frames.pack(Batch(self.last + 1, tuple(joined(records) if join else records)))
         kept = self._keep(frame, must_keep=any(map(_must_be_kept, records)))
         if kept is not None:
             self._append(kept)
@@ -136,6 +147,32 @@ class Spool:
         self._ends[file] = end + len(frame)
         self._on_disk += len(frame)
         return _OnDisk(file, end, len(frame))
+
+
+def joined(records: list[Record]) -> list[Record]:
+    """One record for each rank's reports, and for each run of a stream's lines, at its end's time.
+
+    The controller pays for each record.
+    """
+    fewer: list[Record] = []
+    last: dict[tuple[type, Label], int] = {}  # the place of each rank's last record of a kind
+    for record in records:
+        if isinstance(record, Output | Reports):
+            place = last.get(key := (type(record), record.label))
+            if place is not None and (both := _join(fewer[place], record)):
+                fewer[place] = both
+                continue
+            last[key] = len(fewer)
+        fewer.append(record)
+    return fewer
+
+
+def _join(earlier: Record, later: Output | Reports) -> Record | None:
+    if isinstance(earlier, Output) and isinstance(later, Output):
+        is_same = (earlier.worker, earlier.stream) == (later.worker, later.stream)
+        return replace(later, lines=earlier.lines + later.lines) if is_same else None
+    assert isinstance(earlier, Reports)
+    return replace(later, lines=earlier.lines + later.lines)
 
 
 def _must_be_kept(record: Record) -> bool:

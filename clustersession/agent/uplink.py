@@ -7,7 +7,7 @@ from collections.abc import Callable
 from clustersession.agent.spool import Spool
 from clustersession.model.debug import log_and_ignore
 from clustersession.model.errors import ProtocolError
-from clustersession.model.orders import NodeOrders
+from clustersession.model.orders import NodeOrders, Pace
 from clustersession.model.records import Record
 from clustersession.model.status import NodeStatus
 from clustersession.protocol import frames
@@ -36,13 +36,16 @@ class Uplink:
     def __init__(
         self, folder: str, status: Callable[[], NodeStatus], obey: Callable[[Instruction], None]
     ) -> None:
-        self.spool = Spool(folder, self._flush_soon)
+        self.spool = Spool(folder, self._flush_in_time)
         self._status, self._obey = status, obey
         self._loop = asyncio.get_running_loop()
         self._sink: asyncio.StreamWriter | None = None
         self._epoch = self._sent = self._damaged = 0
         self._status_changed = self._flush_due = self._spoke = False
         self._backlog: asyncio.Task[None] | None = None
+        self.pace = Pace()
+        self._beat = self._loop.call_later(self.pace.heartbeat, self._heartbeat)
+        self._held: asyncio.TimerHandle | None = None  # sends the records that are held back
 
     @property
     def linked(self) -> bool:
@@ -61,10 +64,11 @@ class Uplink:
         if self._sink:
             self._sink.write(frames.pack(question))
 
-    def heartbeat(self) -> None:
-        if self._sink and not self._spoke and self._backlog is None:
-            self._sink.write(frames.pack(Heartbeat()))
-        self._spoke = False
+    def keep_pace(self, pace: Pace) -> None:
+        if pace != self.pace:
+            self.pace = pace
+            self._beat.cancel()
+            self._heartbeat()
 
     async def drain(self) -> None:
         self._flush()
@@ -122,6 +126,18 @@ class Uplink:
         self._sent = max(hello.received, self.spool.forgotten)
         self.status_changed()
 
+    def _heartbeat(self) -> None:
+        if self._sink and not self._spoke and self._backlog is None:
+            self._sink.write(frames.pack(Heartbeat()))
+        self._spoke = False
+        self._beat = self._loop.call_later(self.pace.heartbeat, self._heartbeat)
+
+    def _flush_in_time(self) -> None:
+        if not (self.pace.hold and self.spool.can_wait):
+            self._flush_soon()
+        elif self._held is None:
+            self._held = self._loop.call_later(self.pace.hold, self._flush)
+
     def _flush_soon(self) -> None:
         if not self._flush_due:
             self._flush_due = True
@@ -129,7 +145,10 @@ class Uplink:
 
     def _flush(self) -> None:
         self._flush_due = False
-        self.spool.close_batch()
+        if self._held:
+            self._held.cancel()
+            self._held = None
+        self.spool.close_batch(join=bool(self.pace.hold))
         sink = self._sink
         if sink is None or sink.is_closing():
             return

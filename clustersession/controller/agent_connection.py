@@ -1,13 +1,14 @@
 """The controller's side of one agent's life, across as many links as that takes."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from clustersession.controller.recorder import Recorder
 from clustersession.model.errors import ClusterError, Hopeless
-from clustersession.model.orders import NO_JOB, NodeOrders
+from clustersession.model.orders import NO_JOB, NodeOrders, Pace
 from clustersession.model.specs import Allocation
 from clustersession.protocol import frames
 from clustersession.protocol.agent import (
@@ -26,11 +27,12 @@ from clustersession.protocol.agent import (
     Update,
 )
 from clustersession.providers import Link
-from clustersession.scheduler.events import Event, Heard, Observed
+from clustersession.scheduler.events import Event, Heard, Late, Observed
 from clustersession.transport.dialer import Dialer
 from clustersession.transport.handshake import AgentGone, why_ended
 
-SILENCE_SECONDS = 3.0  # three heartbeats
+SILENCE_SECONDS = 3.0  # or three heartbeats, if that is longer
+_MISSED_BEATS = 3
 _REDIAL_SECONDS = (0.1, 10.0)
 _REFUSED_SECONDS = 60.0  # before a login that needed a person is tried again
 _DEAD_LINK_SECONDS = 30.0
@@ -48,6 +50,7 @@ class ConnectionContext:
     code_of: Callable[[int, int], JobCode]  # by job and offset
     step_down: Callable[[], None]
     doubt: Callable[[], asyncio.Future[None] | None]
+    batch_turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class AgentConnection:
@@ -64,7 +67,8 @@ class AgentConnection:
         self._heard_at, self._silent = time.monotonic(), False
         self._linked_at = 0.0
         self._met = False  # this agent has spoken, to us or to an earlier controller
-        self._ending = self._has_notice = False
+        self._ending = self._has_notice = self._late = False
+        self._heartbeat = Pace().heartbeat
 
     @property
     def caught_up(self) -> bool:
@@ -92,8 +96,11 @@ class AgentConnection:
             self._context.recorder.finish_lines(self._node)
 
     def command(self, orders: NodeOrders) -> None:
-        if orders != self._orders:
-            self._orders = orders
+        before, self._orders = self._orders, orders
+        if orders is not before and orders != before:
+            if orders.pace.heartbeat < self._heartbeat and not self._silent:
+                self._heard_at = time.monotonic()  # it has yet to learn of the quicker pace
+            self._heartbeat = orders.pace.heartbeat
             self._to_workers = {
                 w.id: b for w in orders.workers if (b := self._to_workers.get(w.id))
             }
@@ -114,13 +121,15 @@ class AgentConnection:
         self._send(Shutdown())
         return self._link is not None and self._met and not self._silent
 
-    def tick(self) -> None:
+    def tick(self, now: float) -> None:
+        """`now` is a time by which all that had arrived has been read."""
         stored = self._context.recorder.stored(self._agent)
         if stored > self._acknowledged:
             self._acknowledged = stored
             self._send(Ack(stored))
-        now = time.monotonic()
-        if self._met and now - self._heard_at > SILENCE_SECONDS:
+        if self._met and now - self._heard_at > max(
+            SILENCE_SECONDS, _MISSED_BEATS * self._heartbeat
+        ):
             self._fall_silent()
         if (
             self._link
@@ -128,6 +137,12 @@ class AgentConnection:
             and now - max(self._heard_at, self._linked_at) > _DEAD_LINK_SECONDS
         ):
             self._link.reader.set_exception(ClusterError("its link has gone quiet"))
+
+    def check_lateness(self, now: float) -> None:
+        patience = _MISSED_BEATS * self._heartbeat
+        if not self._late and patience < SILENCE_SECONDS and now - self._heard_at > patience:
+            self._late = True
+            self._context.post(Late(self._node, self._boot, late=True))
 
     async def _ask_provider(self) -> None:
         """Its reason for a loss, such as a cancelled job, says more than the peers' probes do."""
@@ -160,6 +175,8 @@ class AgentConnection:
                 message = await frames.receive(FromAgent, link.reader)
                 if isinstance(message, Update) and message.status.has_notice:
                     await self._ask_about_notice()
+                elif isinstance(message, Batch) and self._orders and self._orders.pace.hold:
+                    await self._wait_for_turn()
                 self._hear(message)
         except EOFError:
             raise await why_ended(link) from None
@@ -167,12 +184,21 @@ class AgentConnection:
             self._link = None
             await link.close()
 
+    async def _wait_for_turn(self) -> None:
+        """Thousands of batches in a row would keep clients and statuses waiting."""
+        self._heard_at = math.inf  # the wait is ours, and no silence of the node's
+        async with self._context.batch_turn:
+            await asyncio.sleep(0)
+
     def _hear(self, message: FromAgent) -> None:
         context = self._context
         self._heard_at, self._met = time.monotonic(), True
         if self._silent:
             self._silent = False
             context.post(Heard(self._node, self._boot, silent=False))
+        if self._late:
+            self._late = False
+            context.post(Late(self._node, self._boot, late=False))
         match message:
             case Batch():
                 context.recorder.add_batch(self._node, self._agent, message)

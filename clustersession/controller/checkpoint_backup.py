@@ -108,7 +108,7 @@ class CheckpointBackup:
         file = f"{name}/{checkpoint_names.METADATA}" if name.is_sharded else str(name)
 
         async def has_it(peer: str) -> bool:
-            async with self._folders.connect(peer) as link:
+            async with self._folders.connect(peer, nested=True) as link:
                 return bool(await (await self._on_node(task, peer, link)).stat(file))
 
         if peer and is_outside(task.checkpoints):

@@ -19,8 +19,8 @@ class ChildRanks:
         view = replace(view, load=sample.load, role=label.role)
         self._seen[node, label.pid] = (time.monotonic(), view)
 
-    def at_work(self, snapshot: Snapshot) -> list[RankView]:
-        oldest = time.monotonic() - _FRESH_SECONDS
+    def at_work(self, snapshot: Snapshot, hold: float) -> list[RankView]:
+        oldest = time.monotonic() - _FRESH_SECONDS * max(1, hold)
         self._seen = {key: seen for key, seen in self._seen.items() if seen[0] > oldest}
         if not self._seen:
             return []

@@ -21,6 +21,7 @@ from clustersession.controller.pacer import Pacer
 from clustersession.controller.recorder import Recorder
 from clustersession.controller.runtimes import RuntimeControllers, Urgency
 from clustersession.controller.saved_endings import saved_endings
+from clustersession.controller.state_rows import StateRows
 from clustersession.history import takeover
 from clustersession.history.sessions import Owner, SessionFolder
 from clustersession.history.writer import Writer
@@ -33,7 +34,6 @@ from clustersession.model.records import Progress
 from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.snapshot import ENDED, JobView, Snapshot, TimelineEvent
 from clustersession.model.specs import Term
-from clustersession.protocol import frames
 from clustersession.protocol.agent import AskStacks
 from clustersession.protocol.requests import Accepted, Submit
 from clustersession.providers import Desk, find_provider
@@ -50,7 +50,8 @@ from clustersession.scheduler.events import (
     Tick,
 )
 from clustersession.scheduler.files_state import CancelTransfer, StartTransfer
-from clustersession.scheduler.orders import orders_for_nodes
+from clustersession.scheduler.orders import Orders
+from clustersession.scheduler.pacing import usual_pace
 from clustersession.scheduler.state import State
 from clustersession.scheduler.turn import (
     Allocate,
@@ -79,10 +80,11 @@ class Controller:
         self._record = record = folder.record()
         self.writer = Writer(folder.path)
         self.service_token = folder.service_token()
-        self._saved = self.writer.state()
-        self.state: State = (
-            frames.unpack(State, self._saved)
-            if self._saved
+        self._rows, saved = StateRows(), self.writer.state()
+        self._is_adopting = bool(saved)
+        self.state = (
+            self._rows.load(saved.values())
+            if saved
             else State(record.spec, record.spec.nodes, record.capacity)
         )
         self.monitor = JobMonitor(self.state, self.post, self._ask_stacks)
@@ -106,12 +108,14 @@ class Controller:
             self.step_down,
             provider.doubt,
         )
-        self.fleet = Fleet(context, provider, state, self.folders)
+        self.fleet = Fleet(context, provider, state, self.folders, self.until)
         self._file_tasks = FileTasks(state, record.id, self.folders, self.fleet, self.post)
         self.runtimes = RuntimeControllers(self, self._die)
+        self._orders = Orders(record.id, self.service_token)
         self._turns: list[Turn] = []  # not stored yet
         self._effects: list[Effect] = []  # stored, and not begun yet
         self._flushed: object = None
+        self._ticks = 0
         self._pacer, self._undecided = Pacer(self._act), False
         self._alarm: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
@@ -127,13 +131,15 @@ class Controller:
         endings = list(saved_endings(self._folder.path, self.state))
         for ending in endings:
             self._turns.append(scheduler.record_event(self.state, ending.observed, ending.time))
-        self.post(Adopted() if self._saved else Tick())
+        self.post(Adopted() if self._is_adopting else Tick())
         for ending in endings:
             ending.record(self.recorder)
         self._pacer.now()
         self.fleet.fence_all()
         tasks = TaskOwner(self._die)
         tasks.start(self._keep_flushing())
+        if self.state.spec.remote:
+            tasks.start(self.fleet.watch_for_lateness())
         while not self.ended.done():
             await asyncio.wait([self.ended], timeout=1)
             self._tick()
@@ -214,7 +220,7 @@ class Controller:
             if job.state not in ENDED and (latest := self.progress(job.id)):
                 jobs[index] = replace(job, step=latest.step, values=latest.values)
         ranks = tuple(map(self.recorder.with_latest, view.ranks))
-        children = self.recorder.child_ranks.at_work(view)
+        children = self.recorder.child_ranks.at_work(view, usual_pace(self.state).hold)
         ranks += tuple(self.recorder.with_latest(each, own_load=True) for each in children)
         view = replace(view, jobs=tuple(jobs), ranks=ranks, version=self.version)
         if not self.state.stopped:  # the last one is stored, and holds no runtime's classes
@@ -235,13 +241,15 @@ class Controller:
                 await asyncio.wait_for(self.until(lambda: self.fleet.caught_up), _CATCH_UP_SECONDS)
 
     def _tick(self) -> None:
-        self.recorder.tick(snapshot := self.snapshot())
-        self.monitor.tick(snapshot)
+        self._ticks += 1
+        if self._ticks % max(1, round(usual_pace(self.state).hold)) == 0:  # there is no news sooner
+            self.recorder.tick(snapshot := self.snapshot())
+            self.monitor.tick(snapshot)
+            self.recorder.forget_all_but(self._present_attempts())
         self.recorder.commit()
         self.fleet.tick()
         for runtime in self.runtimes:
             runtime.tick()
-        self.recorder.forget_all_but(self._present_attempts())
         if self._undecided:
             self._pacer.soon()
 
@@ -310,8 +318,7 @@ class Controller:
             effects, self._effects = self._effects, []
             for effect in effects:
                 self._start(effect)
-            orders = orders_for_nodes(self.state, self._record.id, self.service_token)
-            self.fleet.command(orders)
+            self.fleet.command(self._orders.for_nodes(self.state))
             self._view = snapshot_of(self.state)
             self.monitor.notice_failures()
             events = [effect for effect in effects if isinstance(effect, TimelineEvent)]
@@ -345,7 +352,7 @@ class Controller:
             while self._to_archive:
                 self.writer.archive_job(self._to_archive[0])
                 del self._to_archive[0]
-            self.writer.save_state(frames.pack(self.state))
+            self.writer.save_state(self._rows.changes(self.state))
         self.recorder.commit()
         if self._flushed != (counters := self.state.counters):
             self._flushed = counters

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Coroutine
+import time
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from clustersession.controller.agent_connection import AgentConnection, ConnectionContext
@@ -15,6 +16,7 @@ from clustersession.model.specs import Allocation
 from clustersession.protocol.agent import AskStacks, ToWorker
 from clustersession.providers import KeepsDisks, Provider
 from clustersession.scheduler.events import Allocated, Fenced, Lost, Released
+from clustersession.scheduler.pacing import usual_pace
 from clustersession.scheduler.state import Node, State
 
 _LAST_OUTPUT_SECONDS = 2.0
@@ -23,17 +25,25 @@ _END_SECONDS = 60.0
 _SILENT_END_SECONDS = 3.0
 _RELEASED_END_SECONDS = 15.0
 _LAST_TRY_SECONDS = 10.0  # a host that has just come back may need a new login, on a busy machine
+_LATENESS_SECONDS = 0.1  # between two looks
+_RECOVERY_SECONDS = 0.3
 _FENCE_SECONDS = (1.0, 30.0)
 _log = logging.getLogger(__name__)
 
 
 class Fleet:
     def __init__(
-        self, context: ConnectionContext, provider: Provider, state: State, folders: Folders
+        self,
+        context: ConnectionContext,
+        provider: Provider,
+        state: State,
+        folders: Folders,
+        until: Callable[[Callable[[], bool]], Awaitable[None]],
     ) -> None:
+        self._until = until
         self._context, self._provider = context, provider
         self._state, self._folders = state, folders
-        self._background = TaskOwner()
+        self._background, self._ticked_at = TaskOwner(), time.monotonic()
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._connections: dict[str, AgentConnection] = {}
 
@@ -97,8 +107,20 @@ class Fleet:
         return node in self._connections and self._connections[node].ask(question)
 
     def tick(self) -> None:
+        """It is called every second. After a stall of our own, messages wait to be read."""
+        read_until = min(time.monotonic(), self._ticked_at + 1)
         for connection in list(self._connections.values()):
-            connection.tick()
+            connection.tick(read_until)
+        self._ticked_at = time.monotonic()
+
+    async def watch_for_lateness(self) -> None:
+        while True:
+            before = time.monotonic()
+            await asyncio.sleep(1 if usual_pace(self._state).hold else _LATENESS_SECONDS)
+            # After a stall of our own, their heartbeats may be waiting to be read.
+            if (now := time.monotonic()) - before < 2 * _LATENESS_SECONDS:
+                for connection in self._connections.values():
+                    connection.check_lateness(now)
 
     def _next(self, node: Node, work: Coroutine[Any, Any, None]) -> None:
         self._tasks[node.name] = asyncio.create_task(work)
@@ -111,7 +133,19 @@ class Fleet:
             asyncio.get_running_loop().call_later(patience, _cancel_for_good, task)
         return task
 
+    async def _let_jobs_recover(self) -> None:
+        """Starting or clearing a local node would take the CPUs from the ranks that regroup."""
+
+        def have_recovered() -> bool:
+            jobs = self._state.running_jobs
+            return not any(job.disturbance and not (job.waiting or job.outcome) for job in jobs)
+
+        if not self._state.spec.remote and not have_recovered():
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._until(have_recovered), _RECOVERY_SECONDS)
+
     async def _allocate(self, name: str, boot: int) -> None:
+        await self._let_jobs_recover()
         try:
             self._context.post(Allocated(name, await self._provider.allocate(name)))
         except Exception as error:
@@ -134,7 +168,10 @@ class Fleet:
     async def _release(
         self, node: Node, keep_files: bool, before: "asyncio.Task[None] | None"
     ) -> None:
+        was_lost = before is not None and before.done()
         await _wait_for_end(before)
+        if was_lost:
+            await self._let_jobs_recover()
         dialer, clean, problems = self._context.dialer, True, []
         self._folders.disconnect(node.name)
         try:

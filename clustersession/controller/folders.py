@@ -20,6 +20,7 @@ from clustersession.transport.dialer import Dialer
 
 _OPEN_SECONDS = 300.0  # `setup` may have to run, and a login may ask a question
 _IDLE_SECONDS = 90.0
+_MOST_IN_USE, _MOST_IDLE = 512, 2048  # links, which each take descriptors
 
 
 @dataclass
@@ -32,9 +33,10 @@ class Folders:
     def __init__(self, state: State, dialer: Dialer, session_folder: Path) -> None:
         self._state, self._dialer, self._records = state, dialer, session_folder / RECORDS
         self.session_folder = session_folder
-        self._paths: dict[tuple[str, str], str] = {}  # by node and folder
+        self._paths: dict[str, dict[str, str]] = {}  # by node and folder
         self._workspaces: dict[str, Workspace] = {}
         self._idle: dict[str, _IdleLink] = {}
+        self._in_use = asyncio.Semaphore(_MOST_IN_USE)
         self._closing = TaskOwner()
         self.chunks_moved: Counter[str] = Counter()  # by node
 
@@ -48,7 +50,9 @@ class Folders:
         if not self._state.spec.remote:
             return folder
         files = self._state.files.nodes.get(node)
-        known = self._paths.get((node, folder)) or (files.paths.get(folder) if files else None)
+        known = self._paths.get(node, {}).get(folder) or (
+            files.paths.get(folder) if files else None
+        )
         return known or (None if os.path.isdir(folder) else folder)
 
     async def locate(self, node: str, host: RemoteHost, folder: str) -> Location:
@@ -56,27 +60,32 @@ class Folders:
         if (path := self.known_path(node, folder)) is None:
             is_same = await is_shared(folder, host)
             path = folder if is_same else self._dialer.copies_folder(node) + folder
-            self._paths[node, folder] = path
+            self._paths.setdefault(node, {})[folder] = path
         return Location(host, path)
 
     @contextlib.asynccontextmanager
-    async def connect(self, node: str) -> AsyncIterator[RemoteHost]:
-        """A node that has a copy is asked again within seconds, so one link to it stays open."""
-        host = await self._take_idle(node) or await self._open(node)
-        is_sound, before = False, host.chunks_moved
-        try:
-            yield host
-            is_sound = True
-        except FileError:
-            is_sound = True
-            raise
-        finally:
-            self.chunks_moved[node] += host.chunks_moved - before
-            if is_sound and host.is_reusable and self._is_worth_a_link(node):
-                timer = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self.disconnect, node)
-                self._idle[node] = _IdleLink(host, timer)
-            else:
-                await host.close()
+    async def connect(self, node: str, nested: bool = False) -> AsyncIterator[RemoteHost]:
+        """A node that has a copy is asked again within seconds, so one link to it stays open.
+
+        A caller that holds a link already must say `nested`, or all could wait for each other.
+        """
+        async with contextlib.nullcontext() if nested else self._in_use:
+            host = await self._take_idle(node) or await self._open(node)
+            is_sound, before = False, host.chunks_moved
+            try:
+                yield host
+                is_sound = True
+            except FileError:
+                is_sound = True
+                raise
+            finally:
+                self.chunks_moved[node] += host.chunks_moved - before
+                if is_sound and host.is_reusable and self._is_worth_a_link(node):
+                    loop = asyncio.get_running_loop()
+                    timer = loop.call_later(_IDLE_SECONDS, self.disconnect, node)
+                    self._idle[node] = _IdleLink(host, timer)
+                else:
+                    await host.close()
 
     def disconnect(self, node: str) -> None:
         if idle := self._idle.pop(node, None):
@@ -87,7 +96,7 @@ class Folders:
         """Its copies are gone."""
         if host := await self._take_idle(node):
             await host.close()
-        self._paths = {key: path for key, path in self._paths.items() if key[0] != node}
+        self._paths.pop(node, None)
         for workspace in list(self._workspaces.values()):
             await workspace.forget(node)
 
@@ -126,9 +135,10 @@ class Folders:
         node = self._state.nodes.get(name)
         if node is None or node.phase == "releasing" or name in self._idle:
             return False
+        if len(self._idle) >= _MOST_IDLE:
+            return False
         files = self._state.files.nodes.get(name)
-        paths = {f: p for (n, f), p in self._paths.items() if n == name}
-        paths.update(files.paths if files else {})
+        paths = self._paths.get(name, {}) | (files.paths if files else {})
         has_copy = any(folder != path for folder, path in paths.items())
         allocation = self.allocation_of(name)
         will_need_one = allocation.disposable and not paths  # as after the start's checkup

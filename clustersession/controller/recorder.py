@@ -118,8 +118,9 @@ class Recorder:
 
     def with_latest(self, rank: RankView, own_load: bool = False) -> RankView:
         report = self._reports.get(label := Label(rank.job, rank.attempt, rank.rank))
-        return replace(
-            rank,
+        return RankView(  # `replace` would take twice as long, for each rank of each snapshot
+            *(rank.job, rank.attempt, rank.rank, rank.node, rank.pid, rank.state, rank.warm),
+            role=rank.role,
             step=report.step if report else None,
             values=report.values if report else {},
             step_seconds=self._trends.step_seconds(label),
@@ -209,6 +210,6 @@ class Recorder:
             known = Progress(*attempt, report.step, report.time, report.step)
         # Another rank, or a later call in the same step, can have values that this one lacks.
         if report.step >= known.step:
-            values = {**known.values, **own}
-            self._progress[attempt] = replace(known, step=report.step, values=values)
+            first, values = (known.first_step, known.first_time), {**known.values, **own}
+            self._progress[attempt] = Progress(*attempt, *first, report.step, values)
             self._news.add(attempt)

@@ -49,6 +49,8 @@ class Writer:
         self.journal = Journal(folder, self.database)
         self.missing: Counter[str] = Counter()  # for the full disk, by kind of record
         self._gaps: set[tuple[Label, str]] = set()  # the gaps that the log already marks
+        self._state_rows: dict[int, bytes | None] = {}  # changed since the last commit
+        self._is_state_written = True
         self._levels, self._spikes = Levels(), Spikes()
         self._curves = CurveWriter(self.database, self.journal)
         self._thinners: dict[tuple[str, int | None], Thinner] = {}
@@ -58,12 +60,19 @@ class Writer:
     def last_chunk(self) -> int:
         return self._logs.end
 
-    def state(self) -> bytes | None:
-        row = self.database.execute("SELECT frame FROM state").fetchone()
-        return row[0] if row else None
+    def state(self) -> dict[int, bytes]:
+        """Its rows, in the order of their ids."""
+        query = "SELECT id, frame FROM state WHERE frame IS NOT NULL ORDER BY id"
+        return dict(self.database.execute(query))
 
-    def save_state(self, frame: bytes) -> None:
-        self.journal.change("REPLACE INTO state VALUES (0, ?)", (frame,), key="state")
+    def save_state(self, rows: Mapping[int, bytes | None]) -> None:
+        """None removes a row. One statement makes all changes since the last commit, or none."""
+        self._state_rows.update(rows)
+        self._is_state_written = False
+        self.journal.change(
+            "REPLACE INTO state VALUES (?, ?)", *self._state_rows.items(), key="state"
+        )
+        self._is_state_written = True
 
     def add_job(self, job: int, spec: JobSpec) -> None:
         program = replace(spec.program, env=conceal(spec.program.env))
@@ -177,18 +186,29 @@ class Writer:
     def commit(self) -> None:
         self._curves.flush()
         self.journal.commit()
+        if self._is_state_written and not self.database.in_transaction:
+            self._remove_empty_rows()
         # Only now, so that the stored index never names a file that is gone.
         if self._logs.is_over_cap and not self.database.in_transaction:
             self._logs.drop_before(self._number("SELECT MIN(id) FROM chunks"))
 
     def close(self) -> None:
         """Close the history for good, without the values of `env=`, which may be secrets."""
-        if state := self.state():
-            self.save_state(frames.pack(_without_env(frames.unpack(Any, state))))
+        rows = self.state().items()
+        self.save_state(
+            {id: frames.pack(_without_env(frames.unpack(Any, row))) for id, row in rows}
+        )
         self._curves.flush()
         self._logs.close()
         self.journal.close()
         database.close_for_good(self.database)
+
+    def _remove_empty_rows(self) -> None:
+        gone = [(id,) for id, frame in self._state_rows.items() if frame is None]
+        self._state_rows = {}
+        if gone:
+            self.journal.change("DELETE FROM state WHERE id = ? AND frame IS NULL", *gone)
+            self.journal.commit()
 
     def _index(self, end: int, size: int, chunk: Chunk, stream: str) -> None:
         row = (end, size, chunk.time, chunk.node, stream, *vars(chunk.label).values())

@@ -121,6 +121,15 @@ class Peer:
     addresses: tuple[str, ...]  # first the one that its ranks use
     port: int
     suspect: bool = False
+    urgent: bool = False  # a job stands still for it, so its host has little time to answer
+
+
+@dataclass(frozen=True)
+class Pace:
+    """In seconds."""
+
+    heartbeat: float = 1.0
+    hold: float = 0.0  # between two batches of output, and two samples of load
 
 
 @dataclass(frozen=True)
@@ -129,6 +138,7 @@ class NodeOrders:
     used_ports: tuple[int, ...] = ()
     peers: tuple[Peer, ...] = ()
     debug: bool = False  # send the agent's debug log to the controller
+    pace: Pace = Pace()
 
 
 @dataclass(frozen=True)

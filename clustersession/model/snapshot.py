@@ -6,7 +6,7 @@ An ended session's last snapshot is stored, so a new field needs a default.
 from dataclasses import dataclass, field
 from typing import Literal
 
-from clustersession.model.metrics import Load
+from clustersession.model.metrics import NO_LOAD, Load
 from clustersession.model.orders import NO_JOB
 from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.status import Split
@@ -93,7 +93,7 @@ class RankView:
     state: str
     warm: bool
     step: int | None = None
-    load: Load = field(default_factory=Load)
+    load: Load = NO_LOAD
     values: dict[str, float] = field(default_factory=dict)
     step_seconds: float | None = None
     role: str = ""

@@ -10,7 +10,7 @@ from clustersession.protocol import codec
 if TYPE_CHECKING:  # ranks read frames too, and have no use for asyncio
     import asyncio
 
-VERSION = 2
+VERSION = 3
 MAX_BYTES = 1 << 30
 _MAGIC = b"cs"
 _HEADER = struct.Struct("!2sHII")  # magic, version, size of the JSON, size of the rest

@@ -157,7 +157,7 @@ def begin_attempt(turn: Turn, job: JobRecord, seated: Sequence[tuple[WorkerRecor
     job.attempt_since, job.waiting, job.alarm = turn.now, "", None
     for worker, seat in seated:
         worker.seat = seat
-        worker.attempts.append(seat.attempt)
+        worker.attempts += (seat.attempt,)
     explanations.begin_attempt(turn.state, job, [worker for worker, _ in seated])
     nodes = list(dict.fromkeys(worker.node for worker, _ in seated))
     where = ", ".join(nodes) if len(nodes) <= 8 else counted(len(nodes), "node")

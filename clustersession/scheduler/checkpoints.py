@@ -53,10 +53,13 @@ def is_held_back(state: State, job: JobRecord, worker: WorkerRecord) -> bool:
     """Whether it must stay, since the state is nowhere else and cannot be saved."""
     if job.outcome or not worker.holds or worker.stop_within is not None:
         return False
-    if any(w.holds and state.nodes[w.node].usable for w in job.active_workers()):
-        return False
     backup = state.files.transfer(BackUpCheckpoint, worker.node, job.id, job.spec.program.folder)
-    return bool(worker.loop and worker.loop.save_error) or bool(backup and backup.cause == "file")
+    cannot_save = (worker.loop and worker.loop.save_error) or (backup and backup.cause == "file")
+    return bool(cannot_save) and not is_held_by_a_staying_node(state, job)
+
+
+def is_held_by_a_staying_node(state: State, job: JobRecord) -> bool:
+    return any(w.holds and state.nodes[w.node].usable for w in job.active_workers())
 
 
 def keep_for_later(state: State) -> None:

@@ -35,6 +35,15 @@ class Heard:
 
 
 @dataclass(frozen=True)
+class Late:
+    """A node that is watched closely has missed a few heartbeats, or has spoken again."""
+
+    node: str
+    boot: int
+    late: bool
+
+
+@dataclass(frozen=True)
 class Lost:
     node: str
     boot: int | None  # None means the node's present boot
@@ -143,7 +152,7 @@ class Adopted:
     """A new controller has taken over the stored state."""
 
 
-NodeEvent = Allocated | Observed | Heard | Lost | Released | Noticed | Recalled | Suspended
+NodeEvent = Allocated | Observed | Heard | Late | Lost | Released | Noticed | Recalled | Suspended
 WatchEvent = Calmed | Alarmed | Inspected | FileMissed
 OwnEvent = Fenced | Charged | Tick | Adopted
 Event = NodeEvent | WatchEvent | OwnEvent | FileEvent | Progress | Noted | RuntimeData

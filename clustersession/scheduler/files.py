@@ -70,7 +70,8 @@ def reconcile(turn: Turn) -> None:
         for own in use.jobs.values():
             tasks += _checkpoint_tasks(turn, own)
     tasks += files_release.review(turn)
-    _run(turn, [t for t in tasks if t.node in files.nodes and t.node not in files.released])
+    released = set(files.released)
+    _run(turn, [task for task in tasks if task.node in files.nodes and task.node not in released])
 
 
 def with_files(state: State, node: str, order: WorkerOrder) -> WorkerOrder:

@@ -59,8 +59,9 @@ def link_failure(state: State, name: str) -> Transfer | None:
 def review(turn: Turn) -> list[FileTask]:
     """Release the nodes that may go, and return the tasks that the others wait for."""
     state, files = turn.state, turn.state.files
+    released = set(files.released)
     for node in state.nodes.values():
-        if node.phase == "releasing" and node.name not in files.released:
+        if node.phase == "releasing" and node.name not in released:
             _release_if_safe(turn, node)
     for name in [name for name in files.nodes if name not in state.nodes and state.stopping]:
         _try_a_last_time(turn, name)

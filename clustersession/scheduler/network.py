@@ -1,6 +1,8 @@
 """Who can reach whom: which address each node uses, and which node has to go in a partition."""
 
 from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from clustersession.scheduler import attempts
 from clustersession.scheduler.elastic_failures import break_attempts
@@ -11,35 +13,41 @@ NEIGHBOURS = 4  # on each side, so that probing costs a node the same in a sessi
 SETTLE_SECONDS = 1.5  # for all the cuts of one fault to be reported
 ONE_SIDED_SECONDS = 6.0  # a node that does not report its side may be dead, and not yet silent
 
+T = TypeVar("T")
 Ring = dict[str, list[Node]]
 
 
-def ring_of(state: State) -> Ring:
-    """For each node whose agent is up, the nodes that it probes. They probe it in turn."""
-    up = [node for node in state.nodes.values() if node.facts and node.phase != "releasing"]
-    if len(up) <= 2 * NEIGHBOURS:
-        return {node.name: up[:place] + up[place + 1 :] for place, node in enumerate(up)}
-    around = up[-NEIGHBOURS:] + up + up[:NEIGHBOURS]
-    return {
-        node.name: around[place - NEIGHBOURS : place] + around[place + 1 : place + NEIGHBOURS + 1]
-        for place, node in enumerate(up, NEIGHBOURS)
-    }
+def nodes_up(state: State) -> list[Node]:
+    """Those whose agent is up, in the order of the ring."""
+    return [node for node in state.nodes.values() if node.facts and node.phase != "releasing"]
 
 
-def doubted(state: State, ring: Ring) -> Ring:
+def neighbours_in(ring: list[T]) -> Iterator[list[T]]:
+    return (_neighbours(ring, place) for place in range(len(ring)))
+
+
+def ring_of(state: State, chosen: Callable[[Node], object] = bool) -> Ring:
+    """For each chosen node whose agent is up, the nodes that it probes. They probe it in turn."""
+    up = nodes_up(state)
+    return {node.name: _neighbours(up, place) for place, node in enumerate(up) if chosen(node)}
+
+
+def doubted(state: State) -> Ring:
     """The part of the ring whose nodes some probe has failed to reach."""
-    missed = {
-        identity
-        for node in state.nodes.values()
-        for identity, results in node.reach.items()
-        if False in results.values()
-    }
-    return {n: ring[n] for n in ring if attempts.facts_of(state.nodes[n]).identity in missed}
+    missed = {identity for node in state.nodes.values() for identity in node.misses}
+    return ring_of(state, lambda node: attempts.facts_of(node).identity in missed) if missed else {}
+
+
+def _neighbours(ring: list[T], place: int) -> list[T]:
+    if len(ring) <= 2 * NEIGHBOURS:
+        return ring[:place] + ring[place + 1 :]
+    near = range(place - NEIGHBOURS, place + NEIGHBOURS + 1)
+    return [ring[other % len(ring)] for other in near if other != place]
 
 
 def is_probed(node: Node) -> bool:
-    """An address that the provider vouches for is doubted only while its node is silent."""
-    return node.silent or not (node.allocation and node.allocation.address)
+    """An address that the provider vouches for is doubted only while its node is not heard."""
+    return node.unheard or not (node.allocation and node.allocation.address)
 
 
 def is_checked(node: Node, ring: Ring) -> bool:
@@ -57,7 +65,7 @@ def choose_interfaces(turn: Turn, ring: Ring) -> None:
     """A node keeps its interface while that works, and otherwise takes the best one that does."""
     for name, peers in ring.items():
         node = turn.state.nodes[name]
-        outcomes = [peer for peer in peers if not peer.silent and not is_cut(peer, node)]
+        outcomes = [peer for peer in peers if not peer.unheard and not is_cut(peer, node)]
         failing = [(p, a) for p in outcomes for a, ok in _results(p, node).items() if not ok]
         failed = {address for _, address in failing}
         working = [i for i in attempts.facts_of(node).interfaces if i.address not in failed]
@@ -75,13 +83,16 @@ def choose_interfaces(turn: Turn, ring: Ring) -> None:
 def evictions(turn: Turn, ring: Ring) -> list[tuple[Node, str]]:
     """The nodes to evict now, each with the reason."""
     state = turn.state
-    spared = {name for job in state.running_jobs for name in _only_copy_out_of_sight(state, job)}
+    jobs = state.running_jobs if ring else ()
+    spared = {name for job in jobs for name in _only_copy_out_of_sight(state, job)}
     cuts: set[tuple[str, str]] = set()
     lost = []
     for name, peers in ring.items():
-        node, watchers = state.nodes[name], [peer for peer in peers if not peer.silent]
+        node, watchers = state.nodes[name], [peer for peer in peers if not peer.unheard]
         blind = [peer for peer in watchers if is_cut(peer, node) and name not in spared]
-        if node.silent and blind and len(blind) == len(watchers):
+        # Where most nodes are late, the fault may be a short one of the few that are heard.
+        is_absent = node.silent or (node.late and 2 * len(watchers) >= len(peers))
+        if is_absent and blind and len(blind) == len(watchers):
             lost.append((node, "neither the controller nor any other node can reach it"))
         elif is_probed(node):
             cuts |= {(min(name, peer.name), max(name, peer.name)) for peer in blind}
@@ -112,7 +123,7 @@ def _only_copy_out_of_sight(state: State, job: JobRecord) -> set[str]:
     is_broken = any(worker.failed_at is not None for worker in workers)  # then it is not training
     members = {w.node for w in workers if w.holds}
     members = members or {w.node for w in workers if w.alive and not is_broken}
-    return members if all(state.nodes[name].silent for name in members) else set()
+    return members if all(state.nodes[name].unheard for name in members) else set()
 
 
 def _least_connected(state: State, cuts: set[tuple[str, str]]) -> tuple[Node, str]:

@@ -58,14 +58,15 @@ def reconcile(turn: Turn) -> None:
 def finish_drains(turn: Turn) -> None:
     """Restart or release the nodes that the job has moved off, or should have by now."""
     state = turn.state
-    for node in list(state.nodes.values()):
-        if node.drain is None:
-            continue
-        job = state.job_on(node.name)
-        of_job = job.workers.values() if job else ()
-        workers = [w for w in of_job if w.node == node.name and not w.status.gone]
+    draining = [node for node in state.nodes.values() if node.drain]
+    served = _jobs_and_workers(state) if draining else {}
+    jobs = state.running_jobs if draining else ()
+    held = {job.id: checkpoints.is_held_by_a_staying_node(state, job) for job in jobs}
+    for node in draining:
+        assert node.drain is not None
+        job, workers = served.get(node.name, (None, []))
         deadline = node.drain.since + (
-            _drain_seconds(state, job, workers) if job else DRAIN_SECONDS
+            _drain_seconds(job, workers, held[job.id]) if job else DRAIN_SECONDS
         )
         if node.retiring and node.term and not state.stopping:
             deadline = max(deadline, node.term.ends_at)  # its successor may be slow to set up
@@ -92,10 +93,22 @@ def finish_drains(turn: Turn) -> None:
         turn.note("stopped", "The session has stopped.")
 
 
+def _jobs_and_workers(state: State) -> dict[str, tuple[JobRecord, list[WorkerRecord]]]:
+    """Each node's job, and those of the job's workers there that are not gone."""
+    served: dict[str, tuple[JobRecord, list[WorkerRecord]]] = {}
+    for job in reversed(state.running_jobs):
+        served.update({name: (job, []) for name in job.held_nodes()})
+        for worker in job.workers.values():
+            if not worker.status.gone:
+                served[worker.node][1].append(worker)
+    return served
+
+
 def boot(turn: Turn, node: Node) -> None:
     node.phase, node.since = "booting", turn.now
     node.facts = node.drain = node.interface = None
-    node.silent, node.warmed, node.reach, node.detail = False, False, {}, ""
+    node.silent = node.late = node.warmed = False
+    node.reach, node.misses, node.detail = {}, (), ""
     node.ports = node.used_ports = ()
     turn.effects.append(Boot(node.name, node.boot))
 
@@ -170,14 +183,16 @@ def stop_session(turn: Turn, message: str) -> None:
 def _check_network(turn: Turn) -> None:
     state = turn.state
     while True:
-        doubted = _without_suspended(turn, network.doubted(state, ring := network.ring_of(state)))
+        doubted = _without_suspended(turn, network.doubted(state))
         if not (evictions := network.evictions(turn, doubted)):
             break
         for node, reason in evictions:
+            node.silent = node.unheard  # so that its release does not wait long for it
             lose(turn, node, reason)
     network.choose_interfaces(turn, doubted)
-    for node in state.nodes.values():
-        if node.phase == "booting" and node.warmed and network.is_checked(node, ring):
+    ring = network.ring_of(state, lambda node: node.phase == "booting" and node.warmed)
+    for node in map(state.nodes.__getitem__, ring):
+        if network.is_checked(node, ring):
             node.phase, node.detail, state.boot_failures = "ready", "", 0
             where = f" on {node.allocation.host}" if node.allocation and state.spec.remote else ""
             turn.note("node_ready", f"{node.name} is ready{where}.", node.name)
@@ -237,8 +252,7 @@ def _lose_workers(turn: Turn, node: Node, cause: str) -> None:
         service.lose_node(turn, node, cause)
 
 
-def _drain_seconds(state: State, job: JobRecord, workers: list[WorkerRecord]) -> float:
-    held_elsewhere = any(w.holds and state.nodes[w.node].usable for w in job.active_workers())
+def _drain_seconds(job: JobRecord, workers: list[WorkerRecord], held_elsewhere: bool) -> float:
     if any(worker.holds_shard or (worker.holds and not held_elsewhere) for worker in workers):
         return HANDOVER_SECONDS
     return DRAIN_SECONDS + job.spec.grace

@@ -29,6 +29,7 @@ from clustersession.scheduler.events import (
     FileMissed,
     Heard,
     Inspected,
+    Late,
     Lost,
     NodeEvent,
     Noted,
@@ -110,6 +111,8 @@ def _about_node(turn: Turn, node: Node, event: NodeEvent) -> None:
                 turn.note("node_silent", f"{node.name} does not answer.", node.name)
             else:
                 turn.note("node_heard", f"{node.name} answers again.", node.name)
+        case Late(boot=node.boot, late=late):
+            node.late = late
         case Observed(boot=node.boot, status=status):
             _node_status(turn, node, status)
 
@@ -119,6 +122,7 @@ def _node_status(turn: Turn, node: Node, status: NodeStatus) -> None:
         nodes.lose(turn, node, status.problem)
         return
     node.facts, node.ports, node.reach = status.facts, status.ports, status.reach
+    node.misses = tuple(peer for peer, found in status.reach.items() if False in found.values())
     node.warmed, node.interface = status.ready, node.interface or status.facts.interfaces[0]
     node.used_ports = tuple(port for port in node.used_ports if port in status.ports)
     job = turn.state.job_on(node.name) if status.has_notice else None
@@ -159,7 +163,7 @@ def _loop_status(
     elastic.trained |= now.holds
     elastic.first_size = elastic.first_size or now.first_size
     elastic.checkpoints, job.total_steps = now.checkpoints, now.total_steps or job.total_steps
-    worker.attempts = [attempt for attempt in worker.attempts if attempt >= now.attempt]
+    worker.attempts = tuple(attempt for attempt in worker.attempts if attempt >= now.attempt)
     elastic.kept_in = now.kept_in
     checkpoints.observe(turn, job, worker, now, before)
     if now.saved is not None and now.saved != (before and before.saved):
@@ -216,7 +220,8 @@ def _adopt(turn: Turn) -> None:
     files_outcomes.adopt(turn)
     jobs.judge_ended(turn)
     for node in turn.state.nodes.values():
-        node.silent, node.since, node.reach = False, turn.now, {}
+        node.silent = node.late = False
+        node.since, node.reach, node.misses = turn.now, {}, ()
         if node.phase == "requested":
             turn.effects.append(Allocate(node.name))
         elif node.phase != "releasing":

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from clustersession.model.checkpoint_names import run_id
 from clustersession.model.orders import Label, LoopOrder, NodeOrders, Peer, WorkerOrder
-from clustersession.model.specs import FIRST_SIZE_VARIABLE, JOINING_VARIABLE
-from clustersession.scheduler import attempts, checkpoints, expiry, files, network, spending
+from clustersession.model.specs import FIRST_SIZE_VARIABLE, JOINING_VARIABLE, JobSpec
+from clustersession.scheduler import attempts, checkpoints, expiry, files, network, pacing, spending
+from clustersession.scheduler.memo import Memo
 from clustersession.scheduler.policy import PlacedWorker, Plan, PlanContext, policy_of
 from clustersession.scheduler.state import JobRecord, Node, State, WorkerRecord
 
@@ -23,28 +25,103 @@ class OrderContext:
     money_ends: float | None
 
 
-def orders_for_nodes(state: State, session_id: str, token: str = "") -> dict[str, NodeOrders]:
-    ring = network.ring_of(state)
-    up = {name: state.nodes[name] for name in ring}
-    peers = {name: _peer(node) for name, node in up.items()}
-    probed = {name for name, node in up.items() if network.is_probed(node)}
-    addresses = {address for peer in peers.values() for address in peer.addresses}
-    if len(addresses) > _MOST_ADDRESSES:
-        addresses = {node.address for node in up.values()}
-    listed = tuple(sorted(addresses)) if len(addresses) <= _MOST_ADDRESSES else ()
-    context = OrderContext(session_id, token, listed, spending.runs_out_at(state))
-    workers: dict[str, list[WorkerOrder]] = {name: [] for name in up}
-    for node, order in _worker_orders(state, context):
-        workers[node].append(files.with_files(state, node, order))
-    return {
-        name: NodeOrders(
-            tuple(sorted(orders, key=lambda order: order.id)),
-            up[name].used_ports,
-            tuple(peers[peer.name] for peer in ring[name] if peer.name in probed),
-            state.debug,
+class Orders:
+    """Works out an order again only if something that it follows from has changed."""
+
+    def __init__(self, session_id: str, token: str = "") -> None:
+        self._session_id, self._token = session_id, token
+        self._peers: Memo[str, Peer] = Memo()
+        self._workers: Memo[int, WorkerOrder] = Memo()
+        self._jobs: Memo[int, object] = Memo()  # a mark for each version of what its workers share
+        self._nodes: Memo[str, NodeOrders] = Memo()
+        self._ring: list[Peer | None] = []  # None for a node that is not probed
+        self._neighbours: list[tuple[Peer, ...]] = []
+
+    def for_nodes(self, state: State) -> dict[str, NodeOrders]:
+        """Orders that are as before are the same objects as before."""
+        up = network.nodes_up(state)
+        peers = [
+            self._peers.get(n.name, (n.facts, n.interface, n.silent, n.late), _peer, n) for n in up
+        ]
+        context = OrderContext(
+            self._session_id, self._token, _addresses(up, peers), spending.runs_out_at(state)
         )
-        for name, orders in workers.items()
-    }
+        workers: dict[str, list[WorkerOrder]] = {node.name: [] for node in up}
+        for name, order in self._worker_orders(state, context):
+            workers[name].append(files.with_files(state, name, order))
+        usual, closer, found = pacing.usual_pace(state), pacing.closer_paces(state), {}
+        for node, neighbours in zip(up, self._probed_by(up, peers), strict=True):
+            pace = closer.get(node.name, usual)
+            parts = (workers[node.name], node.used_ports, neighbours, state.debug, pace)
+            found[node.name] = self._nodes.get(node.name, parts, _node_orders, *parts)
+        for memo in (self._peers, self._workers, self._jobs, self._nodes):
+            memo.drop_unused()
+        return found
+
+    def _probed_by(self, up: list[Node], peers: list[Peer]) -> list[tuple[Peer, ...]]:
+        ring = [peer if network.is_probed(n) else None for n, peer in zip(up, peers, strict=True)]
+        if ring != self._ring:
+            self._ring = ring
+            self._neighbours = [tuple(filter(None, near)) for near in network.neighbours_in(ring)]
+        return self._neighbours
+
+    def _worker_orders(
+        self, state: State, context: OrderContext
+    ) -> Iterator[tuple[str, WorkerOrder]]:
+        for service in state.services.values():
+            yield from service.orders(state, context)
+        for job in state.running_jobs:
+            if policy_of(job.spec.runtime).plans_alone:
+                yield from self._memoised_orders(state, job, context)
+            else:
+                for worker, plan in plans(state, job, job.workers, context.session_id):
+                    yield worker.node, worker_order(state, job, worker, plan, context)
+
+    def _memoised_orders(
+        self, state: State, job: JobRecord, context: OrderContext
+    ) -> Iterator[tuple[str, WorkerOrder]]:
+        """The inputs named here are all that `worker_order` reads, and that can change."""
+        resumed, shared = _resumed(job.spec), _shared_inputs(job, context)
+        mark, policy = self._jobs.get(job.id, shared, object), policy_of(job.spec.runtime)
+        alone = PlanContext(run_id(context.session_id, job.id), (), state)
+
+        def order_for(worker: WorkerRecord) -> WorkerOrder:
+            spec = resumed if worker.place.seat.attempt > 1 else job.spec
+            plan = policy.plan(spec, PlacedWorker.of(state, worker), alone)
+            return worker_order(state, job, worker, plan, context)
+
+        for w in job.workers.values():
+            if not w.status.gone:
+                node, late_start = state.nodes[w.node], _late_start(job, w)
+                asked = (w.seat, w.leaving, w.stop_within, w.answer, w.profiles)
+                inputs = (mark, asked, w.status.loop is None, late_start, node.interface, node.term)
+                yield w.node, self._workers.get(w.id, inputs, order_for, w)
+
+
+def _shared_inputs(job: JobRecord, context: OrderContext) -> tuple[object, ...]:
+    elastic = job.elastic
+    of_loop = elastic and (
+        elastic.directive,
+        tuple(elastic.broken),
+        elastic.interrupted_edit,
+        checkpoints.must_resume(job, elastic),
+    )
+    return (context, job.outcome, job.awaits_saves_since is None, of_loop)
+
+
+def _addresses(up: list[Node], peers: list[Peer]) -> tuple[str, ...]:
+    addresses = {address for peer in peers for address in peer.addresses}
+    if len(addresses) > _MOST_ADDRESSES:
+        addresses = {node.address for node in up}
+    return tuple(sorted(addresses)) if len(addresses) <= _MOST_ADDRESSES else ()
+
+
+def _node_orders(workers: list[WorkerOrder], *others: Any) -> NodeOrders:
+    return NodeOrders(tuple(sorted(workers, key=lambda order: order.id)), *others)
+
+
+def _resumed(spec: JobSpec) -> JobSpec:
+    return replace(spec, program=replace(spec.program, args=spec.program.args + spec.resume_args))
 
 
 def plans(
@@ -52,10 +129,7 @@ def plans(
 ) -> list[tuple[WorkerRecord, Plan]]:
     placed = {id: PlacedWorker.of(state, worker) for id, worker in workers.items()}
     context = PlanContext(run_id(session_id, job.id), list(placed.values()), state)
-    policy, spec = policy_of(job.spec.runtime), job.spec
-    resumed = replace(
-        spec, program=replace(spec.program, args=spec.program.args + spec.resume_args)
-    )
+    policy, spec, resumed = policy_of(job.spec.runtime), job.spec, _resumed(job.spec)
     return [
         (w, policy.plan(resumed if w.place.seat.attempt > 1 else spec, placed[w.id], context))
         for w in workers.values()
@@ -104,7 +178,8 @@ def worker_order(
 def _late_start(job: JobRecord, worker: WorkerRecord) -> dict[str, str]:
     """A framework's script sets itself up on a new rank as it did at the job's first size."""
     size = job.elastic.first_size if job.elastic else 0
-    if not size or worker.place.seat.port:  # only the first attempt's ranks start with a port
+    # Only the first attempt's ranks start with a port.
+    if not size or worker.place.seat.port or worker.status.pid:
         return {}
     others = [other for other in job.active_workers() if other is not worker]
     joins = any(other.holds for other in others)
@@ -115,15 +190,13 @@ def _late_start(job: JobRecord, worker: WorkerRecord) -> dict[str, str]:
     return {**variables, JOINING_VARIABLE: "1"} if joins else variables
 
 
-def _worker_orders(state: State, context: OrderContext) -> Iterator[tuple[str, WorkerOrder]]:
-    for service in state.services.values():
-        yield from service.orders(state, context)
-    for job in state.running_jobs:
-        for worker, plan in plans(state, job, job.workers, context.session_id):
-            yield worker.node, worker_order(state, job, worker, plan, context)
-
-
 def _peer(node: Node) -> Peer:
     facts = attempts.facts_of(node)
     addresses = dict.fromkeys([node.address, *(each.address for each in facts.interfaces)])
-    return Peer(facts.identity, tuple(addresses), facts.probe_port, suspect=node.silent)
+    return Peer(
+        facts.identity,
+        tuple(addresses),
+        facts.probe_port,
+        node.unheard,
+        node.late and not node.silent,
+    )

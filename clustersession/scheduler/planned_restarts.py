@@ -2,6 +2,8 @@
 will cost, and ranks that are saving finish first.
 """
 
+from dataclasses import replace
+
 from clustersession.model.words import counted
 from clustersession.scheduler import attempts
 from clustersession.scheduler.state import JobRecord, WorkerRecord
@@ -50,7 +52,7 @@ def saves_are_finished(turn: Turn, job: JobRecord, workers: list[WorkerRecord]) 
         return True
     for node in nodes:
         if node.drain:
-            node.drain.since = turn.now  # its ranks have not been told to stop yet
+            node.drain = replace(node.drain, since=turn.now)  # its ranks have not been told yet
             if turn.passed(job.awaits_saves_since + _QUIET_SECONDS):
                 node.detail = f"job {job.id} is finishing a save"
     return False

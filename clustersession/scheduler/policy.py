@@ -65,6 +65,8 @@ class Policy(ABC):
     shares_session = True
     # False where the job's own processes are not those that train.
     can_profile = True
+    # True where a plan follows from the job and the worker's place alone, so that it can be kept.
+    plans_alone = False
     # True where a loop keeps the session's checkpoint without the scheduler hearing of it.
     has_fixed_size_loops = False
 

@@ -90,6 +90,8 @@ def _start_newcomers(state: State, job: JobRecord, nodes: list[Node]) -> None:
         for w in job.workers.values()
         if not (w.status.gone and w.stop_within is not None)
     }
+    if all((n.name, slot) in taken for n in nodes for slot in range(attempts.ranks_on(n, job))):
+        return
     policy = policy_of(job.spec.runtime)
     beside = attempts.nodes_of_other_jobs(state, job, nodes)
     for node, place in attempts.placements(job, nodes, port=0, beside=beside):
@@ -112,8 +114,9 @@ def _choose_members(turn: Turn, job: JobRecord, elastic: Elastic, nodes: list[No
         workers, over
     )
     holders -= names
-    staying = [worker for worker in workers if worker.node in names | holders]
-    going = [worker for worker in workers if worker.node not in names | holders]
+    kept = names | holders
+    staying = [worker for worker in workers if worker.node in kept]
+    going = [worker for worker in workers if worker.node not in kept]
     if going:
         attempts.direct(elastic, dissolved=job.attempt, save=not held and not holders)
         attempts.disturb(turn, job, "its nodes changed")

@@ -1,4 +1,8 @@
-"""Everything that the scheduler knows. It is stored before the effects of a change run."""
+"""Everything that the scheduler knows. It is stored before the effects of a change run.
+
+The fields of a node's or a worker's record are replaced and never changed in place, so that a
+change is quick to find.
+"""
 
 import bisect
 from dataclasses import dataclass, field
@@ -19,7 +23,7 @@ from clustersession.scheduler.service import Service
 Outcome = Literal["succeeded", "failed", "cancelled"]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Drain:
     then: Literal["restart", "release"]
     since: float
@@ -35,6 +39,7 @@ class Node:
     facts: Facts | None = None
     drain: Drain | None = None
     silent: bool = False  # the controller does not hear from it
+    late: bool = False  # with its heartbeats, which makes its peers probe it at once
     warmed: bool = False
     interface: Interface | None = None
     detail: str = ""
@@ -48,10 +53,15 @@ class Node:
     ports: tuple[int, ...] = ()
     used_ports: tuple[int, ...] = ()
     reach: dict[str, dict[str, bool]] = field(default_factory=dict)
+    misses: tuple[str, ...] = ()  # the peers in `reach` that fail to answer at some address
 
     @property
     def address(self) -> str:
         return self.interface.address if self.interface else ""
+
+    @property
+    def unheard(self) -> bool:
+        return self.silent or self.late
 
     @property
     def staying(self) -> bool:
@@ -70,7 +80,7 @@ class WorkerRecord:
     status: WorkerStatus
     seat: Seat | None = None
     # Those that it is, or may still be, a member of.
-    attempts: list[int] = field(default_factory=list)
+    attempts: tuple[int, ...] = ()
     failed_at: float | None = None
     standby: bool = False  # it waits on a spare, and is no member of its job yet
     lost: bool = False  # it went down with its node

@@ -12,6 +12,7 @@ from tests.benchmarks import (
     cells,
     checkpoints,
     cluster,
+    exchanges,
     files,
     floods,
     local,
@@ -44,7 +45,7 @@ with tempfile.TemporaryDirectory() as folder:
             benchmark()
         sys.exit()
     leave_the_network()
-    with_own_sessions = (scale, trainers, sharding, spares, values)
+    with_own_sessions = (scale, exchanges, trainers, sharding, spares, values)
     for benchmark in chosen(each for module in with_own_sessions for each in module.BENCHMARKS):
         benchmark()
     on_three_nodes = (local, checkpoints, cells, pages, why, floods)

@@ -1,5 +1,6 @@
 """Start-up and partitions in the test bed."""
 
+import contextlib
 import subprocess
 import sys
 import time
@@ -9,6 +10,7 @@ import clustersession as cs
 from tests.benchmarks.launchers import WORKLOAD, Run
 from tests.benchmarks.local import ROUNDS, say, verdict
 from tests.cluster.bed import HOSTS, bed, output
+from tests.integration.helpers import messages
 
 
 def ssh_start():
@@ -37,22 +39,51 @@ def slurm_start():
 
 
 def partitions():
-    faults = {"a crash": ("crash", 1), "a node's cut": ("cut", 1), "a pair's cut": ("cut", 2)}
-    for name, (fault, count) in faults.items():
-        times = [_time_to_go_on(fault, count) for _ in range(ROUNDS)]
-        verdict("at most 10 s", say(f"SSH, from {name} to the next step", times) <= 10)
+    faults = {
+        "a crash": lambda s: bed("crash", HOSTS[0]),
+        "a node's cut": lambda s: bed("cut", HOSTS[0]),
+        "a node's freeze": _freeze,
+        "a pair's cut": lambda s: bed("cut", *HOSTS[:2]),
+    }
+    for name, fault in faults.items():
+        times, most = [_time_to_go_on(fault) for _ in range(ROUNDS)], 10 if "pair" in name else 2
+        verdict(f"at most {most} s", say(f"SSH, from {name} to the next step", times) <= most)
 
 
-def _time_to_go_on(fault, count):
+def full_load(hogs=16, seconds=30):
+    with _training() as (session, _), contextlib.ExitStack() as stack:
+        for _ in range(hogs):
+            hog = stack.enter_context(subprocess.Popen(["sh", "-c", "while :; do :; done"]))
+            stack.callback(hog.kill)
+        time.sleep(seconds)
+        lost = len(messages(session, "node_lost"))
+    verdict(f"{lost} nodes evicted in {seconds} s beside {hogs} busy processes (0)", not lost)
+
+
+def _freeze(session):
+    """Its agent and its rank are stopped."""
+    node, rank = session.nodes().iloc[0], session.ranks().iloc[0]
+    bed("on", node.host, "kill", "-STOP", str(node.pid), str(rank.pid))
+
+
+@contextlib.contextmanager
+def _training():
     with cs.start(cs.SSH(HOSTS[:3]), nodes=3, auto_replace=False, env={"OMP_NUM_THREADS": 1}) as s:
         run = Run("elastic", "small")
         s.run(WORKLOAD, args=run.args)
         run.trains_at(3, 30)
+        yield s, run
+
+
+def _time_to_go_on(fault):
+    with _training() as (session, run):
         struck = time.time()
-        bed(fault, *HOSTS[:count])
+        fault(session)
         took = run.trains_at(2, 1, after=struck) - struck
-        bed("boot", HOSTS[0]) if fault == "crash" else bed("heal")
+        bed("heal")
+        if subprocess.run(["testbed", "on", HOSTS[0], "true"], check=False).returncode:
+            bed("boot", HOSTS[0])
     return took
 
 
-BENCHMARKS = (ssh_start, slurm_start, partitions)
+BENCHMARKS = (ssh_start, slurm_start, partitions, full_load)

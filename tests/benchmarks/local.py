@@ -28,14 +28,14 @@ def verdict(name, met):
 
 
 def gaps(run, after):
-    """The times between steps, of the rank that has lived longest."""
-    oldest = run.steps()[0][1]
+    """The times between steps, of the first rank to finish one after that time."""
+    oldest = run.steps(after)[0][1]
     times = [when for when, pid, _ in run.steps(after) if pid == oldest]
     return [later - earlier for earlier, later in itertools.pairwise(times)]
 
 
 def kill(run):
-    run.trains_at(3, 30 if run.args[-1] == "small" else 8)
+    run.trains_at(3, 30 if run.args[-1] == "small" else 6)
     time.sleep(random.random())  # at any point of a step
     killed = run.kill_node()
     return run.trains_at(2, 1, after=killed) - killed
@@ -75,29 +75,33 @@ def recovery(session):
         for name, found in results.items()
     )
     verdict(
-        f"script: {torchrun / script:.0f} times faster than torchrun (15)", torchrun >= 15 * script
+        f"script: {torchrun / script:.0f} times faster than torchrun (100)",
+        torchrun >= 100 * script,
     )
-    verdict(f"loop: {torchrun / loop:.0f} times faster than torchrun (70)", torchrun >= 70 * loop)
-    verdict(f"loop: {torchft / loop:.1f} times faster than torchft (1)", loop < torchft)
+    verdict(f"loop: {torchft / loop:.1f} times faster than torchft (3)", 3 * loop <= torchft)
 
 
 def growth(session):
     ours, torchft = rounds(pause_on_add, lambda: Ours(session, "elastic"), Torchft)
     label = "Longest step while a node is added:"
     ratio = say(f"{label} the elastic loop", ours) / say(f"{label} torchft", torchft)
-    verdict(f"{ratio:.1f} times torchft's (at most 2)", ratio <= 2)
+    verdict(f"{ratio:.1f} times torchft's (under 1)", ratio < 1)
 
 
 def large(session):
-    def steps_lost(run):
-        run.trains_at(3, 8)
-        step = statistics.median(gaps(run, 0)[2:])
-        return step, kill(run) / step
+    def measure(run):
+        """A step's seconds, and in such steps a kill and the join of its replacement."""
+        run.trains_at(3, 6)
+        step, lost = statistics.median(gaps(run, 0)[2:]), kill(run)
+        run.trains_at(3, 5, after=time.time())
+        before = [when for when, _, size in run.steps() if size == 2]
+        return step, lost / step, max(gaps(run, max(before) - step / 2)) / step
 
-    [results] = rounds(steps_lost, lambda: Ours(session, "elastic", size="large"))
-    say("25M parameters: a step", [result[0] for result in results])
-    cost = say("25M parameters: SIGKILL to next step", [result[1] for result in results], "steps")
-    verdict("at most two steps' time", cost <= 2)
+    [results] = rounds(measure, lambda: Ours(session, "elastic", size="large"))
+    steps, kills, joins = zip(*results, strict=True)
+    say("400 MB of state: a step", steps)
+    verdict("at most two steps", say("SIGKILL to next step", kills, "steps") <= 2)
+    verdict("under two steps", say("The longest step while a node joins", joins, "steps") < 2)
 
 
 def step_time(launch):
@@ -119,10 +123,7 @@ def compare_step_times(name, ours, theirs, pairs):
     # Student's t at 95%, by the first term of its expansion.
     margin = (1.96 + 2.6 / (pairs - 1)) * statistics.stdev(ratios) / math.sqrt(pairs)
     print(f"Step time, {name}: {mean:+.1f}% ± {margin:.1f} ({pairs} pairs)", flush=True)
-    verdict(
-        "within 2%" + (", but the interval reaches past it" if mean + margin > 2 >= mean else ""),
-        mean <= 2,
-    )
+    verdict("under 1%, with all of its interval", mean + margin < 1)
 
 
 def script_overhead(session):

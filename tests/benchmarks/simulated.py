@@ -8,7 +8,9 @@ import contextlib
 import itertools
 import json
 import os
+import random
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -16,6 +18,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
+from clustersession.agent.spool import joined
 from clustersession.host import daemon
 from clustersession.model.metrics import Load
 from clustersession.model.records import Output, Report, Reports, Sample
@@ -23,7 +26,9 @@ from clustersession.model.specs import Allocation
 from clustersession.model.status import Facts, Interface, LoopStatus, NodeStatus, WorkerStatus
 from clustersession.protocol import codec, frames
 from clustersession.protocol.agent import Batch, Heartbeat, NodeOrders, Shutdown, ToAgent, Update
+from clustersession.protocol.operations import Operation, Quit
 from clustersession.transport.opening import Arrival
+from clustersession.transport.remote.server import Performer
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,15 @@ class Simulated:
 
     def connect(self, session, desk):
         return Provider(self.socket)
+
+    @contextlib.contextmanager
+    def quiet(self):
+        """Meanwhile the agents send heartbeats, and no records."""
+        (mark := Path(f"{self.socket}.quiet")).touch()
+        try:
+            yield
+        finally:
+            mark.unlink()
 
 
 def register(folder):
@@ -50,12 +64,12 @@ def register(folder):
 @contextlib.contextmanager
 def running(folder):
     """Starts the process that plays the agents, and yields the provider's spec."""
-    socket = str(Path(folder, "simulated.sock"))
-    argv, root = [sys.executable, "-m", __spec__.name, socket], Path(__file__).parents[2]
+    path = str(Path(folder, "simulated.sock"))
+    argv, root = [sys.executable, "-m", __spec__.name, path], Path(__file__).parents[2]
     with subprocess.Popen(argv, cwd=root, stdout=subprocess.PIPE) as agents:
         try:
             agents.stdout.read()
-            yield Simulated(socket)
+            yield Simulated(path)
         finally:
             agents.kill()
 
@@ -68,7 +82,9 @@ class Provider:
         return Allocation(f"host-{node}")
 
     async def open(self, allocation):
-        return Link(*await asyncio.open_unix_connection(self.socket))
+        line = socket.socket(socket.AF_UNIX)
+        line.connect(self.socket)  # which waits, where asyncio's fails at a full backlog
+        return Link(*await asyncio.open_unix_connection(sock=line))
 
     def doubt(self):
         pass
@@ -105,6 +121,7 @@ class Agent:
         self.batches = 0
 
     def obey(self, orders):
+        self.pace = orders.pace
         self.ports = tuple(port for port in self.ports if port not in orders.used_ports)
         self.ports += tuple(itertools.islice(self.spare_ports, 3 - len(self.ports)))
         self.workers = {order.id: self._worker(order) for order in orders.workers}
@@ -115,20 +132,27 @@ class Agent:
             self.sink.write(frames.pack(Update(status, self.batches)))
 
     async def keep_time(self):
-        """A sample, a line and a report a second."""
+        """A sample, a line and a report a second, sent at the pace that was ordered."""
+        await asyncio.sleep(random.random())
         while True:
-            await asyncio.sleep(1)
+            seconds = max(1, round(self.pace.hold))
+            for _ in range(round(seconds / self.pace.heartbeat) - 1):
+                await asyncio.sleep(self.pace.heartbeat)
+                self.sink.write(frames.pack(Heartbeat()))
+            await asyncio.sleep(self.pace.heartbeat)
             now, records = time.time(), []
-            for worker in (worker for worker in self.workers.values() if worker.loop):
+            is_quiet = os.path.exists(f"{sys.argv[1]}.quiet")
+            for worker in (w for w in self.workers.values() if w.loop and not is_quiet):
                 label, size = self.labels[worker.id], worker.loop.world_size
-                report = Report(now, label.attempt, int(now), label.rank, size, {"loss": 0.5})
-                records += (
-                    Sample(now, label, Load(100.0, 1 << 30)),
-                    Output(now, worker.id, label, "stdout", b"step %d\n" % now),
-                    Reports(label, codec.to_line(report)),
-                )
+                records.append(Sample(now, label, Load(100.0, 1 << 30)))
+                for at in (now - ago for ago in reversed(range(seconds))):
+                    report = Report(at, label.attempt, int(at), label.rank, size, {"loss": 0.5})
+                    records.append(Output(at, worker.id, label, "stdout", b"step %d\n" % at))
+                    records.append(Reports(label, codec.to_line(report)))
             self.batches += bool(records)
-            self.sink.write(frames.pack(Batch(self.batches, records) if records else Heartbeat()))
+            self.sink.write(
+                frames.pack(Batch(self.batches, joined(records)) if records else Heartbeat())
+            )
 
     def _worker(self, order):
         if order.stop_within is not None:
@@ -170,10 +194,13 @@ async def attend(source, sink):
                         agent.obey(message)
             finally:
                 clock.cancel()
+        elif request["task"] == "serve":  # they share the client's folder
+            while not isinstance(operation := await frames.receive(Operation | Quit, source), Quit):
+                sink.write(frames.pack(Performer().perform(operation)))
 
 
-async def serve(socket):
-    await asyncio.start_unix_server(attend, socket, backlog=1024)
+async def serve(path):
+    await asyncio.start_unix_server(attend, path, backlog=1024)
     os.dup2(2, 1)  # which tells the starter that it listens
     await asyncio.Event().wait()
 

@@ -1,7 +1,8 @@
 """workload.py ddp|elastic|microbatches|torchft LOG STEPS small|large
 
-A 64-256-256-10 MLP with Adam and a global batch of 48, or one of 25M parameters. A 16 ms sleep
-stands for a GPU's work. Every rank appends the time and world size of each finished step to LOG.
+A 64-256-256-10 MLP with Adam and a global batch of 48, or a wider one with 400 MB of state.
+A 16 ms sleep stands for a GPU's work. Every rank appends the time and world size of each finished
+step to LOG.
 """
 
 import os
@@ -14,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 mode, log_path, steps, size = sys.argv[1:]
-width = 256 if size == "small" else 4960
+width = 256 if size == "small" else 5740
 torch.manual_seed(0)
 model = nn.Sequential(
     nn.Linear(64, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 10)

@@ -53,7 +53,8 @@ def test_a_run_that_ends_long_before_the_laptop_returns_is_not_run_again(tmp_pat
         assert on(busy, f"find {TEMP} -name .env")
         kill_controller(s)
         (tmp_path / "go").touch()
-        until(lambda: not bed("ps", idle) and not on(busy, f"find {TEMP} -name .env"))
+        until(lambda: not on(busy, f"find {TEMP} -name .env"))
+        until(lambda: not bed("ps", idle))
         job.wait(PATIENCE)
         assert (job.attempt, printed(job)) == (1, ["began", "ended"])
         assert Path("model").read_text() == "weights\n"

@@ -15,12 +15,12 @@ import psutil
 import pytest
 
 import clustersession as cs
+from clustersession.controller.state_rows import StateRows
 from clustersession.history import database
 from clustersession.model.orders import Directive, Edit, Seat
 from clustersession.protocol import frames
 from clustersession.protocol.agent import DamagedMessage, FromAgent
 from clustersession.protocol.requests import Refused, Reply
-from clustersession.scheduler.state import State
 from tests.engines import open_mpi
 from tests.exposure import STRANGER, commands_with, listeners, needs_root, open_to_a_stranger
 from tests.integration.helpers import (
@@ -84,7 +84,8 @@ def state_of(session):
         for file in session._async._connection.folder.path.glob("history.sqlite*"):
             shutil.copy(file, copy)
         with contextlib.closing(database.open_for_writing(Path(copy))) as history:
-            return frames.unpack(State, history.execute("SELECT frame FROM state").fetchone()[0])
+            rows = history.execute("SELECT frame FROM state WHERE frame NOT NULL ORDER BY id")
+            return StateRows().load(frame for (frame,) in rows)
 
 
 def ports_of(session):
@@ -254,7 +255,7 @@ def test_a_value_in_the_store_counts_only_with_the_signature_for_its_place():
         return Group(Seat(1, 0, 2, LOOPBACK, port), lambda _: store, None).exchange(Directive())
 
     store, edit = dist.HashStore(), Directive(edit=Edit(1, "print()"))
-    store.set("exchange/1/0", "")
+    store.set("exchange/1", "")
     with pytest.raises(cs.ClusterError, match="signature"):  # but rank 1 has left its value
         Group(Seat(1, 1, 2, LOOPBACK, 1), lambda _: store, None).exchange(edit)
     assert exchange(store, port=1) == [Directive(), edit]

@@ -187,7 +187,7 @@ def test_only_the_newest_events_and_commands_are_kept(writer, monkeypatch):
 def test_what_a_full_database_refused_is_not_lost(writer):
     writer.commit()
     add(writer, b"before\n")
-    writer.save_state(state := frames.pack({"nodes": 1}))
+    writer.save_state(state := {0: frames.pack({"nodes": 1})})
     writer.database.execute("PRAGMA max_page_count = 1")  # no more than it has
     with pytest.raises(writing.StorageError):
         writer.add_event(TimelineEvent(0, "kind", None, "x" * 100_000))

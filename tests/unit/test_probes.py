@@ -1,23 +1,47 @@
 import asyncio
 import socket
 
-from clustersession.agent.network import Prober
+import pytest
+
+from clustersession.agent.network import Prober, answer_probes
 from clustersession.model.orders import Peer
 
 
-def reach(port):
+def reach(port, urgent):
     async def probe():
         told = asyncio.Event()
         prober = Prober(told.set)
-        prober.obey((Peer("node", ("127.0.0.1",), port, suspect=True),))
+        prober.obey((Peer("node", ("127.0.0.1",), port, suspect=True, urgent=urgent),))
         await told.wait()
         return prober.reach["node"]["127.0.0.1"]
 
     return asyncio.run(probe())
 
 
-def test_an_agent_that_is_slow_to_answer_is_not_out_of_reach_and_a_closed_port_is():
+@pytest.mark.parametrize("urgent", [False, True])
+def test_an_agent_that_is_slow_to_answer_is_not_out_of_reach_and_a_closed_port_is(urgent):
     with socket.create_server(("127.0.0.1", 0)) as starved:
         port = starved.getsockname()[1]
-        assert reach(port)
-    assert not reach(port)
+        assert reach(port, urgent)
+    assert not reach(port, urgent)
+
+
+def test_a_probe_that_is_called_off_just_as_its_answer_comes_does_end():
+    """One that went on would keep an abandoned agent from exiting."""
+
+    async def is_ended_after(turns):
+        port = await answer_probes("127.0.0.1", "node")
+        prober, others = Prober(lambda: None), asyncio.all_tasks()
+        prober.obey((Peer("node", ("127.0.0.1",), port),))
+        [watch] = asyncio.all_tasks() - others
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        prober.obey(())
+        for _ in range(20):
+            await asyncio.sleep(0)
+        return watch.done()
+
+    async def in_every_turn():
+        return [turns for turns in range(15) if not await is_ended_after(turns)]
+
+    assert asyncio.run(in_every_turn()) == []

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 
+from clustersession.model.orders import Pace
 from clustersession.model.specs import Term
-from clustersession.scheduler.events import Heard, Noticed
+from clustersession.scheduler.events import Heard, Late, Noticed
 from tests.unit.world import ECHO, NETWORKS, World
 
 
@@ -57,6 +58,35 @@ def test_a_silent_node_is_evicted_when_all_other_ranks_have_failed_over_it():
     world.agents["node-1"].cut = True
     world.settle(30)
     assert (world.job.state, ranks_on(world)) == ("running", ["node-0", "node-2"])
+
+
+@pytest.mark.parametrize(("is_reached", "lost"), [(True, []), (False, ["node-2"])])
+def test_a_node_that_is_late_goes_at_once_if_no_peer_reaches_it(is_reached, lost):
+    world = running(folder="shared")
+    assert world.orders["node-2"].pace.heartbeat < 1
+    world.event(Late("node-2", 1, late=True))
+    assert [peer.urgent for peer in world.orders["node-0"].peers] == [False, True]
+    world.agents["node-2"].cut = not is_reached
+    world.move("node-0")
+    assert "node_lost" not in world.kinds()
+    world.move("node-1")
+    assert [event.node for event in world.events if event.kind == "node_lost"] == lost
+
+
+def test_one_node_that_is_heard_does_not_hurry_out_all_the_others():
+    world = running(nodes=4, folder="shared")
+    for name in ("node-1", "node-2", "node-3"):
+        world.agents[name].cut = True
+        world.event(Late(name, 1, late=True))
+    world.move("node-0")
+    world.wait(2)
+    assert "node_lost" not in world.kinds()
+
+
+def test_the_nodes_of_a_job_that_would_lose_work_are_not_hurried():
+    assert {orders.pace for orders in running("ordinary", folder="shared").orders.values()} == {
+        Pace()
+    }
 
 
 def test_a_failed_network_is_left_without_losing_a_node():

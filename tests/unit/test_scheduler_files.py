@@ -19,7 +19,6 @@ from clustersession.scheduler.files_state import (
     TransferFailed,
     UploadAsked,
 )
-from clustersession.scheduler.orders import orders_for_nodes
 from tests.unit.world import World
 
 
@@ -33,7 +32,7 @@ def running(nodes=2, kind="ordinary", folder="copied", allocation=None, **job):
 
 
 def orders(world, node):
-    return orders_for_nodes(world.state, "id")[node].workers
+    return world.orders[node].workers
 
 
 def done(world, kind):

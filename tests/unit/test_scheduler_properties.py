@@ -10,7 +10,7 @@ from clustersession.model.errors import BadInput
 from clustersession.model.snapshot import ENDED
 from clustersession.protocol import frames
 from clustersession.scheduler.files_state import UploadAsked
-from clustersession.scheduler.orders import orders_for_nodes
+from clustersession.scheduler.orders import Orders
 from tests.unit.world import BUG, ECHO, NETWORKS, World
 
 PLANNED = ("move", "move", "move", "settle", "scale", "restart", "pause", "eval", "adopt", "rush")
@@ -94,7 +94,9 @@ def check_rules(world):
     requested = [h.node for h in world.events if h.kind == "node_requested"]
     assert len(requested) == len(set(requested)), "a node's name was reused"
     attempts = set()
-    for orders in orders_for_nodes(world.state, "id").values():
+    assert world.stored_state() == world.state
+    assert world.orders == Orders("id").for_nodes(world.state)
+    for orders in world.orders.values():
         slots = [(worker.label.job == 0, worker.local_rank) for worker in orders.workers]
         assert len(slots) == len(set(slots)), "two workers share a GPU"
         labels = [w.label for w in orders.workers if w.label.job]

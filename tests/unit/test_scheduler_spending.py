@@ -6,7 +6,6 @@ import pytest
 
 from clustersession.model.commands import Kill, Scale
 from clustersession.scheduler.events import Allocated, Lost, Recalled
-from clustersession.scheduler.orders import orders_for_nodes
 from tests.unit.world import World
 
 HOUR = 3600
@@ -92,7 +91,7 @@ def test_the_stop_comes_sooner_with_more_nodes_and_never_with_none():
 
 def test_a_loop_knows_when_to_checkpoint_should_the_controller_be_away():
     world = running(max_cost=10)
-    (order,) = orders_for_nodes(world.state, "id")["node-0"].workers
+    (order,) = world.orders["node-0"].workers
     assert order.loop_order.save_at == pytest.approx(world.now + 5 * HOUR)
 
 

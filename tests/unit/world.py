@@ -4,6 +4,7 @@ import itertools
 from dataclasses import dataclass, field, replace
 
 from clustersession import scheduler
+from clustersession.controller.state_rows import StateRows
 from clustersession.model.commands import Run
 from clustersession.model.snapshot import TimelineEvent
 from clustersession.model.specs import Allocation, JobSpec, Program, SessionSpec
@@ -19,7 +20,7 @@ from clustersession.scheduler.events import (
     Tick,
 )
 from clustersession.scheduler.files_state import CancelTransfer, StartTransfer
-from clustersession.scheduler.orders import orders_for_nodes
+from clustersession.scheduler.orders import Orders
 from clustersession.scheduler.state import State
 from clustersession.scheduler.turn import (
     Allocate,
@@ -66,6 +67,7 @@ class World:
         self.cuts = set()  # two nodes, and the network on which they cannot reach each other
         self.arrived = {}  # the workers that have reached each attempt
         self._rushed = None  # the orders, while the scheduler only takes note
+        self._orders, self._rows, self._stored = Orders("id"), StateRows(), {}
         self._ports = itertools.count(20000)
         self.event(Tick())
 
@@ -76,6 +78,15 @@ class World:
     @property
     def job(self):
         return self.view.jobs[-1]
+
+    @property
+    def orders(self):
+        return self._orders.for_nodes(self.state)
+
+    def stored_state(self):
+        """What a new controller would load, were the changes since the last call stored."""
+        self._stored.update(self._rows.changes(self.state))
+        return StateRows().load(frame for _, frame in sorted(self._stored.items()) if frame)
 
     def kinds(self):
         return [event.kind for event in self.events]
@@ -98,7 +109,7 @@ class World:
         self.now = max(self.now, end)
 
     def replace_controller(self):
-        self.state = frames.unpack(State, frames.pack(self.state))
+        self.state, self._orders = self.stored_state(), Orders("id")
         self.disks.running.clear()
         self.event(Adopted())
 
@@ -118,7 +129,7 @@ class World:
 
     def rush(self):
         """All nodes' news shares one decision."""
-        self._rushed = orders_for_nodes(self.state, "id")
+        self._rushed = self.orders
         for name in list(self.state.nodes):
             self.move(name)
         self._rushed = None
@@ -184,7 +195,7 @@ class World:
         self.event(Heard(name, agent.boot, silent=agent.cut))
         if agent.cut:
             return
-        given = orders_for_nodes(self.state, "id") if self._rushed is None else self._rushed
+        given = self.orders if self._rushed is None else self._rushed
         if orders := given.get(name):
             self.disks.see(name, agent, orders)
             agent.ports = [port for port in agent.ports if port not in orders.used_ports]

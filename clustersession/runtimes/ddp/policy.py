@@ -6,6 +6,8 @@ from clustersession.scheduler.restarting import RestartingPolicy
 
 
 class DdpPolicy(RestartingPolicy):
+    plans_alone = True
+
     def plan(self, job: JobSpec, me: PlacedWorker, context: PlanContext) -> Plan:
         place, seat = me.place, me.place.seat
         variables = {

@@ -1,3 +1,4 @@
+import contextlib
 import getpass
 import os
 import shutil
@@ -15,6 +16,12 @@ from tests.isolation import processes_with, until
 
 @pytest.fixture(autouse=True)
 def _tidy(tmp_path, monkeypatch):
+    with tidy_bed(tmp_path, monkeypatch):
+        yield
+
+
+@contextlib.contextmanager
+def tidy_bed(tmp_path, monkeypatch):
     """After every test the queue is empty, and no process or file of ours is left on any node."""
     if not FOLDER.exists():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(

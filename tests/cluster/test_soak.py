@@ -1,11 +1,12 @@
-"""A short soak. `make soak` runs long ones, on local and Slurm nodes too."""
+"""A short soak. `make soak-faults` runs long ones, of other workloads and on other nodes too."""
 
 import pytest
 
-from tests.soak.soaking import soak
+from tests.soak.soaking import Setting, soak
+from tests.soak.workloads import Ddp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "seed", "faults"), [("ssh", 2, 5)])
-def test_random_faults_change_no_weight_and_lose_no_line(kind, seed, faults):
-    soak(kind, seed, faults)
+@pytest.mark.parametrize(("setting", "seed", "faults"), [(Setting(Ddp, "ssh"), 2, 5)], ids=str)
+def test_random_faults_change_no_weight_and_lose_no_line(setting, seed, faults, tmp_path):
+    soak(setting, seed, faults, tmp_path)

@@ -14,7 +14,7 @@ BATCH = 7
 
 def build():
     torch.manual_seed(0)
-    model = torch.nn.Linear(5, 3).double()
+    model = torch.nn.Sequential(torch.nn.Linear(5, 3)).double()
     return model, torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
 
 
@@ -23,30 +23,33 @@ def loss_of(model, step, rows):
     return (model(data[:, :5]) * data[:, 5:]).mean()
 
 
-def weights(model):
-    return torch.cat([parameter.flatten() for parameter in model.parameters()]).tolist()
-
-
 def plain(steps):
     model, optimizer = build()
     for step in range(steps):
         loss_of(model, step, slice(None)).backward()
         optimizer.step()
         optimizer.zero_grad()
-    return weights(model)
+    return model.state_dict()
 
 
-def train():
-    """Until a file named `stop` appears. Each process numbers its lines."""
+def train(name="run", stop="stop", sharded=False):
+    """Until the file `stop` appears. Each process numbers its lines, and rank 0 saves the model."""
     model, optimizer = build()
-    loop = elastic.Loop(model, optimizer, checkpoint="checkpoints", checkpoint_every=50)
-    name, lines = secrets.token_hex(4), itertools.count()
+    loop = elastic.Loop(
+        model,
+        optimizer,
+        checkpoint=f"{name}-checkpoints",
+        checkpoint_every=50,
+        sharding=elastic.FSDP(torch.nn.Linear) if sharded else None,
+    )
+    process, lines = secrets.token_hex(4), itertools.count()
     for step in loop.steps(10**9, BATCH):
         with step:
             loss_of(loop.model, step.index, step.indices or [0]).backward()
             step.update()
-        print("line", name, next(lines))
+        print("line", process, next(lines))
         time.sleep(0.03)  # leaves the CPU to the nodes that start meanwhile
-        if loop.rank == 0 and os.path.exists("stop"):
+        if loop.rank == 0 and os.path.exists(stop):
             loop.stop()
-    return loop.steps_done, weights(model)
+    loop.save(f"{name}.pt")
+    return loop.steps_done

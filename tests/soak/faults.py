@@ -9,12 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import clustersession as cs
 from tests.cluster.bed import bed
-from tests.integration.helpers import PATIENCE, controller_pid
+from tests.integration.helpers import PATIENCE, controller_pid, messages
 from tests.isolation import until
 
 
 class Faults:
-    def __init__(self, session, kind, chance):
+    def __init__(self, session, kind, chance, disk=None):
+        """`disk` holds the session's folder, and may be filled."""
+        self.disk = disk
         self.session, self.chance, self.remote = session, chance, kind != "local"
         self.spared = None  # a node that is left alone; then the controller is, too
 
@@ -34,6 +36,7 @@ class Faults:
             self.crash_host: self.remote,
             self.cut_host: self.remote,
             self.flicker: self.remote,
+            self.fill_disk: 6 * bool(self.disk),
         }
         return self.chance.choices(list(weights), list(weights.values()))[0]
 
@@ -121,10 +124,30 @@ class Faults:
         self.session.job()
         bed("heal")
 
+    def fill_disk(self):
+        """And kill a rank while it is full."""
+
+        def count(kind):
+            return len(messages(self.session, kind))
+
+        full, gaps, filler = count("history_full"), count("history_gap"), self.disk / "filler"
+        victim = self._pick(self.session.ranks())
+
+        def fill():  # again and again, since the controller gives up its reserve
+            with contextlib.suppress(OSError), filler.open("ab", buffering=0) as file:
+                while True:
+                    file.write(bytes(1 << 20))
+            return count("history_full") > full
+
+        until(fill, PATIENCE)
+        self._signal(victim, "KILL")
+        filler.unlink()
+        until(lambda: count("history_gap") > gaps, PATIENCE)
+
     def run_on(self, host, *argv):
         """What it aims at may have gone by now."""
         argv = ["testbed", "on", host if self.remote else "login", *map(str, argv)]
-        return subprocess.run(argv, capture_output=True, text=True, check=False).stdout
+        return subprocess.run(argv, capture_output=True, text=True, check=False, cwd="/").stdout
 
     def _node(self):
         return self._pick(self.session.nodes())

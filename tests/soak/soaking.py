@@ -1,62 +1,88 @@
-"""Random faults during one elastic training, and what must hold after them."""
+"""Random faults during training, and what must hold after them."""
 
+import contextlib
 import random
 import time
-from collections import Counter, defaultdict
-from pathlib import Path
+from collections import Counter
+from dataclasses import dataclass
 
-import pytest
-
-import clustersession as cs
-from tests.cluster.bed import provider
-from tests.integration.helpers import PATIENCE, controller_pid, printed, train_on
+from tests.cluster.bed import output, provider
+from tests.integration.helpers import PATIENCE, controller_pid, train_on
 from tests.isolation import until
-from tests.programs import drifting
 from tests.soak.faults import Faults, NoVictim
 
 _MOST_IN_A_ROW = 3
 
 
-def soak(kind, seed, count):
-    """In the last third, the controller and one node are spared, to show whether they grow."""
-    chance, struck, sizes = random.Random(seed), Counter(), []
-    with cs.start(provider(kind), nodes=3) as session:
-        job = session.run(drifting.train, max_restarts=10**6)
-        job.wait_for(step=60, timeout=PATIENCE)  # past its first checkpoint
-        faults = Faults(session, kind, chance)
-        while struck.total() < count:
-            if faults.spared is None and struck.total() >= count * 2 / 3:
-                faults.spared = session.ranks().node[0]
-            for _ in range(min(chance.randint(1, _MOST_IN_A_ROW), count - struck.total())):
-                fault = faults.choose()
-                try:
-                    fault()
-                except NoVictim:
-                    break
-                struck[fault.__name__] += 1
-                print(f"{time.strftime('%X')} {struck.total()} {fault.__name__}", flush=True)
-                time.sleep(chance.choice([0, 0.02, 0.1, 0.5]))  # the next lands in its repair
-            settle(session, job)
-            if faults.spared:
-                sizes.append(measure(session, faults))
-        Path("stop").touch()
-        results = job.wait(PATIENCE)
-    steps, expected = results[0][0], drifting.plain(results[0][0])
-    assert results == [(steps, pytest.approx(expected, abs=1e-9, rel=0))] * len(results)
-    check_lines(printed(job))
-    print(f"{kind}, seed {seed}: {steps} steps in {job.attempt} attempts, {dict(struck)}")
-    return [size for size in sizes if size]
+@dataclass(frozen=True)
+class Setting:
+    workload: type
+    provider: str
+    unshared: bool = False
+    fills_disk: bool = False
+
+    def __str__(self):
+        extras = [name for name in ("unshared", "fills_disk") if getattr(self, name)]
+        return "-".join([self.workload.__name__, self.provider, *extras])
 
 
-def settle(session, job):
+def soak(setting, seed, count, folder):
+    """`folder` is one that all hosts see, and the sessions' home lies in it.
+
+    In the last third, the controller and one node are spared, to show whether they grow.
+    """
+    workload = setting.workload(str(folder / "stop"), count)
+    disk = _own_disk(folder / ".home") if setting.fills_disk else contextlib.nullcontext()
+    with disk as home, workload.start_session(provider(setting.provider)) as session:
+        jobs = workload.start_jobs(session)
+        for job in jobs.values():
+            job.wait_for(step=workload.first_checkpoint + 10, timeout=2 * PATIENCE)
+        faults = Faults(session, setting.provider, random.Random(seed), home)
+        struck, sizes = _strike(faults, count, jobs.values())
+        (folder / "stop").touch()
+        for name, job in jobs.items():
+            workload.check(session, name, job, has_all_lines=not struck["fill_disk"])
+    print(f"{setting}, seed {seed}: {dict(struck)}")
+    return sizes
+
+
+def _strike(faults, count, jobs):
+    session, chance, struck, sizes = faults.session, faults.chance, Counter(), []
+    while struck.total() < count:
+        if faults.spared is None and struck.total() >= count * 2 / 3:
+            faults.spared = session.ranks().node[0]
+        for _ in range(min(chance.randint(1, _MOST_IN_A_ROW), count - struck.total())):
+            fault = faults.choose()
+            try:
+                fault()
+            except NoVictim:
+                break
+            struck[fault.__name__] += 1
+            print(f"{time.strftime('%X')} {struck.total()} {fault.__name__}", flush=True)
+            time.sleep(chance.choice([0, 0.02, 0.1, 0.5]))  # the next lands in its repair
+        settle(session, jobs)
+        if faults.spared and (size := measure(session, faults)):
+            sizes.append(size)
+    return struck, sizes
+
+
+@contextlib.contextmanager
+def _own_disk(folder):
+    folder.mkdir(exist_ok=True)
+    output("mount", "-t", "tmpfs", "-o", "size=200M,mode=700", "tmpfs", folder)
+    yield folder  # it goes with the bed, since the checks after the test still read it
+
+
+def settle(session, jobs):
     def is_whole():
-        assert job.state != "failed", job.why()
-        ranks = session.ranks()
-        at_work = (ranks.state == "running").sum() == len(session.nodes())
-        return session.state == "ready" and job.state == "running" and at_work
+        for job in jobs:
+            assert job.state not in ("failed", "succeeded"), job.why()
+        at_work = (session.ranks().state == "running").sum() == len(session.nodes())
+        return session.state == "ready" and at_work and all(job.state == "running" for job in jobs)
 
     until(is_whole, 2 * PATIENCE)
-    train_on(job)
+    for job in jobs:
+        train_on(job)
     until(is_whole, 2 * PATIENCE)
 
 
@@ -75,13 +101,3 @@ def measure(session, faults):
         kilobytes, descriptors = faults.run_on(where, "sh", "-c", script).split()
         sizes[name] = (int(kilobytes) / 1000, int(descriptors))
     return sizes
-
-
-def check_lines(lines):
-    """A node that dies can take a process's last lines along, and no others."""
-    numbers = defaultdict(list)
-    for _, name, number in (words for words in map(str.split, lines) if len(words) == 3):
-        numbers[name].append(int(number))
-    assert numbers
-    for name, seen in numbers.items():
-        assert seen == list(range(len(seen))), name

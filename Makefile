@@ -93,7 +93,7 @@ test:
 # The cluster's tests often wait, and the checks that run no tests use those moments.
 .PHONY: lint-and-cluster
 lint-and-cluster:
-	$(MAKE) $(SIDE_BY_SIDE) --jobs 2 test-cluster lint docs test-pages
+	$(MAKE) $(SIDE_BY_SIDE) --jobs 2 test-cluster lint docs test-pages test-wheel
 
 test-quick:
 	EXAMPLES=20 $(BIN)/pytest tests/unit
@@ -150,8 +150,13 @@ soak-frameworks: setup .venv-frameworks/installed
 		--include model.safetensors
 	$(BIN)/pytest tests/soak/tour.py
 
-soak: setup test-slow soak-sites soak-frameworks soak-kubernetes
+# It goes on from the parts that have passed at this commit.
+.PHONY: soak-faults
+soak-faults: setup
 	$(IN_BED) $(BIN)/pytest --capture no tests/soak/long.py
+
+soak: setup test-slow soak-sites soak-frameworks soak-kubernetes
+	FAULTS=$${FAULTS:-1000} $(MAKE) soak-faults
 	SEEDS=20 $(BIN)/pytest tests/integration/test_elastic_faults.py -k seeded_random_faults
 	SEEDS=10 $(BIN)/pytest tests/integration/test_elastic_models.py -k real_models
 	SEEDS=5 $(BIN)/pytest tests/integration/soak_models.py
@@ -177,9 +182,13 @@ bench: setup .venv-torchft/installed
 # The headline figures, in about five minutes.
 .PHONY: bench-quick
 bench-quick: setup .venv-torchft/installed
-	ROUNDS=2 PAIRS=2 $(BIN)/python -m tests.benchmarks recovery loop_overhead diagnosis
+	ROUNDS=3 PAIRS=4 $(BIN)/python -m tests.benchmarks recovery growth loop_overhead empty_cell diagnosis
 
-# Not part of `test`, since it downloads three environments. ONLY=wheel, git or conda picks one.
+.PHONY: test-wheel
+test-wheel: .venv/installed
+	$(WITH_BROWSER) $(BIN)/python -m tests.install --quick pinned
+
+# Not part of `test`, since it downloads three more environments. ONLY=wheel, git or conda picks one.
 .PHONY: test-install
 test-install: .venv/installed
-	$(WITH_BROWSER) $(BIN)/python -m tests.install $(ONLY)
+	$(WITH_BROWSER) $(BIN)/python -m tests.install $(or $(ONLY),wheel git conda)

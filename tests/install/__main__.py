@@ -1,8 +1,9 @@
-"""Installs the last commit in each way that the README offers, and tests what was installed.
+"""Installs the project in each way that the README offers, and tests what was installed.
 
-python -m tests.install [--keep FOLDER] [WAY ...]
+python -m tests.install [--keep FOLDER] [--quick] [WAY ...]
 
 Each way has other versions too. `git` and `conda` need micromamba, and `wheel` 7 GB of disk.
+`pinned` is the wheel with the versions of constraints.txt, which `make test` runs.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import tomllib
 
 ROOT = Path(__file__).parents[2]
 TOOLS = ("pytest", "pytest-timeout", "hypothesis", "playwright")
+NOT_IN_A_CLONE = (".venv*", ".*_cache", "__pycache__", "node_modules", "prebuilt", "static", "site")
 # After the checks beside this file: tests that reach the private interfaces of torch and Ray.
 CHOSEN = {
     "tour": ("first_steps", "tune_under_failures"),
@@ -42,7 +44,8 @@ CHOSEN = {
         "rays_dashboard_answers_and_stopping_ray_keeps_the_nodes",
     ),
 }
-TESTS = ["tests/install/checks.py"] + [
+CHECKS = "tests/install/checks.py"
+TESTS = [CHECKS] + [
     f"tests/integration/test_{file}.py::test_{name}" for file in CHOSEN for name in CHOSEN[file]
 ]
 VERSIONS = """
@@ -62,14 +65,18 @@ def pip(prefix, *wanted):
     run(prefix / "bin/python", "-m", "pip", "install", "--quiet", *wanted)
 
 
-def wheel(clone, prefix):
+def wheel(clone, prefix, *options):
     """The newest of everything that pip finds. The wheel is built from the sdist."""
     run(sys.executable, "-m", "venv", builder := clone.with_name("builder"))
     pip(builder, "build")
     run(builder / "bin/python", "-m", "build", "--outdir", dist := clone.with_name("dist"), clone)
     (built,) = dist.glob("*.whl")
     run(sys.executable, "-m", "venv", prefix)
-    pip(prefix, f"{built}[tour]")
+    pip(prefix, f"{built}[tour]", *options)
+
+
+def pinned(clone, prefix):
+    wheel(clone, prefix, "--no-compile", "--constraint", clone / "constraints.txt")
 
 
 def git(clone, prefix):
@@ -90,9 +97,12 @@ def conda(clone, prefix):
     run("micromamba", "create", "-qy", "--prefix", prefix, "--file", "environment.yml", cwd=clone)
 
 
-def check(way, folder):
+def check(way, folder, tests):
     clone, prefix, outside = folder / "clone", folder / "env", folder / "outside"
-    run("git", "clone", "--quiet", ROOT, clone)
+    if way is git:
+        run("git", "clone", "--quiet", ROOT, clone)
+    else:
+        shutil.copytree(ROOT, clone, ignore=shutil.ignore_patterns(*NOT_IN_A_CLONE))
     way(clone, prefix)
     pip(prefix, *TOOLS, "--constraint", clone / "constraints.txt")
     for name in ("tests", "notebooks"):
@@ -103,28 +113,30 @@ def check(way, folder):
     versions = subprocess.check_output([python, "-c", VERSIONS], text=True).strip()
     # With CI set, a missing chromium is a failure and not a skip.
     env = {**os.environ, "PATH": f"{prefix}/bin{os.pathsep}{os.environ['PATH']}", "CI": "1"}
-    tested = subprocess.run([python, "-m", "pytest", *TESTS], cwd=outside, env=env, check=False)
+    tested = subprocess.run([python, "-m", "pytest", *tests], cwd=outside, env=env, check=False)
     return tested.returncode == 0, versions
 
 
 def main():
-    ways = {way.__name__: way for way in (wheel, git, conda)}
+    ways = {way.__name__: way for way in (wheel, pinned, git, conda)}
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("ways", nargs="*", metavar="WAY", help=", ".join(ways))
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="leave the environments there")
+    parser.add_argument("--quick", action="store_true", help="test only the demo and the panel")
     options = parser.parse_args()
     if unknown := set(options.ways) - set(ways):
         parser.error(f"there is no way {unknown.pop()!r}")
     chosen = options.ways or list(ways)
-    if set(chosen) != {"wheel"} and not shutil.which("micromamba"):
+    if set(chosen) & {"git", "conda"} and not shutil.which("micromamba"):
         parser.error("micromamba is not on the PATH")
     os.environ.pop("PYTHONPATH", None)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process would compile torch anew
     results = {}
     for name in chosen:
         with tempfile.TemporaryDirectory(prefix="cs-install-") as temporary:
             folder = Path(options.keep or temporary, name).absolute()
             try:
-                results[name] = check(ways[name], folder)
+                results[name] = check(ways[name], folder, [CHECKS] if options.quick else TESTS)
             except subprocess.CalledProcessError:
                 results[name] = False, "it could not be installed"
     for name, (passed, versions) in results.items():

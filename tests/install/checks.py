@@ -30,4 +30,6 @@ def test_the_panel_and_the_dashboard_load_and_steer(lab):  # noqa: F811
 
     lab.new_notebook()
     lab.run_cell("import clustersession as cs\ncs.attach().dashboard()")
-    expect(button(lab.page.locator(".jp-OutputArea .cs-dashboard"), "Kill node-0")).to_be_visible()
+    dashboard = lab.page.locator(".jp-OutputArea .cs-dashboard")
+    dashboard.get_by_role("tab", name="Nodes").click()
+    expect(button(dashboard, "Kill node-0")).to_be_visible()

@@ -47,9 +47,6 @@ class Load:
     gpu_memory_scope: Literal["rank", "device"] | None = None
 
 
-NO_LOAD = Load()
-
-
 def _column_type(annotation: object) -> type:
     return next((kind for kind in (int, float) if kind in typing.get_args(annotation)), str)
 

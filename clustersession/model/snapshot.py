@@ -6,7 +6,7 @@ An ended session's last snapshot is stored, so a new field needs a default.
 from dataclasses import dataclass, field
 from typing import Literal
 
-from clustersession.model.metrics import NO_LOAD, Load
+from clustersession.model.metrics import Load
 from clustersession.model.orders import NO_JOB
 from clustersession.model.runtime_data import RuntimeData
 from clustersession.model.status import Split
@@ -23,6 +23,7 @@ Certainty = Literal["certain", "likely", "unsure"]
 ENDED: tuple[JobState, ...] = ("succeeded", "failed", "cancelled")
 # Kinds of event that whoever follows a job is spared.
 ROUTINE = ("node_requested", "node_ready", "node_released", "job_submitted", "job_failed")
+_NO_LOAD = Load()
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class RankView:
     state: str
     warm: bool
     step: int | None = None
-    load: Load = NO_LOAD
+    load: Load = _NO_LOAD
     values: dict[str, float] = field(default_factory=dict)
     step_seconds: float | None = None
     role: str = ""

@@ -86,12 +86,13 @@ class Fleet:
 
     async def close(self) -> None:
         """A last try for the nodes that did not answer, and then the provider's own ending."""
-        dialer = self._context.dialer
-        self._background.cancel()
-        endings = (self._end_stray(name, allocation) for name, allocation in dialer.strays.items())
+        # Their tries end first, or the last ones would join a login that has backed off.
         with contextlib.suppress(asyncio.TimeoutError):
-            last_tries = asyncio.gather(*endings, return_exceptions=True)
-            await asyncio.wait_for(last_tries, _LAST_TRY_SECONDS)
+            await asyncio.wait_for(self._background.close(), _SILENT_END_SECONDS)
+        strays = self._context.dialer.strays.items()
+        await asyncio.gather(
+            *(self._try_a_last_time(*each) for each in strays), return_exceptions=True
+        )
         await self._provider.close()
 
     def command(self, orders: dict[str, NodeOrders]) -> None:
@@ -210,6 +211,14 @@ class Fleet:
     async def _end_stray(self, name: str, allocation: Allocation) -> None:
         keep_files = name in self._state.files.left_behind
         await self._context.dialer.end(name, allocation, keep_files)
+
+    async def _try_a_last_time(self, name: str, allocation: Allocation) -> None:
+        try:
+            await asyncio.wait_for(self._end_stray(name, allocation), _LAST_TRY_SECONDS)
+        except Hopeless:
+            raise
+        except ClusterError:  # that may have been a connection from before the host was cut off
+            await asyncio.wait_for(self._end_stray(name, allocation), _LAST_TRY_SECONDS)
 
     async def _fence(self, name: str, allocation: Allocation) -> None:
         """End what a node that was cut off still runs, as soon as its host is back."""

@@ -1,6 +1,7 @@
 """Links drop, and nothing is lost."""
 
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -65,6 +66,17 @@ def test_a_node_that_only_the_controller_cannot_reach_trains_on():
         bed("heal")
         finish_with_the_plain_weights(job)
         assert messages(s, "node_lost") == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seconds", [5, 6, 7])
+def test_a_host_that_returns_just_before_the_stop_is_cleared(seconds):
+    with cs.start(cs.SSH("n[1-3]"), nodes=3, warm=False, auto_replace=False) as s:
+        bed("cut", host := host_of(s, "node-1"))
+        until(lambda: messages(s, "node_lost"))
+        time.sleep(seconds)  # the cut's length, after which its SSH connection is about to fail
+        bed("heal")
+    until(lambda: not bed("ps", host))
 
 
 def test_when_two_nodes_are_cut_from_each_other_one_goes_and_a_failed_network_is_left():

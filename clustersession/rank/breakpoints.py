@@ -11,6 +11,8 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+from clustersession.rank.after_import import after_import
+
 _C10D = "torch.distributed.distributed_c10d"
 _NO_LIMIT = timedelta(days=20)  # in milliseconds, it still fits in 32 bits
 
@@ -21,23 +23,12 @@ def prepare() -> None:
     from clustersession.rank import debugger
 
     pdb.set_trace = debugger.set_trace
-    watcher = _C10dWatcher()
-    watcher.find_spec()
-    if not watcher.done:
-        sys.meta_path.insert(0, watcher)
+    after_import(_C10D, "_new_process_group_helper", _lift_time_limits)
 
 
-class _C10dWatcher:
-    """Finds no module, and only notices when torch.distributed has been imported."""
-
-    done = False
-
-    def find_spec(self, *_: object, **__: object) -> None:
-        c10d: Any = sys.modules.get(_C10D)
-        if not self.done and hasattr(c10d, "_new_process_group_helper"):
-            self.done = True
-            c10d._new_process_group_helper = _without_limit(c10d._new_process_group_helper)
-            c10d.rendezvous = _without_limit(c10d.rendezvous)
+def _lift_time_limits(c10d: Any) -> None:
+    c10d._new_process_group_helper = _without_limit(c10d._new_process_group_helper)
+    c10d.rendezvous = _without_limit(c10d.rendezvous)
 
 
 def _without_limit(make: Callable[..., Any]) -> Callable[..., Any]:

@@ -3,12 +3,12 @@
 import functools
 import os
 import socket
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
 from clustersession.model.debug import log_and_ignore
+from clustersession.rank.after_import import after_import
 
 _RENDEZVOUS = "torch.distributed.rendezvous"
 
@@ -40,22 +40,11 @@ def host_store(address: str, port: int, **options: Any) -> Any:
 def bind_scripts_store() -> None:
     """Have the script's own `init_process_group` listen on the node's cluster address alone."""
     if (address := os.environ.get("MASTER_ADDR")) and os.environ.get("RANK") == "0":
-        watcher = _ImportWatcher(address)
-        watcher.find_spec()
-        if not watcher.done:
-            sys.meta_path.insert(0, watcher)
 
+        def bind(rendezvous: Any) -> None:
+            rendezvous._create_c10d_store = _bound_to(address, rendezvous._create_c10d_store)
 
-class _ImportWatcher:
-    """Finds no module, and only notices when torch's rendezvous has been imported."""
-
-    def __init__(self, address: str) -> None:
-        self.done, self._address = False, address
-
-    def find_spec(self, *_: object, **__: object) -> None:
-        rendezvous: Any = sys.modules.get(_RENDEZVOUS)
-        if not self.done and (create := getattr(rendezvous, "_create_c10d_store", None)):
-            self.done, rendezvous._create_c10d_store = True, _bound_to(self._address, create)
+        after_import(_RENDEZVOUS, "_create_c10d_store", bind)
 
 
 def _bound_to(address: str, create: Callable[..., Any]) -> Callable[..., Any]:

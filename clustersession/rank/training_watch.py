@@ -19,6 +19,7 @@ from clustersession.model.evidence import NotFinite, TrainingFacts
 from clustersession.model.frames import Frame
 from clustersession.protocol import rank
 from clustersession.rank import channel, exceptions, flight_recorder, settings
+from clustersession.rank.after_import import after_import
 
 _WATCHED, _MOST_ELEMENTS = 2, 1 << 20
 _LASTING = 3  # losses in a row, where no optimizer has applied them
@@ -235,19 +236,5 @@ WATCH = TrainingWatch()
 
 
 def install() -> None:
-    watcher = _TorchImportWatcher()
-    watcher.find_spec()
-    if not watcher.done:
-        sys.meta_path.insert(0, watcher)
-
-
-class _TorchImportWatcher:
-    """Finds no module, and only notices when enough of torch has been imported."""
-
-    done = False
-
-    def find_spec(self, *_: object, **__: object) -> None:
-        optimizers = None if self.done else sys.modules.get("torch.optim.optimizer")
-        if hasattr(optimizers, "register_optimizer_step_post_hook"):
-            self.done = True
-            WATCH.attach(sys.modules["torch"])
+    hook = "register_optimizer_step_post_hook"  # by then, enough of torch has been imported
+    after_import("torch.optim.optimizer", hook, lambda _: WATCH.attach(sys.modules["torch"]))

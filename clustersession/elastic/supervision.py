@@ -40,6 +40,8 @@ _inherited: dict[int, dist.Store] = {}  # by port
 class Supervisor:
     """Outside a session: one seat for ever, and a failed peer is an error like any other."""
 
+    is_in_cell = False
+
     def __init__(self) -> None:
         self.loop_order = LoopOrder()
         self.status = LoopStatus("waiting")

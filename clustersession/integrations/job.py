@@ -162,7 +162,7 @@ def take_over(size: int) -> None:
 
 
 def is_in_cell() -> bool:
-    return not isinstance(supervisor(), supervision.SessionSupervisor)
+    return supervisor().is_in_cell
 
 
 def _has_subgroups(model: nn.Module) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping
 from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from clustersession.integrations import attributes
+from clustersession.integrations import attributes, job
 from clustersession.integrations.attributes import AttributeOwner
 
 _LARGEST_CONFIG = 256  # entries of a dictionary; a larger one is data
@@ -53,10 +53,14 @@ def _variables(innermost: FrameType) -> Iterator[tuple[str, Any]]:
     for name, module in list(sys.modules.items()):
         if name != "__main__" and attributes.is_scripts_module(name):
             yield from ((f"{name}.{key}", value) for key, value in vars(module).items())
+    renewed = {"rank"} if job.is_in_cell() else set()  # a cell's follows each regroup
     frame: FrameType | None = innermost
     while frame:
         if frame is innermost or attributes.is_scripts_module(frame.f_globals.get("__name__", "")):
-            yield from {**frame.f_globals, **frame.f_locals}.items()
+            shared = {k: v for k, v in frame.f_globals.items() if k not in renewed}
+            yield from (
+                shared | ({} if frame.f_locals is frame.f_globals else frame.f_locals)
+            ).items()
         frame = frame.f_back
 
 

@@ -155,16 +155,23 @@ def test_a_set_up_that_cannot_be_carried_runs_as_an_ordinary_script_and_says_so_
     assert job.history().empty
 
 
-def test_a_trainer_in_a_cell_becomes_a_job_and_survives_a_kill(session):
-    out = Path("cell").absolute()
+@pytest.mark.parametrize("own_variable", ["", "is_main"])
+def test_a_trainer_in_a_cell_survives_a_kill_and_so_do_the_variables(session, own_variable):
+    out = Path(f"cell-{own_variable}").absolute()
+    session.execute("import os; earlier = os.getpid()")
     options = {"args": {"max_steps": 8}, "out": str(out)}
     faults = [("step", 2, 0, KILL), ("step", 4, 0, "admit")]
     script = frameworks.SCRIPTS / "with_trainer.py"
     session.execute(
         f"import sys; sys.path.insert(0, {str(frameworks.SCRIPTS)!r})\n"
-        f"sys.argv = ['', {json.dumps({**options, 'faults': faults})!r}]\n{script.read_text()}"
+        f"sys.argv = ['', {json.dumps({**options, 'faults': faults})!r}]\n"
+        + (f"{own_variable} = rank == 0\n" if own_variable else "")
+        + script.read_text()
     )
-    result = result_of(session.jobs()[-1], out)
+    result = result_of(job := session.jobs()[-1], out)
+    assert sum(session.execute("'earlier' in globals()")) == 2
+    warnings = messages(session, "warning", job)
+    assert ["has not set `is_main`" in each for each in warnings] == [True] * bool(own_variable)
     assert len(list(out.glob("struck-*"))) == len(faults)
     assert_same(result, train(session, "trainer", options, elastic=False))
 

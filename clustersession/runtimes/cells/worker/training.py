@@ -10,6 +10,8 @@ from clustersession.elastic.supervision import SessionSupervisor, Supervisor
 class CellSupervisor(Supervisor):
     """The loop's supervisor between jobs, which hands over to a real one for each job."""
 
+    is_in_cell = True
+
     def __init__(self, become_job: Callable[[], None], on_seat: Callable[[int, int], None]) -> None:
         super().__init__()
         self._become_job, self._on_seat = become_job, on_seat
@@ -34,6 +36,8 @@ class CellSupervisor(Supervisor):
 
 
 class _JobSupervisor(SessionSupervisor):
+    is_in_cell = True
+
     def __init__(self, on_seat: Callable[[int, int], None]) -> None:
         super().__init__()
         self._on_seat = on_seat

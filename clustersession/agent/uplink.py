@@ -28,7 +28,7 @@ from clustersession.protocol.agent import (
 
 Instruction = JobCode | NodeOrders | ToWorker | AskStacks | Shutdown
 _BACKLOG_BYTES = 256 << 10  # the most output that a status has to wait behind
-
+_PASSING_SECONDS = 0.1
 _MOST_DAMAGED = 3  # in a row; after more the agent lets itself be replaced
 
 
@@ -54,6 +54,12 @@ class Uplink:
     def status_changed(self) -> None:
         self._status_changed = True
         self._flush_soon()
+
+    def status_changed_in_passing(self) -> None:
+        """No decision waits for it, and another change is about to follow."""
+        if not self._status_changed:
+            self._status_changed = True
+            self._loop.call_later(_PASSING_SECONDS, self._flush)
 
     def send_now(self, record: Record) -> None:
         self._flush_due = True  # so that no other is scheduled

@@ -384,7 +384,9 @@ class Worker:
         if loop.attempt:
             self._label = Label(self._label.job, loop.attempt, loop.rank)
         self._channel = channel
-        self._update(loop=loop)
+        seat = self.order.loop_order and self.order.loop_order.seat
+        is_regrouping = seat and (seat.attempt > loop.attempt or loop.phase == "forming")
+        self._update(loop=loop, in_passing=bool(is_regrouping))
         self._guide()
 
     def _guide(self) -> None:
@@ -399,8 +401,11 @@ class Worker:
         details: Any = self.status.details_as(kind)
         self._update(details=replace(details, **changes))
 
-    def _update(self, **changes: Any) -> None:
+    def _update(self, in_passing: bool = False, **changes: Any) -> None:
         for name in changes.keys() & _LOGGED:
             _log.debug("Worker %d: %s=%r", self.order.id, name, changes[name])
         self.status = replace(self.status, **changes)
-        self._context.uplink.status_changed()
+        if in_passing:
+            self._context.uplink.status_changed_in_passing()
+        else:
+            self._context.uplink.status_changed()

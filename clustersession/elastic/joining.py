@@ -29,6 +29,7 @@ class RankSummary:
     has_held_state: bool  # of this loop or an earlier one
     directive: Directive
     failed_edit: int  # the last one that raised here, and ended its attempt
+    has_frozen_weights: bool = False
 
 
 def source_of(summaries: list[RankSummary]) -> int:
@@ -122,7 +123,7 @@ def synchronize_state(group: Group, state: TrainingState, summaries: list[RankSu
         for rank, summary in enumerate(summaries)
         if rank != source and (unsure or not _same_state(summary.position, best))
     ]
-    send_state(group, state, source, receivers)
+    send_state(group, state, source, receivers, summaries[source].has_frozen_weights)
     if held:
         position = state.position
         position.unsure = False

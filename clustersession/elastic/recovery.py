@@ -254,6 +254,7 @@ class RecoveryManager:
             self._supervisor.status.holds,
             self._directive,
             self._failed_edit,
+            not all(parameter.requires_grad for parameter in self.replica.parameters),
         )
 
     def _follow(self, directive: Directive) -> Directive | None:

@@ -147,6 +147,7 @@ class SessionSupervisor(Supervisor):
         nccl.configure()
         preemption.outlive_notice()
         self._agent = channel.connect()
+        self._announced: LoopStatus | None = None
         self._changed = threading.Condition()
         self._training_thread = threading.get_ident()
         self._listener = threading.Thread(target=self._listen, name="clustersession", daemon=True)
@@ -155,7 +156,9 @@ class SessionSupervisor(Supervisor):
     def announce(self, **changes: Any) -> None:
         with self._changed:
             super().announce(**changes)
-            self._agent.sendall(frames.pack(self.status))
+            if self.status != self._announced:
+                self._announced = self.status
+                self._agent.sendall(frames.pack(self.status))
 
     def wait(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
         with self._changed:

@@ -16,6 +16,7 @@ from clustersession.rank import signatures
 
 _PURPOSE = "transfer"
 _CHUNK_BYTES = 32 << 20
+_SMALL_BYTES = 64 << 10
 
 logger = logging.getLogger(__name__)
 
@@ -26,21 +27,28 @@ class _Layout(NamedTuple):
     over_nccl: bool
 
 
-def send_state(group: Group, state: TrainingState, source: int, receivers: Sequence[int]) -> None:
-    """All ranks call this. A receiver keeps its own state until all of the new one has arrived."""
+def send_state(
+    group: Group,
+    state: TrainingState,
+    source: int,
+    receivers: Sequence[int],
+    has_frozen: bool = True,
+) -> None:
+    """All ranks call this. A receiver keeps its own state until all of the new one has arrived.
+
+    `has_frozen` says whether the source may have frozen weights, which a receiver may not need.
+    """
     rank = group.seat.rank
     # An NCCL broadcast needs every rank. Sends would need new communicators, made on the spot.
     participants = _others(group, source) if group.uses_nccl else receivers
     if not receivers:
         return
-    involved = [source, *receivers]
-    own = frozen.Checksums(frozen.checksums(state.model) if rank in involved else {})
-    everyones = group.exchange(own)
+    omitted = _frozen_in_common(group, state, [source, *receivers]) if has_frozen else set()
     if rank != source and rank not in participants:
         return
     tensors: list[torch.Tensor] = []
     if rank == source:
-        packed = state.pack(frozen.in_common([everyones[each].by_name for each in involved]))
+        packed = state.pack(omitted)
         tensors = [tensor.contiguous() for tensor in packed.tensors]
         layouts = [
             _Layout(t.shape, t.dtype, group.uses_nccl and nccl.serves(t.device)) for t in tensors
@@ -52,7 +60,7 @@ def send_state(group: Group, state: TrainingState, source: int, receivers: Seque
             tensors = _allocate(layouts, group.device)
     if tensors:
         on_host = [t.cpu() for t, it in zip(tensors, layouts, strict=True) if not it.over_nccl]
-        _move(group, on_host, source, receivers)
+        _move_together(group, on_host, source, receivers)
     if group.uses_nccl:
         _broadcast_over_nccl(group, layouts, tensors, source)
     if rank in receivers:
@@ -83,6 +91,12 @@ def gather(group: Group, value: object) -> list[Any]:
     targets = [_as_tensor(buffer) for buffer in buffers] or None
     _wait(group, dist.gather(padded, targets, group=group.control, async_op=True))
     return [_load(buffer[: int(size)]) for buffer, size in zip(buffers, sizes, strict=False)]
+
+
+def _frozen_in_common(group: Group, state: TrainingState, ranks: Sequence[int]) -> set[str]:
+    own = frozen.Checksums(frozen.checksums(state.model) if group.seat.rank in ranks else {})
+    everyones = group.exchange(own)
+    return frozen.in_common([everyones[rank].by_name for rank in ranks])
 
 
 def _wait(group: Group, work: Any) -> None:
@@ -152,6 +166,18 @@ def _load(data: bytearray) -> Any:
 
 def _as_tensor(data: bytearray) -> torch.Tensor:
     return torch.frombuffer(data, dtype=torch.uint8)
+
+
+def _move_together(
+    group: Group, tensors: Sequence[torch.Tensor], source: int, receivers: Sequence[int]
+) -> None:
+    """Each message costs a round trip, so the small tensors share one."""
+    small = [as_bytes(tensor) for tensor in tensors if 0 < tensor.nbytes < _SMALL_BYTES]
+    large = [tensor for tensor in tensors if tensor.nbytes >= _SMALL_BYTES]
+    joined = torch.cat(small) if small else torch.empty(0, device="cpu")
+    _move(group, [joined, *large], source, receivers)
+    if small and group.seat.rank != source:
+        torch.split_with_sizes_copy(joined, [len(each) for each in small], out=small)
 
 
 def _move(

@@ -113,6 +113,15 @@ def test_a_cell_trains_through_kills_and_rescales(s, capsys):
     assert_trained(s, 2)
 
 
+def test_a_lost_cell_worker_is_named_by_the_rank_that_it_has_in_the_job(s):
+    _, job = train(s, TRAIN)
+    os.kill(int(s.ranks().pid[0]), signal.SIGKILL)
+    leader = ranks_when(s, 3, attempt=3).iloc[0]
+    os.kill(int(leader.pid), signal.SIGKILL)
+    until(lambda: len(messages(s, "cell_worker_lost", job)) == 2)
+    assert messages(s, "cell_worker_lost", job)[1].startswith(f"Rank 0 on {leader.node} died")
+
+
 def test_one_loop_goes_on_from_cell_to_cell_with_a_newcomer(s):
     s.execute("loop = elastic.Loop(model, optimizer, checkpoint='saved')", setup=True)
     s.execute(STEPS.format(7))

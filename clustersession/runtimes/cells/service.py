@@ -132,8 +132,16 @@ class CellService(Service):
         """Cell workers are placed and started as the ranks of a job are."""
         return JobRecord(NO_JOB, JobSpec("cells", _PROGRAM, self.runtime), attempt=self.attempt)
 
+    def _present_rank(self, state: State, worker: WorkerRecord) -> int:
+        """A job's regroups give the cell workers other ranks."""
+        job = self.running_job(state)
+        for each in job.workers.values() if job else ():
+            if each.config == CellRankConfig(worker.id):
+                return attempts.outcome_of(each).rank
+        return _label_of(worker).rank
+
     def _record_loss(self, turn: Turn, worker: WorkerRecord) -> None:
-        rank = _label_of(worker).rank
+        rank = self._present_rank(turn.state, worker)
         # Its stderr may hold the traceback of any earlier cell.
         cause = first_cause([RankOutcome(rank, worker.node, replace(worker.status, tail=""))])
         ending = cause.summary if cause else f"Rank {rank} on {worker.node} exited."

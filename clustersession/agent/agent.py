@@ -13,7 +13,7 @@ from dataclasses import replace
 from clustersession.agent.debug_log import DebugForwarder
 from clustersession.agent.job_code import JobCodeFile
 from clustersession.agent.launching import Launcher
-from clustersession.agent.network import Ports, Prober, answer_probes
+from clustersession.agent.network import Greeter, Ports, Prober
 from clustersession.agent.notice import Notice
 from clustersession.agent.pipes import PipeReader
 from clustersession.agent.process_tracker import ProcessTracker
@@ -133,9 +133,15 @@ class Agent:
                 f"its {facts.ranks} ranks need a GPU each, and it has {counted(facts.gpus, 'GPU')}"
             )
         workers = tuple(worker.status for worker in self._workers.values())
-        has_notice = self._notice.given_at is not None
         return NodeStatus(
-            facts, self._ready, self._ports.spare, workers, self._prober.reach, problem, has_notice
+            facts,
+            self._ready,
+            self._ports.spare,
+            workers,
+            self._prober.reach,
+            problem,
+            has_notice=self._notice.given_at is not None,
+            frozen_peers=self._prober.frozen,
         )
 
     def _take_notice(self) -> None:
@@ -256,7 +262,7 @@ def run(folder: str, listener: int, keeper: Process) -> None:
             host=socket.gethostname(),
             identity=identity,
             interfaces=interfaces.candidates(given.address, config.network),
-            probe_port=await answer_probes(given.address, identity),
+            probe_port=Greeter(given.address, identity).port,
             pid=os.getpid(),
             folder=folder,
             cpus=given.cpus or cpus.usable_cpus(),

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -49,6 +50,7 @@ class Ports:
 class Prober:
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.reach: dict[str, dict[str, bool]] = {}
+        self.frozen: tuple[str, ...] = ()
         self._on_change = on_change
         self._slow_since: dict[tuple[str, str], float] = {}
         self._watches: dict[Peer, asyncio.Task[None]] = {}
@@ -85,21 +87,40 @@ class Prober:
         return bool(is_its_own) and waited < _SLOW_SECONDS
 
     def _publish(self, reach: dict[str, dict[str, bool]]) -> None:
-        if reach != self.reach:
-            self.reach = reach
+        answering = {(name, at) for name, found in reach.items() for at in found if found[at]}
+        heard = {name for name, _ in answering - self._slow_since.keys()}
+        frozen = tuple(sorted({name for name, _ in answering} - heard))
+        if (reach, frozen) != (self.reach, self.frozen):
+            self.reach, self.frozen = reach, frozen
             self._on_change()
 
 
-async def answer_probes(address: str, identity: str) -> int:
-    """Start answering, and return the port. Nothing is ever read from it."""
+class Greeter:
+    """Answers probes with the node's identity, and never reads from them.
 
-    def greet(_: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
-        sink.write(f"{identity}\n".encode())
-        sink.close()
+    It has a thread of its own, so that an agent which waits for a disk is not taken for frozen.
+    """
 
-    server = await asyncio.start_server(greet, sock=socket.create_server((address, 0)))
-    port: int = server.sockets[0].getsockname()[1]
-    return port
+    def __init__(self, address: str, identity: str) -> None:
+        self._listener, self._greeting = socket.create_server((address, 0)), f"{identity}\n"
+        self.port: int = self._listener.getsockname()[1]
+        self._note_progress()
+        threading.Thread(target=self._answer, name="probes", daemon=True).start()
+
+    def _note_progress(self) -> None:
+        self._ran_at = time.monotonic()
+        asyncio.get_running_loop().call_later(_SLOW_SECONDS / 10, self._note_progress)
+
+    def _answer(self) -> None:
+        while True:
+            try:
+                with self._listener.accept()[0] as line:
+                    if time.monotonic() - self._ran_at < _SLOW_SECONDS:  # or the agent has hung
+                        line.sendall(self._greeting.encode())
+            except ConnectionError:  # the prober has given up
+                pass
+            except OSError:  # such as a lack of descriptors
+                time.sleep(_PAUSE_SECONDS / 10)
 
 
 async def _probe_urgently(peer: Peer, address: str) -> bool | None:

@@ -138,8 +138,7 @@ class Controller:
         self.fleet.fence_all()
         tasks = TaskOwner(self._die)
         tasks.start(self._keep_flushing())
-        if self.state.spec.remote:
-            tasks.start(self.fleet.watch_for_lateness())
+        tasks.start(self.fleet.watch_for_lateness())
         while not self.ended.done():
             await asyncio.wait([self.ended], timeout=1)
             self._tick()

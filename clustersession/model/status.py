@@ -105,6 +105,7 @@ class NodeStatus:
     reach: dict[str, dict[str, bool]] = field(default_factory=dict)
     problem: str | None = None  # why this node can never be ready
     has_notice: bool = False  # All of its processes were sent SIGTERM.
+    frozen_peers: tuple[str, ...] = ()  # whose host accepts a probe, and whose agent says nothing
 
 
 @dataclass(frozen=True)

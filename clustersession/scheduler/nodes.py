@@ -7,6 +7,7 @@ from clustersession.scheduler import (
     checkpoints,
     expiry,
     files_release,
+    freezes,
     hosts,
     network,
     spares,
@@ -66,7 +67,7 @@ def finish_drains(turn: Turn) -> None:
         assert node.drain is not None
         job, workers = served.get(node.name, (None, []))
         deadline = node.drain.since + (
-            _drain_seconds(job, workers, held[job.id]) if job else DRAIN_SECONDS
+            _drain_seconds(node, job, workers, held[job.id]) if job else DRAIN_SECONDS
         )
         if node.retiring and node.term and not state.stopping:
             deadline = max(deadline, node.term.ends_at)  # its successor may be slow to set up
@@ -108,7 +109,7 @@ def boot(turn: Turn, node: Node) -> None:
     node.phase, node.since = "booting", turn.now
     node.facts = node.drain = node.interface = None
     node.silent = node.late = node.warmed = False
-    node.reach, node.misses, node.detail = {}, (), ""
+    node.reach, node.misses, node.frozen_peers, node.detail = {}, (), (), ""
     node.ports = node.used_ports = ()
     turn.effects.append(Boot(node.name, node.boot))
 
@@ -190,6 +191,7 @@ def _check_network(turn: Turn) -> None:
             node.silent = node.unheard  # so that its release does not wait long for it
             lose(turn, node, reason)
     network.choose_interfaces(turn, doubted)
+    freezes.drop_ranks(turn, _without_suspended(turn, freezes.suspects(state)))
     ring = network.ring_of(state, lambda node: node.phase == "booting" and node.warmed)
     for node in map(state.nodes.__getitem__, ring):
         if network.is_checked(node, ring):
@@ -252,7 +254,11 @@ def _lose_workers(turn: Turn, node: Node, cause: str) -> None:
         service.lose_node(turn, node, cause)
 
 
-def _drain_seconds(job: JobRecord, workers: list[WorkerRecord], held_elsewhere: bool) -> float:
-    if any(worker.holds_shard or (worker.holds and not held_elsewhere) for worker in workers):
+def _drain_seconds(
+    node: Node, job: JobRecord, workers: list[WorkerRecord], held_elsewhere: bool
+) -> float:
+    # A rank that is out of reach, and has been given up, will hand nothing over.
+    awaited = (worker for worker in workers if worker.stop_within is None or not node.silent)
+    if any(worker.holds_shard or (worker.holds and not held_elsewhere) for worker in awaited):
         return HANDOVER_SECONDS
     return DRAIN_SECONDS + job.spec.grace

@@ -123,6 +123,7 @@ def _node_status(turn: Turn, node: Node, status: NodeStatus) -> None:
         return
     node.facts, node.ports, node.reach = status.facts, status.ports, status.reach
     node.misses = tuple(peer for peer, found in status.reach.items() if False in found.values())
+    node.frozen_peers = status.frozen_peers
     node.warmed, node.interface = status.ready, node.interface or status.facts.interfaces[0]
     node.used_ports = tuple(port for port in node.used_ports if port in status.ports)
     job = turn.state.job_on(node.name) if status.has_notice else None
@@ -172,8 +173,10 @@ def _loop_status(
             files_outcomes.note_saved(turn, job, now.saved)
     if now.warning and now.warning != (before and before.warning):
         _noted(turn, Noted("warning", now.warning, job=job.id, warning=True))
-    if now.holds and not (before and before.holds) and now.rank == 0:
-        elastic.resumed_in = now.attempt  # if only from the script's own start
+    if now.holds and not (before and before.holds):
+        elastic.failed_joins.pop(worker.node, None)
+        if now.rank == 0:
+            elastic.resumed_in = now.attempt  # if only from the script's own start
     if now.resumed is not None and now.rank == 0 and now.resumed != (before and before.resumed):
         elastic.resumed_in = now.attempt
         message = f"Job {job.id} resumed from its checkpoint of {now.resumed} steps."
@@ -221,7 +224,7 @@ def _adopt(turn: Turn) -> None:
     jobs.judge_ended(turn)
     for node in turn.state.nodes.values():
         node.silent = node.late = False
-        node.since, node.reach, node.misses = turn.now, {}, ()
+        node.since, node.reach, node.misses, node.frozen_peers = turn.now, {}, (), ()
         if node.phase == "requested":
             turn.effects.append(Allocate(node.name))
         elif node.phase != "releasing":

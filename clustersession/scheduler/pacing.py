@@ -19,7 +19,7 @@ def usual_pace(state: State) -> Pace:
 
 def closer_paces(state: State) -> dict[str, Pace]:
     """For the nodes whose eviction loses no work, while their loss holds up all the others."""
-    if not state.spec.remote or usual_pace(state).hold:
+    if usual_pace(state).hold:
         return {}
     workers = (worker for job in state.running_jobs for worker in job.active_workers())
     return {w.node: _CLOSE_WATCH for w in workers if w.holds and not w.holds_shard}

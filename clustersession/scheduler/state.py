@@ -54,6 +54,7 @@ class Node:
     used_ports: tuple[int, ...] = ()
     reach: dict[str, dict[str, bool]] = field(default_factory=dict)
     misses: tuple[str, ...] = ()  # the peers in `reach` that fail to answer at some address
+    frozen_peers: tuple[str, ...] = ()
 
     @property
     def address(self) -> str:
@@ -152,7 +153,7 @@ class Elastic:
     edit_serial: int = 0  # of the directive that first carried the current edit
     edits_done: int = 0
     interrupted_edit: int = 0
-    failed_joins: dict[str, int] = field(default_factory=dict)  # by node
+    failed_joins: dict[str, int] = field(default_factory=dict)  # in a row, by node
 
 
 @dataclass

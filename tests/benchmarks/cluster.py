@@ -42,7 +42,8 @@ def partitions():
     faults = {
         "a crash": lambda s: bed("crash", HOSTS[0]),
         "a node's cut": lambda s: bed("cut", HOSTS[0]),
-        "a node's freeze": _freeze,
+        "a stop of its agent and rank": _stop,
+        "a freeze of all its processes": _freeze,
         "a pair's cut": lambda s: bed("cut", *HOSTS[:2]),
     }
     for name, fault in faults.items():
@@ -61,7 +62,12 @@ def full_load(hogs=16, seconds=30):
 
 
 def _freeze(session):
-    """Its agent and its rank are stopped."""
+    node, rank = session.nodes().iloc[0], session.ranks().iloc[0]
+    script = f"kill -STOP $(ps -o ppid= -p {node.pid}) {node.pid} {rank.pid}"
+    bed("on", node.host, "sh", "-c", script)
+
+
+def _stop(session):
     node, rank = session.nodes().iloc[0], session.ranks().iloc[0]
     bed("on", node.host, "kill", "-STOP", str(node.pid), str(rank.pid))
 
@@ -81,6 +87,8 @@ def _time_to_go_on(fault):
         fault(session)
         took = run.trains_at(2, 1, after=struck) - struck
         bed("heal")
+        if fault is _freeze:
+            bed("crash", HOSTS[0])
         if subprocess.run(["testbed", "on", HOSTS[0], "true"], check=False).returncode:
             bed("boot", HOSTS[0])
     return took

@@ -4,6 +4,7 @@ import signal
 import textwrap
 from pathlib import Path
 
+import psutil
 import pytest
 
 from clustersession.client.background_loop import run_blocking
@@ -40,6 +41,22 @@ def hit_node(session, node, number=signal.SIGKILL):
     for pid in (*nodes[nodes.node == node].pid.dropna(), *ranks[ranks.node == node].pid):
         with contextlib.suppress(ProcessLookupError):
             os.kill(int(pid), number)
+
+
+@contextlib.contextmanager
+def frozen(session, node):
+    """All of a local node's processes stand still, as in a paused container."""
+    keeper = psutil.Process(int(session.nodes().set_index("node").pid[node])).parent()
+    processes = [keeper, *keeper.children(recursive=True)]
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.suspend()
+    try:
+        yield
+    finally:
+        for process in reversed(processes):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
 
 
 def node_of(session, rank):

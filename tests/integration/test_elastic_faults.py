@@ -17,6 +17,7 @@ from clustersession import examples
 from tests.integration.helpers import (
     PATIENCE,
     finish_with_the_plain_weights,
+    frozen,
     hit_node,
     messages,
     node_of,
@@ -146,6 +147,18 @@ def test_an_ordinary_exception_fails_the_job_with_its_traceback(trio):
         job.wait(PATIENCE)
     assert 'faults.at("forward")' in failure.value.diagnosis.evidence
     assert job.attempt == 1
+
+
+def test_training_goes_on_without_a_frozen_node_and_takes_it_back_when_it_thaws(trio):
+    job = trio.run(train, args=[None, []])
+    train_on(job)
+    with frozen(trio, node := node_of(trio, 0)):
+        until(lambda: messages(trio, "recovered", job))
+        assert f"{node} is frozen" in job.why().summary
+    assert node in set(ranks_when(trio, 3, attempt=3).node)
+    train_on(job, 12)
+    assert len(finish_with_the_plain_weights(job)) == 3
+    assert messages(trio, "node_lost", job) == []
 
 
 def test_a_rank_whose_send_was_on_the_wire_gets_out_and_keeps_its_process(trio):

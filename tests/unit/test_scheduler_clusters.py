@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from clustersession.model.commands import Stop
 from clustersession.model.orders import Pace
 from clustersession.model.specs import Term
 from clustersession.scheduler.events import Heard, Late, Noticed
@@ -73,6 +74,26 @@ def test_a_node_that_is_late_goes_at_once_if_no_peer_reaches_it(is_reached, lost
     assert [event.node for event in world.events if event.kind == "node_lost"] == lost
 
 
+@pytest.mark.parametrize(
+    ("kind", "witnesses", "is_late", "ranks"),
+    [
+        ("elastic", ["node-0", "node-1"], True, 2),
+        ("elastic", ["node-0"], True, 3),
+        ("elastic", ["node-0", "node-1"], False, 3),
+        ("ordinary", ["node-0", "node-1"], True, 3),
+    ],
+)
+def test_a_frozen_node_loses_its_ranks_if_all_agree_and_no_work_is_lost(
+    kind, witnesses, is_late, ranks
+):
+    world = running(kind)
+    for name in witnesses:
+        world.state.nodes[name].frozen_peers = ("node-2/1",)
+    world.event(Late("node-2", 1, late=is_late))
+    assert len(world.state.jobs[0].active_workers()) == ranks
+    assert ("node_frozen" in world.kinds(), "node_lost" in world.kinds()) == (ranks == 2, False)
+
+
 def test_one_node_that_is_heard_does_not_hurry_out_all_the_others():
     world = running(nodes=4, folder="shared")
     for name in ("node-1", "node-2", "node-3"):
@@ -105,6 +126,15 @@ def test_a_job_that_is_wholly_out_of_sight_is_not_started_a_second_time():
         world.agents[name].cut = True
     world.settle(600)
     assert (world.job.attempt, "node_lost" in world.kinds()) == (1, False)
+
+
+def test_a_stop_does_not_wait_long_for_the_state_on_a_node_that_is_out_of_reach():
+    world = running("checkpointing", nodes=1)
+    world.agents["node-0"].cut = True
+    world.settle(10)
+    world.command(Stop())
+    world.settle(90)
+    assert world.state.stopped
 
 
 @pytest.mark.parametrize("kind", ["ordinary", "elastic"])

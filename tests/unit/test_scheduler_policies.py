@@ -168,15 +168,29 @@ def test_nodes_that_never_start_are_not_requested_for_ever():
     assert (len(world.view.nodes), world.job.attempt) == (3, 1)
 
 
+def fail_to_join(world, node):
+    for name in list(world.state.nodes) * 10:
+        if node not in dict(world.live_workers()):
+            world.move(name)
+    world.end_worker(node, dict(world.live_workers())[node], 1, BUG)
+    world.move(node)
+
+
+def test_failed_joins_with_good_ones_between_them_do_not_cost_a_job_its_node():
+    world = running("elastic", nodes=2, max_restarts=10)
+    for _ in range(4):
+        world.end_worker("node-1", dict(world.live_workers())["node-1"], -9)
+        fail_to_join(world, "node-1")
+        world.settle(8)
+    assert world.kinds().count("join_failed") == 4
+    assert len(world.view.ranks) == 2
+
+
 def test_a_failed_join_never_harms_the_survivors():
     world = running("elastic", nodes=2)
     world.command(Scale(3))
     for _ in range(3):
-        while "node-2" not in dict(world.live_workers()):
-            for name in list(world.state.nodes):
-                world.move(name)
-        world.end_worker("node-2", dict(world.live_workers())["node-2"], 1, BUG)
-        world.move("node-2")
+        fail_to_join(world, "node-2")
     world.settle(8)
     assert (world.job.state, world.job.attempt) == ("running", 1)
     assert world.kinds().count("join_failed") == 3

@@ -153,10 +153,12 @@ soak-frameworks: setup .venv-frameworks/installed
 # It goes on from the parts that have passed at this commit.
 .PHONY: soak-faults
 soak-faults: setup
-	$(IN_BED) $(BIN)/pytest --capture no tests/soak/long.py
+	$(IN_BED) true
+	$(BIN)/pytest --verbose --dist load --maxschedchunk 1 \
+		--tx '4*popen//python=$(IN_BED) $(BIN)/python' tests/soak/long.py
 
 soak: setup test-slow soak-sites soak-frameworks soak-kubernetes
-	FAULTS=$${FAULTS:-1000} $(MAKE) soak-faults
+	FAULTS=$${FAULTS:-2500} $(MAKE) soak-faults
 	SEEDS=20 $(BIN)/pytest tests/integration/test_elastic_faults.py -k seeded_random_faults
 	SEEDS=10 $(BIN)/pytest tests/integration/test_elastic_models.py -k real_models
 	SEEDS=5 $(BIN)/pytest tests/integration/soak_models.py

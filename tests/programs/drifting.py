@@ -39,7 +39,7 @@ def train(name="run", stop="stop", sharded=False):
         model,
         optimizer,
         checkpoint=f"{name}-checkpoints",
-        checkpoint_every=50,
+        checkpoint_every=20,
         sharding=elastic.FSDP(torch.nn.Linear) if sharded else None,
     )
     process, lines = secrets.token_hex(4), itertools.count()
@@ -48,7 +48,7 @@ def train(name="run", stop="stop", sharded=False):
             loss_of(loop.model, step.index, step.indices or [0]).backward()
             step.update()
         print("line", process, next(lines))
-        time.sleep(0.03)  # leaves the CPU to the nodes that start meanwhile
+        time.sleep(0.12)  # leaves the CPU to the nodes that start meanwhile
         if loop.rank == 0 and os.path.exists(stop):
             loop.stop()
     loop.save(f"{name}.pt")

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import clustersession as cs
@@ -21,22 +22,24 @@ class Faults:
         self.spared = None  # a node that is left alone; then the controller is, too
 
     def choose(self):
+        """A new node takes ten times the CPU of a new rank, so its faults are the rarer ones."""
         weights = {
-            self.kill_rank: 5,
-            self.freeze_rank: 3,
+            self.kill_rank: 100,
+            self.freeze_rank: 25,
+            self.drop_link: 30,
+            self.kill_controller: 15 * (self.spared is None),
+            self.fill_disk: 10 * bool(self.disk),
+            self.flicker: 8 * self.remote,
+            self.freeze_node: 5,
+            self.rescale: 4,
             self.kill_agent: 1,
+            self.freeze_agent: 1,
             self.kill_node: 1,
             self.restart_node: 1,
-            self.rescale: 2,
             self.two_clients: 1,
             self.kill_client: 1,
-            self.drop_link: 2,
-            self.kill_controller: 6 * (self.spared is None),
-            self.freeze_agent: 1,
             self.crash_host: self.remote,
             self.cut_host: self.remote,
-            self.flicker: self.remote,
-            self.fill_disk: 6 * bool(self.disk),
         }
         return self.chance.choices(list(weights), list(weights.values()))[0]
 
@@ -51,6 +54,18 @@ class Faults:
 
     def freeze_agent(self):
         self._signal(self._node(), "STOP")
+
+    def freeze_node(self):
+        """All of its processes, for about as long as it takes to notice that."""
+        node = self._node()
+        listed = self.run_on(node.host, "ps", "-eo", "pid=,ppid=").splitlines()
+        parents = dict(map(int, line.split()) for line in listed)
+        if parents.get(agent := int(node.pid), 1) == 1:  # it has gone, or its keeper has
+            raise NoVictim
+        pids = [parents[agent], agent, *(pid for pid in parents if parents[pid] == agent)]
+        self.run_on(node.host, "kill", "-STOP", *pids)
+        time.sleep(self.chance.uniform(1, 2.5))
+        self.run_on(node.host, "kill", "-CONT", *reversed(pids))
 
     def kill_node(self):
         self.session.kill(self._node().node, replace=True, wait=False)
@@ -110,7 +125,9 @@ class Faults:
 
         def is_noticed():
             nodes = self.session.nodes().set_index("node")
-            others = set(self.session.ranks().query("state == 'running'").node) - {node.node}
+            ranks = self.session.ranks().query("state == 'running'")
+            of_its_job = ranks[ranks.job.isin(ranks.job[ranks.node == node.node])]
+            others = set(of_its_job.node) - {node.node}
             return node.node not in nodes.index or (
                 nodes.state[node.node] != "ready"
                 and (nodes.state[node.node] != "unreachable" or not others)

@@ -26,10 +26,16 @@ SETTINGS = (
     Setting(Fsdp, "ssh", unshared=True),
     Setting(Cell, "ssh", unshared=True),
     Setting(TwoJobs, "ssh"),
+    Setting(Ddp, "ssh", unshared=True),
+    Setting(Fsdp, "local"),
+    # Faults take the least time in these.
+    *[Setting(Ddp, "local"), Setting(TwoJobs, "local")] * 3,
+    Setting(Ddp, "ssh"),
+    Setting(Ddp, "slurm"),
 )
 FAULTS, PART_FAULTS = (
     int(os.environ.get("FAULTS", "10000")),
-    int(os.environ.get("PART_FAULTS", "100")),
+    int(os.environ.get("PART_FAULTS", "250")),
 )
 MORE_MEGABYTES, MORE_DESCRIPTORS = 10, 10
 ROOT = Path(__file__).parents[2]

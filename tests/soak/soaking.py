@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 
+from clustersession.client.background_loop import run_blocking
 from tests.cluster.bed import output, provider
 from tests.integration.helpers import PATIENCE, controller_pid, train_on
 from tests.isolation import until
@@ -31,23 +32,24 @@ def soak(setting, seed, count, folder):
 
     In the last third, the controller and one node are spared, to show whether they grow.
     """
-    workload = setting.workload(str(folder / "stop"), count)
+    workload = setting.workload(folder / "stop")
     disk = _own_disk(folder / ".home") if setting.fills_disk else contextlib.nullcontext()
     with disk as home, workload.start_session(provider(setting.provider)) as session:
         jobs = workload.start_jobs(session)
         for job in jobs.values():
             job.wait_for(step=workload.first_checkpoint + 10, timeout=2 * PATIENCE)
         faults = Faults(session, setting.provider, random.Random(seed), home)
-        struck, sizes = _strike(faults, count, jobs.values())
-        (folder / "stop").touch()
+        struck, sizes = _strike(faults, count, jobs.values(), workload.gives_up)
+        workload.end(jobs.values())
         for name, job in jobs.items():
             workload.check(session, name, job, has_all_lines=not struck["fill_disk"])
     print(f"{setting}, seed {seed}: {dict(struck)}")
     return sizes
 
 
-def _strike(faults, count, jobs):
+def _strike(faults, count, jobs, gives_up):
     session, chance, struck, sizes = faults.session, faults.chance, Counter(), []
+    best = [(job, 0) for job in jobs if gives_up]
     while struck.total() < count:
         if faults.spared is None and struck.total() >= count * 2 / 3:
             faults.spared = session.ranks().node[0]
@@ -58,10 +60,16 @@ def _strike(faults, count, jobs):
             except NoVictim:
                 break
             struck[fault.__name__] += 1
+            best = [(job, max(job.step, step)) for job, step in best]
             print(f"{time.strftime('%X')} {struck.total()} {fault.__name__}", flush=True)
-            time.sleep(chance.choice([0, 0.02, 0.1, 0.5]))  # the next lands in its repair
+            time.sleep(
+                chance.choice([0, 0.01, 0.02, 0.05, 0.1, 0.2])
+            )  # the next lands in its repair
         settle(session, jobs)
-        if faults.spared and (size := measure(session, faults)):
+        for job, step in best:
+            job.wait_for(step=step + 5, timeout=PATIENCE)
+        is_due = faults.spared and struck.total() >= count * (2 / 3 + len(sizes) / 30)
+        if is_due and (size := measure(session, faults)):
             sizes.append(size)
     return struck, sizes
 
@@ -74,15 +82,16 @@ def _own_disk(folder):
 
 
 def settle(session, jobs):
-    def is_whole():
-        for job in jobs:
-            assert job.state not in ("failed", "succeeded"), job.why()
-        at_work = (session.ranks().state == "running").sum() == len(session.nodes())
-        return session.state == "ready" and at_work and all(job.state == "running" for job in jobs)
+    def is_whole():  # from one snapshot, since tables would take much of the soak's CPU
+        view = run_blocking(session._async._connection.snapshot())
+        states = [each.state for each in view.jobs if each.id in {job.id for job in jobs}]
+        assert not {"failed", "succeeded"} & set(states), [job.why() for job in jobs]
+        at_work = sum(rank.state == "running" for rank in view.ranks) == len(view.nodes)
+        return view.state == "ready" and at_work and set(states) == {"running"}
 
     until(is_whole, 2 * PATIENCE)
     for job in jobs:
-        train_on(job)
+        train_on(job, 2)
     until(is_whole, 2 * PATIENCE)
 
 

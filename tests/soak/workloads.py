@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 
@@ -15,10 +16,11 @@ ENDLESS = {"max_restarts": 10**6}
 
 
 class Ddp:
-    first_checkpoint = 50  # the step
+    first_checkpoint = 20  # the step
+    gives_up = False  # after a few restarts that have not got past its best step
 
-    def __init__(self, stop, faults):
-        self.stop, self.faults = stop, faults
+    def __init__(self, stop):
+        self.stop = str(stop)
 
     def start_session(self, provider):
         return cs.start(provider, nodes=3)
@@ -26,6 +28,9 @@ class Ddp:
     def start_jobs(self, session):
         """By the names of their files."""
         return {"run": session.run(drifting.train, args=["run", self.stop], **ENDLESS)}
+
+    def end(self, jobs):
+        Path(self.stop).touch()
 
     def check(self, session, name, job, has_all_lines):
         [steps] = set(job.wait(PATIENCE))
@@ -48,6 +53,8 @@ class TwoJobs(Ddp):
 
 
 class Cell(Ddp):
+    gives_up = True
+
     def start_jobs(self, session):
         session.push(train=drifting.train, stop=self.stop)
         ThreadPoolExecutor(1).submit(cs.attach(session.name).execute, "train('run', stop)")
@@ -63,6 +70,12 @@ class Trainer(Ddp):
     def start_jobs(self, session):
         return {"run": self._run(session, "run")}
 
+    def end(self, jobs):
+        """At a step that all ranks have yet to reach."""
+        draft = Path(f"{self.stop}.new")
+        draft.write_text(str(max(job.step for job in jobs) + 200))
+        draft.rename(self.stop)
+
     def check(self, session, name, job, has_all_lines):
         job.wait(10 * PATIENCE)
         session.scale(3, timeout=2 * PATIENCE)
@@ -70,9 +83,8 @@ class Trainer(Ddp):
         assert_equal(torch.load(f"{name}.pt"), torch.load("undisturbed.pt"))
 
     def _run(self, session, name, **options):
-        args = [name, self.stop, 200 + 100 * self.faults]
         script = frameworks.SCRIPTS / "drifting_trainer.py"
-        return session.run(script, args=args, warm=True, **ENDLESS, **options)
+        return session.run(script, args=[name, self.stop], warm=True, **ENDLESS, **options)
 
 
 def assert_equal(weights, expected):

@@ -386,7 +386,8 @@ class Worker:
         self._channel = channel
         seat = self.order.loop_order and self.order.loop_order.seat
         is_regrouping = seat and (seat.attempt > loop.attempt or loop.phase == "forming")
-        self._update(loop=loop, in_passing=bool(is_regrouping))
+        # Chaos must know at once that shards are without their copies.
+        self._update(loop=loop, in_passing=bool(is_regrouping) and not loop.sharded)
         self._guide()
 
     def _guide(self) -> None:

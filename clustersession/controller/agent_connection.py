@@ -142,6 +142,7 @@ class AgentConnection:
         patience = _MISSED_BEATS * self._heartbeat
         if not self._late and patience < SILENCE_SECONDS and now - self._heard_at > patience:
             self._late = True
+            self._context.doubt()  # its provider may have suspended it
             self._context.post(Late(self._node, self._boot, late=True))
 
     async def _ask_provider(self) -> None:

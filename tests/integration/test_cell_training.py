@@ -11,6 +11,7 @@ import clustersession as cs
 from tests.integration.helpers import (
     PATIENCE,
     controller_pid,
+    frozen,
     hit_node,
     messages,
     node_of,
@@ -120,6 +121,18 @@ def test_a_lost_cell_worker_is_named_by_the_rank_that_it_has_in_the_job(s):
     os.kill(int(leader.pid), signal.SIGKILL)
     until(lambda: len(messages(s, "cell_worker_lost", job)) == 2)
     assert messages(s, "cell_worker_lost", job)[1].startswith(f"Rank 0 on {leader.node} died")
+
+
+def test_a_node_that_thaws_does_not_run_the_cell_twice_on_the_same_variables(s):
+    s.push(runs=0)
+    running, job = train(s, f"runs += 1\n{TRAIN}runs")
+    with frozen(s, node_of(s, 1)):
+        until(lambda: messages(s, "recovered", job))
+    ranks_when(s, 3, attempt=3)
+    train_on(job)
+    Path("stop").touch()
+    assert running.result(PATIENCE) == [1, 1, 1]
+    assert_trained(s, 3)
 
 
 def test_one_loop_goes_on_from_cell_to_cell_with_a_newcomer(s):

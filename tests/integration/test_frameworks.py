@@ -158,6 +158,7 @@ def test_a_set_up_that_cannot_be_carried_runs_as_an_ordinary_script_and_says_so_
 @pytest.mark.parametrize("own_variable", ["", "is_main"])
 def test_a_trainer_in_a_cell_survives_a_kill_and_so_do_the_variables(session, own_variable):
     out = Path(f"cell-{own_variable}").absolute()
+    session.reset_cells()
     session.execute("import os; earlier = os.getpid()")
     options = {"args": {"max_steps": 8}, "out": str(out)}
     faults = [("step", 2, 0, KILL), ("step", 4, 0, "admit")]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from clustersession.model.commands import Stop
+from clustersession.model.commands import Restart, Stop
 from clustersession.model.orders import Pace
 from clustersession.model.specs import Term
 from clustersession.scheduler.events import Heard, Late, Noticed
@@ -91,7 +91,26 @@ def test_a_frozen_node_loses_its_ranks_if_all_agree_and_no_work_is_lost(
         world.state.nodes[name].frozen_peers = ("node-2/1",)
     world.event(Late("node-2", 1, late=is_late))
     assert len(world.state.jobs[0].active_workers()) == ranks
-    assert ("node_frozen" in world.kinds(), "node_lost" in world.kinds()) == (ranks == 2, False)
+    assert ("rank_failed" in world.kinds(), "node_lost" in world.kinds()) == (ranks == 2, False)
+
+
+def test_a_frozen_node_is_waited_for_if_the_only_other_holder_is_leaving():
+    world = running(nodes=2)
+    world.command(Restart("node-0"))
+    world.state.nodes["node-0"].frozen_peers = ("node-1/1",)
+    world.event(Late("node-1", 1, late=True))
+    assert "rank_failed" not in world.kinds()
+
+
+def test_a_freeze_counts_as_a_restart_and_is_waited_out_where_none_is_left():
+    world = World(3)
+    world.run("elastic", max_restarts=1)
+    world.settle()
+    for node in world.state.nodes.values():
+        node.frozen_peers = ("node-1/1", "node-2/1")
+    world.event(Late("node-2", 1, late=True))
+    world.event(Late("node-1", 1, late=True))
+    assert [worker.node for worker in world.state.jobs[0].active_workers()] == ["node-0", "node-1"]
 
 
 def test_one_node_that_is_heard_does_not_hurry_out_all_the_others():

@@ -19,7 +19,7 @@ from clustersession.model.words import counted, length_in_words
 _COLOURS = {
     **dict.fromkeys(("ready", "running", "succeeded", "recovered"), "green"),
     **dict.fromkeys(("failed", "unreachable", "kill", "node_lost", "node_failed"), "red"),
-    **dict.fromkeys(("job_failed", "rank_failed", "join_failed", "node_frozen", "hang"), "red"),
+    **dict.fromkeys(("job_failed", "rank_failed", "join_failed", "hang"), "red"),
     **dict.fromkeys(("stopped", "cancelled", "idle"), "dim"),
 }
 _JOBS_SHOWN = 5

@@ -34,7 +34,7 @@ _DOCTOR_SECONDS = 30.0
 _UNITS = {"percent": ", %", "bytes": ", bytes", "seconds": ", s", "count": ""}
 _TITLES = {each.name: each.title + _UNITS[each.unit] for each in (*LOAD_METRICS, STEP_TIME)}
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#888", "#7a5195")
-_MARKED = ("kill", "node_lost", "node_frozen", "rank_failed", "job_failed", "hang", "preempted")
+_MARKED = ("kill", "node_lost", "rank_failed", "job_failed", "hang", "preempted")
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }
 body { max-width: 62rem; margin: 2rem auto; padding: 0 1rem }

@@ -23,7 +23,7 @@ _POLL_SECONDS = 0.5
 _REST_FACTOR = 5  # times a read's length, so that many curves take little of a controller
 # A metric that not every rank has, such as the GPU's load, says more where it exists.
 _METRICS = (STEP_TIME, *sorted(LOAD_METRICS, key=lambda metric: metric.always_shown))
-_LOSSES = ("kill", "node_lost", "node_frozen", "rank_failed", "restart", "preempted")
+_LOSSES = ("kill", "node_lost", "rank_failed", "restart", "preempted")
 _ENDS = ("job_succeeded", "job_failed", "job_cancelled")
 _NODE = re.compile(r"node-\d+")
 

@@ -99,7 +99,7 @@ def _scale(turn: Turn, wanted: int) -> None:
             "aside for failing. A new session would try all again."
         )
     if wanted != state.wanted:
-        turn.changes_nodes = True
+        turn.changes_nodes = turn.is_scaling = True
         turn.note("scale", f"Scaling from {state.wanted} to {counted(wanted, 'node')}.")
     state.wanted = wanted
     state.unreplaced = state.spares_given_up = state.boot_failures = 0

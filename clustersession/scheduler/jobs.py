@@ -49,7 +49,7 @@ def _advance(turn: Turn) -> None:
     while True:
         for job in state.running_jobs:
             _forget_stopped(job)
-        queueing.share_out(state)
+        queueing.share_out(state, turn.is_scaling)
         due = [job for job in state.running_jobs if job.id > newest]
         for job in due:
             newest = job.id

@@ -6,7 +6,7 @@ while a lost node is replaced, so that no other job gains or loses by that.
 
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from clustersession.model.words import counted
 from clustersession.scheduler import elastic_failures
@@ -14,10 +14,10 @@ from clustersession.scheduler.policy import policy_of
 from clustersession.scheduler.state import JobRecord, State
 
 
-def share_out(state: State) -> None:
+def share_out(state: State, is_scaling: bool) -> None:
     room = state.wanted - state.unreplaced
     has_grown, state.shared_out = room > state.shared_out, room
-    _shrink(state, room)
+    _shrink(state, room, is_scaling)
     _grow(state, has_grown)
     _admit(state)
     _assign_nodes(state)
@@ -54,18 +54,25 @@ def _spare(state: State) -> int:
     return state.shared_out - sum(job.share for job in state.running_jobs)
 
 
-def _shrink(state: State, room: int) -> None:
-    """The jobs whose nodes have gone bear the loss. Failing that, the newest do."""
+def _shrink(state: State, room: int, is_scaling: bool) -> None:
+    """The jobs whose nodes have gone bear the loss. Failing that, the newest do.
+
+    A smaller size first takes what jobs can spare, also where another job awaits a replacement.
+    """
+
+    def kept(job: JobRecord) -> int:
+        return sum(state.nodes[name].staying for name in job.nodes if name in state.nodes)
+
+    floors: list[Callable[[JobRecord], int]] = [kept, lambda _: 0]
+    if is_scaling:
+        floors[:0] = [lambda job: max(kept(job), job.fewest_nodes), lambda job: job.fewest_nodes]
     newest_first = state.running_jobs[::-1]
     excess = sum(job.share for job in newest_first) - room
-    for spares_nodes in (True, False):
-        for job in newest_first:
-            if excess <= 0:
-                return
-            nodes = (state.nodes[name] for name in job.nodes if name in state.nodes)
-            kept = sum(node.staying for node in nodes) if spares_nodes else 0
-            cut = min(excess, max(0, job.share - kept))
-            job.share, excess = job.share - cut, excess - cut
+    for floor, job in itertools.product(floors, newest_first):
+        if excess <= 0:
+            return
+        cut = min(excess, max(0, job.share - floor(job)))
+        job.share, excess = job.share - cut, excess - cut
 
 
 def _grow(state: State, session_has_grown: bool) -> None:

@@ -70,6 +70,7 @@ class Turn:
     wake_at: float | None = None  # when to send a Tick
     answer: int = 0
     changes_nodes: bool = False  # a user has just asked for that
+    is_scaling: bool = False  # and has done so by naming a size
     warning: str = ""  # for the user who sent the command
 
     def note(

@@ -83,6 +83,13 @@ def test_two_jobs_that_each_lost_a_node_do_not_wait_for_each_other(kind):
     assert states(world) == ["succeeded", "running"]
 
 
+def test_a_job_that_awaits_a_replacement_is_not_the_one_that_a_smaller_size_stops():
+    world = running(3, (1, 2), (1, 2), kind="checkpointing")
+    world.command(Kill("node-2", replace=True))
+    do(world, Scale(2))
+    assert [(job.state, len(job.nodes)) for job in world.view.jobs] == [("running", 1)] * 2
+
+
 def test_shrinking_takes_free_nodes_then_surplus_ones_then_the_newest_jobs():
     world = running(6, (1, 2), ONE, TWO, kind="checkpointing")
     sizes = []

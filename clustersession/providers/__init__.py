@@ -38,7 +38,7 @@ class Desk:
     recall: Callable[[str, float, str], None]  # a node, when it is taken back, and why
     folder: Path  # The session's private folder, for what a later controller must find.
     cost: Callable[[], Cost | None]
-    set_aside: Collection[str] = ()  # Hosts that must not be given out again. More get added.
+    set_aside: Collection[str] = ()  # Hosts that must not be given out. It changes over time.
     # A node, and whether its processes are stopped for now. It is not taken for dead meanwhile.
     suspend: Callable[[str, bool], None] = lambda node, suspended: None
     charge: Callable[[float], None] = lambda dollars: None  # a cost besides the hourly prices

@@ -26,11 +26,24 @@ def strike(turn: Turn, cause: Diagnosis) -> None:
     elsewhere = max((n for other, n in state.strikes.items() if other != host), default=0)
     if (is_fault or count >= 2 * elsewhere + STRIKES) and can_replace(state, cause):
         _set_aside(turn, node, host, "a GPU is faulty" if is_fault else f"it failed {count} times")
+        if not is_fault:
+            state.suspect_hosts.append(host)
+
+
+def take_back_one(turn: Turn) -> bool:
+    """No other host can be had, and one that fails often is better than none."""
+    state = turn.state
+    if not state.suspect_hosts:
+        return False
+    state.set_aside.remove(host := state.suspect_hosts.pop(0))
+    state.strikes[host] = 0
+    turn.note("host_taken_back", f"{host} is used again, since no other host can take its place.")
+    return True
 
 
 def _set_aside(turn: Turn, node: Node, host: str, why: str) -> None:
     turn.state.set_aside.append(host)
-    message = f"{host} is set aside for the rest of the session, since {why}."
+    message = f"{host} is set aside, since {why}."
     turn.note("host_set_aside", message, node.name)
     if node.phase == "ready":
         node.drain, turn.wake_at = Drain("release", turn.now), turn.now

@@ -142,7 +142,7 @@ def lose(turn: Turn, node: Node, reason: str, hopeless: bool = False) -> None:
     release(turn, node, cause)
     if was_ready and not charged:
         hosts.strike(turn, of_lost_node(node.name, None, message, 0))
-    if not was_wanted:
+    if not was_wanted or (hopeless and not was_ready and hosts.take_back_one(turn)):
         return
     if not was_ready:
         state.boot_failures += 1

@@ -230,6 +230,7 @@ class State:
     boot_failures: int = 0  # in a row
     strikes: dict[str, int] = field(default_factory=dict)  # by host
     set_aside: list[str] = field(default_factory=list)
+    suspect_hosts: list[str] = field(default_factory=list)  # those set aside for no known fault
     strays: dict[str, Allocation] = field(default_factory=dict)  # released while out of reach
     problem: str | None = None
     started: bool = False  # it has been whole once

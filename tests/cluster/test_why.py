@@ -24,6 +24,15 @@ def test_a_host_with_a_faulty_gpu_is_set_aside_and_the_job_goes_on_elsewhere(kin
             s.scale(4, timeout=PATIENCE)
 
 
+@pytest.mark.slow
+def test_a_host_that_failed_often_is_used_again_where_slurm_has_no_other():
+    thrice = "[ $(hostname) != n1 ] || [ $CLUSTERSESSION_ATTEMPT -gt 3 ] || kill -KILL $$; sleep 1"
+    with cs.start(provider("slurm"), nodes=4, warm=False) as s:
+        s.run(["sh", "-c", thrice], max_restarts=9).wait(PATIENCE)
+        assert "n1 is used again" in messages(s, "host_taken_back")[0]
+        assert sorted(s.nodes().host) == HOSTS
+
+
 def test_a_host_that_is_listed_twice_is_set_aside_with_both_its_places():
     with cs.start(cs.SSH(["n1", "n1", "n2"]), warm=False) as s:
         s.run(["sh", "-c", FAULTY]).wait(PATIENCE)

@@ -7,7 +7,7 @@ import pytest
 from clustersession.model.commands import Restart, Stop
 from clustersession.model.orders import Pace
 from clustersession.model.specs import Term
-from clustersession.scheduler.events import Heard, Late, Noticed
+from clustersession.scheduler.events import Heard, Late, Lost, Noticed
 from tests.unit.world import ECHO, NETWORKS, World
 
 
@@ -198,3 +198,14 @@ def test_a_host_is_set_aside_only_if_it_fails_far_more_than_the_others(here, els
     world.agents["node-0"].dead = True
     world.settle()
     assert ("host_set_aside" in world.kinds()) == set_aside
+
+
+def test_a_host_that_failed_often_is_used_again_if_there_is_no_other():
+    world = running()
+    world.state.spec = replace(world.state.spec, provider="slurm")
+    world.state.strikes = {"node-0": 2}
+    world.event(Lost("node-0", 1, "its agent ended"))
+    assert world.state.set_aside == ["node-0"]
+    world.event(Lost("node-3", 1, "too many hosts are set aside", hopeless=True))
+    world.settle()
+    assert (world.state.set_aside, len(ranks_on(world))) == ([], 3)

@@ -57,8 +57,8 @@ def full_load(hogs=16, seconds=30):
             hog = stack.enter_context(subprocess.Popen(["sh", "-c", "while :; do :; done"]))
             stack.callback(hog.kill)
         time.sleep(seconds)
-        lost = len(messages(session, "node_lost"))
-    verdict(f"{lost} nodes evicted in {seconds} s beside {hogs} busy processes (0)", not lost)
+        lost = len(messages(session, "node_lost") + messages(session, "rank_failed"))
+    verdict(f"{lost} nodes given up in {seconds} s beside {hogs} busy processes (0)", not lost)
 
 
 def _freeze(session):

@@ -127,3 +127,8 @@ async def splice(
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+    # The caller closes first, since a write that fails would make it drop what it has yet to show.
+    with contextlib.suppress(OSError):
+        caller.sink.write_eof()
+        while await caller.source.read(65536):
+            pass
